@@ -1,0 +1,32 @@
+"""memojax: what a language model has memorized, by which mechanism, and where in the model."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from memojax.config import Config
+from memojax.errors import UserError
+
+if TYPE_CHECKING:
+    from memojax.lm.model import load_model
+    from memojax.study.fetch import fetch
+    from memojax.study.pipeline import run
+    from memojax.study.plan import plan
+    from memojax.study.results import Study, open_run
+
+__all__ = ["Config", "Study", "UserError", "fetch", "load_model", "open_run", "plan", "run"]
+
+# Imported on first use: JAX takes seconds, and `memojax --help` should not.
+_MODULES = {
+    "load_model": "lm.model",
+    "fetch": "study.fetch",
+    "run": "study.pipeline",
+    "plan": "study.plan",
+    "Study": "study.results",
+    "open_run": "study.results",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'memojax' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"memojax.{_MODULES[name]}"), name)

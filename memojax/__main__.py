@@ -1,0 +1,5 @@
+import sys
+
+from memojax.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Extraction of pooled attention, and the store that keeps it."""

@@ -1,0 +1,89 @@
+"""The `memojax` command: flags in, one library call out."""
+
+import os
+import signal
+import sys
+import textwrap
+from collections.abc import Sequence
+
+from absl import flags
+
+import memojax
+from memojax.config import OPTIONS, Config
+from memojax.errors import UserError
+
+VERBS = {
+    "run": "The whole study. With no flags, the quick start.",
+    "scan": "Find memorized windows in a corpus, and count their duplicates there.",
+    "label": "Label every row of a table with the model.",
+    "extract": "The study up to the choice of windows and their attention.",
+    "train": "The study up to the CNNs and ranking.csv.",
+    "localize": "The study up to Delta.",
+    "report": "The study up to the figures; the same as run.",
+    "plan": "What a study needs, without loading weights.",
+    "fetch": "Download all that a study needs, so that it can run offline.",
+}
+
+
+def usage() -> str:
+    entries = {"--config": "A TOML file with any of the options below. Flags win over it."}
+    for name, option in OPTIONS.items():
+        fallback = ",".join(map(str, option.fallback)) if option.many and option.fallback else option.fallback
+        notes = (
+            option.help,
+            f"One of {', '.join(option.choices)}." if option.choices else "",
+            "Repeatable." if option.many else "",
+            "" if fallback is None else f"Default: {fallback}.",
+        )
+        entries[f"--{name}"] = " ".join(filter(None, notes))
+
+    def listing(items: dict[str, str]) -> str:
+        wrapper = textwrap.TextWrapper(100, subsequent_indent=" " * 26)
+        return "\n".join(wrapper.fill(f"  {name:24}{text}") for name, text in items.items())
+
+    return f"{memojax.__doc__}\n\nUsage: memojax VERB [--flag=value ...]\n\n{listing(VERBS)}\n\n{listing(entries)}"
+
+
+def parse(arguments: Sequence[str]) -> tuple[str, Config]:
+    values = flags.FlagValues()
+    flags.DEFINE_string("config", None, "A TOML file.", flag_values=values)
+    for name, option in OPTIONS.items():
+        define = flags.DEFINE_multi_string if option.many else flags.DEFINE_string
+        define(name, None, option.help, flag_values=values)
+    try:
+        words = values(["memojax", *arguments])[1:]
+    except flags.Error as error:
+        raise UserError(str(error)) from error
+    if not words or words[0] not in VERBS:
+        raise UserError(f"{f'unknown verb {words[0]!r}' if words else 'no verb'}; use one of {', '.join(VERBS)}")
+    if len(words) > 1:
+        raise UserError(f"unexpected argument {words[1]!r}; put quotes around a value with spaces")
+    given = {name: values[name].value for name in OPTIONS if values[name].present}
+    return words[0], Config(**given) if values.config is None else Config.from_toml(values.config, **given)
+
+
+def perform(verb: str, config: Config) -> str:
+    if verb in ("plan", "fetch"):
+        return str(getattr(memojax, verb)(config))
+    return memojax.run(config, until="report" if verb == "run" else verb).summary()
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if not arguments or {"-h", "--help"} & set(arguments) or arguments[0] == "help":
+        print(usage())
+        return 0
+    # These libraries' notes, such as that PyTorch is missing, say nothing to our users.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("DATASETS_VERBOSITY", "error")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        print(perform(*parse(arguments)))
+    except (UserError, OSError) as error:
+        print(f"memojax: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("memojax: stopped. Finished work is kept, and the same command goes on from there.", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,16 @@
+"""The one exception that memojax raises on purpose."""
+
+
+class UserError(Exception):
+    """A fault that the user can mend. The command prints its message as one line and exits with status 2."""
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's exception says, short enough to quote in a `UserError`."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def damaged(path: object, error: BaseException) -> UserError:
+    """For a piece of a run folder that the same command makes again."""
+    return UserError(f"{path} is damaged; delete it and run the command again ({first_line(error):.80})")

@@ -1,0 +1,107 @@
+"""Where a model's files are: a folder, or one commit of a Hub repository."""
+
+import dataclasses
+import functools
+import json
+from pathlib import Path
+
+from memojax.errors import UserError, first_line
+from memojax.lm.architecture import Architecture, read_architecture
+from memojax.lm.checkpoint import Checkpoint
+from memojax.lm.tokenizer import Tokenizer
+
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    name: str  # as the user gave it
+    folder: Path
+    commit: str | None = None  # None for a local folder
+
+    @functools.cached_property
+    def architecture(self) -> Architecture:
+        return read_architecture(self.folder, self.name)
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        """None if the model comes without one."""
+        if not (self._find("tokenizer.json") or (self._find("vocab.json") and self._find("merges.txt"))):
+            return None
+        self._find("tokenizer_config.json")
+        return Tokenizer(self.folder, self.name)
+
+    def need_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise UserError(f"{self.name} has no tokenizer.json, which is needed to {purpose}")
+        return self.tokenizer
+
+    @functools.cached_property
+    def weight_files(self) -> list[Path]:
+        path = next(filter(None, map(self._find, _WEIGHT_FILES)), None)
+        if path is None:
+            raise UserError(f"{self.name} has no model.safetensors or pytorch_model.bin{self._offline_hint}")
+        if path.suffix != ".json":
+            return [path]
+        try:
+            shards = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
+        except (ValueError, KeyError) as error:
+            raise UserError(f"{self.name}: cannot read {path.name}: {error}") from error
+        for shard in shards:
+            if Path(shard).name != shard or not self._find(shard):
+                raise UserError(f"{self.name}: the shard {shard} is missing{self._offline_hint}")
+        return [self.folder / shard for shard in shards]
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """The weights' SHA-256."""
+        return Checkpoint(self.weight_files).digest()
+
+    @property
+    def _offline_hint(self) -> str:
+        return f"; if you are offline, first run `memojax fetch --model={self.name}` online" if self.commit else ""
+
+    def _find(self, filename: str) -> Path | None:
+        if self.commit:
+            return _download(self.name, filename, self.commit)
+        return self.folder / filename if (self.folder / filename).is_file() else None
+
+
+def find_model(name: str, commit: str | None = None) -> Source:
+    """A folder, or a Hub id with an optional @revision. `commit` pins it. Nothing large is downloaded yet."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if not (folder / "config.json").is_file():
+            raise UserError(f"{name} is not a model folder: it has no config.json")
+        return Source(name, folder.resolve())
+    if name.startswith(("/", ".", "~")):
+        raise UserError(f"unknown model {name}: there is no such folder")
+    config = _download(name, "config.json", commit or name.partition("@")[2] or None)
+    if config is None:
+        raise UserError(
+            f"unknown model {name}: it is not a folder, not in the cache and not reachable on the Hub; "
+            f"to work offline, first run `memojax fetch --model={name}` online"
+        )
+    return Source(name, config.parent, commit=config.parent.name)
+
+
+def _download(name: str, filename: str, revision: str | None) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name.partition("@")[0], filename, revision=revision))
+    except errors.EntryNotFoundError:
+        return None
+    except errors.RevisionNotFoundError as error:
+        raise UserError(f"unknown model {name}: the Hub has no revision {revision!r} of it") from error
+    except errors.GatedRepoError as error:
+        raise UserError(f"{name} is gated: accept its terms on the Hub and run `hf auth login`") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise UserError(f"unknown model {name}: it is neither a folder nor a model on the Hub") from error
+    except errors.HfHubHTTPError as error:
+        raise UserError(f"cannot download {filename} of {name}: {first_line(error)}") from error

@@ -1,0 +1,87 @@
+"""From a checkpoint's tensors to a decoder on its devices."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from memojax.devices import MODEL
+from memojax.errors import UserError
+from memojax.lm.architecture import Architecture
+from memojax.lm.checkpoint import Checkpoint
+from memojax.lm.decoder import Decoder, Weight
+
+_BLOCK_PARTS = {
+    "attention_norm": "input_layernorm",
+    "qkv": "attention.query_key_value",
+    "out": "attention.dense",
+    "mlp_norm": "post_attention_layernorm",
+    "up": "mlp.dense_h_to_4h",
+    "down": "mlp.dense_4h_to_h",
+}
+_EMBEDDING = "gpt_neox.embed_in.weight"
+_UNEMBEDDINGS = ("embed_out.weight", "lm_head.weight")
+
+
+def describe(architecture: Architecture) -> list[Weight]:
+    weights: list[Weight] = []
+    Decoder(architecture, weights.append)
+    return weights
+
+
+def weight_bytes(architecture: Architecture, precision: str, model_shards: int) -> int:
+    """What one device holds."""
+    return sum(
+        math.prod(weight.shape)
+        * (2 if weight.operand and precision == "mixed" else 4)
+        // (model_shards if MODEL in weight.spec else 1)
+        for weight in describe(architecture)
+    )
+
+
+def abstract_decoder(architecture: Architecture, precision: str, mesh: Mesh) -> Decoder:
+    """Shapes and shardings without values: enough to trace and lower every program."""
+
+    def provide(weight: Weight) -> jax.ShapeDtypeStruct:
+        dtype = jnp.float16 if weight.operand and precision == "mixed" else jnp.float32
+        return jax.ShapeDtypeStruct(weight.shape, dtype, sharding=NamedSharding(mesh, weight.spec))
+
+    return Decoder(architecture, provide)
+
+
+def load_decoder(name: str, architecture: Architecture, checkpoint: Checkpoint, precision: str, mesh: Mesh) -> Decoder:
+    """The host holds one tensor at a time, and each device gets only its shard of it."""
+    present = checkpoint.names
+    sources = {weight.name: _source(weight.name, architecture, present) for weight in describe(architecture)}
+    if missing := sorted(set(sources.values()) - present):
+        raise UserError(f"{name}: the checkpoint lacks the tensor {missing[0]}")
+    if spare := sorted(present - set(sources.values())):
+        raise UserError(f"{name}: the checkpoint has a tensor that its config does not explain: {spare[0]}")
+
+    def provide(weight: Weight) -> jax.Array:
+        tensor = checkpoint.read(sources[weight.name])
+        if weight.name != "embedding":
+            tensor = tensor.T
+        if tensor.shape != weight.shape:
+            raise UserError(f"{name}: the shape of {sources[weight.name]} does not fit its config")
+        dtype = np.dtype(np.float32)
+        if weight.operand and precision == "mixed":
+            dtype = tensor.dtype if tensor.dtype == jnp.bfloat16 else np.dtype(np.float16)
+        sharding = NamedSharding(mesh, weight.spec)
+        return jax.make_array_from_callback(weight.shape, sharding, lambda part: tensor[part].astype(dtype, order="C"))
+
+    return Decoder(architecture, provide)
+
+
+def _source(ours: str, architecture: Architecture, present: set[str]) -> str:
+    """The checkpoint's name for one of our weights."""
+    if ours == "embedding":
+        return _EMBEDDING
+    if ours == "unembedding":
+        absent = _EMBEDDING if architecture.tied else _UNEMBEDDINGS[0]
+        return next((name for name in _UNEMBEDDINGS if name in present), absent)
+    *module, leaf = ours.split(".")
+    theirs = "final_layer_norm" if module == ["final_norm"] else f"layers.{module[0]}.{_BLOCK_PARTS[module[1]]}"
+    return f"gpt_neox.{theirs}.{'bias' if leaf == 'bias' else 'weight'}"

@@ -1,0 +1,1 @@
+"""The CNNs that classify attention maps, their training and their scores."""

@@ -1,0 +1,96 @@
+"""The paper's CNN and its eight variants."""
+
+import math
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from memojax.probe import direct
+from memojax.probe.pool import first_max_pool
+from memojax.shapes import POOLINGS, WINDOW
+
+DENSE_WIDTH = 64
+
+
+class Variant(NamedTuple):
+    pooling: str
+    features: int
+    kernel: int
+    copy: int = 1
+
+    @property
+    def name(self) -> str:
+        return f"{self.pooling}-f{self.features}-k{self.kernel}" + (f"-{self.copy}" if self.copy > 1 else "")
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        """The side of the feature maps after the first and the second pool."""
+        first = (WINDOW - self.kernel + 1) // 2
+        return first, (first - self.kernel + 1) // 2
+
+    @property
+    def stream(self) -> int:
+        """Seeds weights and dropout, whichever other variants are trained."""
+        return zlib.crc32(self.name.encode())
+
+
+def variants(pooling: str = "both") -> tuple[Variant, ...]:
+    """The eight variants. With one pooling, each of the four shapes comes twice, with different seeds."""
+    halves = [(name, 1) for name in POOLINGS] if pooling == "both" else [(pooling, 1), (pooling, 2)]
+    return tuple(Variant(name, features, k, copy) for name, copy in halves for features in (10, 16) for k in (6, 8))
+
+
+class Affine(nnx.Module):
+    """A kernel (outputs last) and a bias, drawn as PyTorch draws them: uniform in +-1/sqrt(fan-in)."""
+
+    def __init__(self, shape: tuple[int, ...], rng: np.random.Generator) -> None:
+        bound = 1 / math.sqrt(math.prod(shape[:-1]))
+        self.kernel = nnx.Param(rng.uniform(-bound, bound, shape).astype(np.float32))
+        self.bias = nnx.Param(rng.uniform(-bound, bound, shape[-1]).astype(np.float32))
+
+    def __call__(self, inputs: Float[Array, "input batch"]) -> Float[Array, "output batch"]:
+        return jnp.matmul(self.kernel[...].T, inputs, precision="highest") + self.bias[...][:, None]
+
+
+class Cnn(nnx.Module):
+    """One variant. The batch is the last axis throughout, so that 16 windows fill a vector register."""
+
+    def __init__(self, variant: Variant, layers: int, classes: int, seed: int) -> None:
+        rng = np.random.default_rng([seed, variant.stream])
+        self.variant = variant
+        shapes = _kernel_shapes(variant, layers, classes)
+        self.conv1, self.conv2, self.dense1, self.dense2 = (Affine(shape, rng) for shape in shapes)
+
+    def __call__(
+        self, maps: Float[Array, "y x layer batch"], relu: Callable[[Array], Array] = jax.nn.relu
+    ) -> Float[Array, "class batch"]:
+        """The logits without dropout. Training goes through `ensemble.logits`, which computes the same."""
+        return self.after_conv1(direct.convolve(maps, self.conv1.kernel[...]), relu)
+
+    def after_conv1(
+        self, convolved: Float[Array, "y x channel batch"], relu: Callable[[Array], Array]
+    ) -> Float[Array, "class batch"]:
+        # ReLU commutes with the pool, for gradients too, and after it has a quarter of the elements.
+        hidden = relu(first_max_pool(convolved + self.conv1.bias[...][:, None]))
+        hidden = relu(first_max_pool(direct.convolve(hidden, self.conv2.kernel[...]) + self.conv2.bias[...][:, None]))
+        return self.dense2(relu(self.dense1(hidden.reshape(-1, hidden.shape[-1]))))
+
+
+def parameter_count(variant: Variant, layers: int, classes: int) -> int:
+    return sum(math.prod(shape) + shape[-1] for shape in _kernel_shapes(variant, layers, classes))
+
+
+def _kernel_shapes(variant: Variant, layers: int, classes: int) -> list[tuple[int, ...]]:
+    features, kernel = variant.features, variant.kernel
+    return [
+        (kernel, kernel, layers, features),
+        (kernel, kernel, features, features),
+        (variant.sides[1] ** 2 * features, DENSE_WIDTH),
+        (DENSE_WIDTH, classes),
+    ]

@@ -1,0 +1,19 @@
+"""The standard convolution: cuDNN's on a GPU. On a CPU its weight gradient is slow, so training there uses `spectral`."""
+
+import jax
+from jaxtyping import Array, Float
+
+from memojax.probe.pool import Keep, Maps, activate_and_pool
+
+Kernel = Float[Array, "side side input channel"]
+
+
+def convolve(maps: Maps, kernel: Kernel) -> Maps:
+    layout = ("HWCN", "HWIO", "HWCN")
+    return jax.lax.conv_general_dilated(maps, kernel, (1, 1), "VALID", dimension_numbers=layout, precision="highest")
+
+
+def block(maps: Maps, kernel: Kernel, bias: Float[Array, " channel"], keep: Keep, causal: bool) -> Maps:
+    """See `ensemble.Block`."""
+    used = len(maps) - (len(maps) - len(kernel) + 1) % 2
+    return activate_and_pool(convolve(maps[:used, :used], kernel), bias, keep)

@@ -1,0 +1,76 @@
+"""The 2 x 2 max-pool, alone and fused with bias, ReLU and dropout.
+
+Attention maps are zero above the diagonal, so ties are everywhere. Like PyTorch, a pool sends its whole gradient to the
+first of the equal elements, where `jnp.max` would split it.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, UInt8
+
+Maps = Float[Array, "y x channel batch"]
+# One byte for each 2 x 2 cell: bit i is set if dropout keeps the cell's element i. None means no dropout.
+Keep = UInt8[Array, "y x channel batch"] | None
+
+_NOWHERE = 4
+
+
+def _corners(maps: Maps) -> list[Maps]:
+    rows, columns = maps.shape[0] // 2, maps.shape[1] // 2
+    cells = maps[: 2 * rows, : 2 * columns].reshape(rows, 2, columns, 2, *maps.shape[2:])
+    return [cells[:, i, :, j] for i in (0, 1) for j in (0, 1)]
+
+
+def _first_max(corners: list[Maps]) -> tuple[Maps, Array]:
+    best, winner = corners[0], jnp.zeros(corners[0].shape, jnp.int8)
+    for index, corner in enumerate(corners[1:], 1):
+        better = corner > best
+        best, winner = jnp.where(better, corner, best), jnp.where(better, jnp.int8(index), winner)
+    return best, winner
+
+
+def first_max_pool(maps: Maps) -> Maps:
+    return _first_max(_corners(maps))[0]
+
+
+def draw_keep(key: Array, shape: tuple[int, ...]) -> Array:
+    """Random bytes for `Keep`, four to a call of the generator."""
+    size = int(np.prod(shape))
+    words = jax.random.bits(key, (-(-size // 4),), jnp.uint32)
+    return jax.lax.bitcast_convert_type(words, jnp.uint8).ravel()[:size].reshape(shape)
+
+
+@jax.custom_vjp
+def activate_and_pool(maps: Maps, bias: Float[Array, " channel"], keep: Keep) -> Maps:
+    """pool(dropout(relu(maps + bias))) in one pass. Both sides of `maps` must be even."""
+    return _forward(maps, bias, keep)[0]
+
+
+def _forward(maps: Maps, bias: Array, keep: Keep) -> tuple[Maps, tuple[Array, float]]:
+    corners = [corner + bias[:, None] for corner in _corners(maps)]
+    scale = 1.0
+    if keep is not None:
+        corners = [jnp.where(keep & (1 << index) != 0, corner, 0) for index, corner in enumerate(corners)]
+        scale = 2.0
+    best, winner = _first_max(corners)
+    return scale * jnp.maximum(best, 0), (jnp.where(best > 0, winner, jnp.int8(_NOWHERE)), scale)
+
+
+def _backward(saved: tuple[Array, float], gradient: Maps) -> tuple[Maps, Array, None]:
+    winner, scale = saved
+    rows, columns, channels, batch = gradient.shape
+    gradient = jnp.where(winner == _NOWHERE, 0, scale * gradient)
+
+    def spread() -> Array:
+        corner = np.arange(4, dtype=np.int8).reshape(1, 2, 1, 2, 1)
+        shape = (rows, 1, columns, 1, channels * batch)
+        return jnp.where(winner.reshape(shape) == corner, gradient.reshape(shape), 0)
+
+    # The conditional is a fence. Without it XLA's CPU compiler fuses the next reshape into this loop, which then
+    # divides to find each index and is not vectorised; `optimization_barrier` does not stop that.
+    unpooled = jax.lax.cond(winner[0, 0, 0, 0] == 0, spread, spread)
+    return unpooled.reshape(2 * rows, 2 * columns, channels, batch), gradient.sum((0, 1, 3)), None
+
+
+activate_and_pool.defvjp(_forward, _backward)

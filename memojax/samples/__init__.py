@@ -1,0 +1,1 @@
+"""Tables of windows: readers, features and the corpus scan."""

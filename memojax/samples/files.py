@@ -1,0 +1,140 @@
+"""Table files, as Arrow tables whose cells are not yet checked."""
+
+import csv
+import gzip
+import itertools
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from memojax.errors import UserError, first_line
+from memojax.samples.cells import column_name
+from memojax.samples.table import BLOCK
+from memojax.shapes import WINDOW
+
+PYTHIA_ROW = 2049
+LONGEST_LINE = 1 << 28
+_HEADER_WITHIN = 20  # lines
+
+
+def read_file(path: Path) -> Iterator[pa.Table]:
+    """The file's rows, a block at a time."""
+    kind = Path(path.name.lower().removesuffix(".gz")).suffix
+    if kind not in _READERS:
+        raise UserError(f"{path}: unknown kind of table; use one of {', '.join(_READERS)}")
+    try:
+        yield from _READERS[kind](path)
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+    except (pa.ArrowException, csv.Error, zlib.error, ValueError, EOFError, OverflowError, OSError) as error:
+        raise UserError(f"cannot read {path}: {first_line(error)}") from error
+
+
+def open_text(path: Path, newline: str | None = None) -> IO[str]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    return opener(path, "rt", encoding="utf-8-sig", newline=newline)
+
+
+def _lines(path: Path) -> Iterator[str]:
+    with open_text(path, newline="") as file:
+        while line := file.readline(LONGEST_LINE):
+            if len(line) == LONGEST_LINE:
+                raise UserError(f"{path} has a line of more than {LONGEST_LINE:,} characters")
+            yield line
+
+
+def json_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object of a JSON Lines file, with its line number."""
+    for number, line in enumerate(_lines(path), 1):
+        if line.strip():
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                raise UserError(f"{path}, line {number}: not JSON Lines ({first_line(error)})") from error
+            if not isinstance(record, dict):
+                raise UserError(f"{path}, line {number}: not JSON Lines (each line must be one object)")
+            yield number, record
+
+
+def _json_lines(path: Path) -> Iterator[pa.Table]:
+    def column(values: list[Any]) -> pa.Array:
+        try:
+            return pa.array(values)
+        except (pa.ArrowException, OverflowError):  # Values of several types are kept as their JSON.
+            return pa.array([value if isinstance(value, str | None) else json.dumps(value) for value in values])
+
+    records = (record for _, record in json_records(path))
+    while block := list(itertools.islice(records, BLOCK // 8)):
+        names = dict.fromkeys(name for record in block for name in record)
+        yield pa.table({name: column([record.get(name) for record in block]) for name in names})
+
+
+def _parquet(path: Path) -> Iterator[pa.Table]:
+    with pq.ParquetFile(path) as file:
+        for batch in file.iter_batches(BLOCK):
+            yield pa.Table.from_batches([batch]).replace_schema_metadata(file.schema_arrow.metadata)
+
+
+def _csv(path: Path) -> Iterator[pa.Table]:
+    """Every cell stays text, so that nothing is guessed about ids such as 007."""
+    csv.field_size_limit(LONGEST_LINE)
+    lines = _lines(path)
+    header, delimiter = _find_header(lines, path)
+    rows = (row for row in csv.reader(lines, delimiter=delimiter, strict=True) if any(cell.strip() for cell in row))
+    for start in itertools.count(0, BLOCK // 8):
+        if not (block := list(itertools.islice(rows, BLOCK // 8))):
+            return
+        for number, row in enumerate(block, start + 1):
+            if any(row[len(header) :]):
+                raise UserError(
+                    f"{path}, row {number}: {len(row)} cells under {len(header)} headings; check its quotes"
+                )
+        columns = [[(row[i] or None) if i < len(row) else None for row in block] for i in range(len(header))]
+        yield pa.table([pa.array(column, pa.string()) for column in columns], names=header)
+
+
+def _find_header(lines: Iterator[str], path: Path) -> tuple[list[str], str]:
+    """The first line with a `tokens` or `text` heading, and its delimiter. A title may stand above it."""
+    for line in itertools.islice(lines, _HEADER_WITHIN):
+        for delimiter in ",;\t|":
+            header = next(csv.reader([line], delimiter=delimiter))
+            if {"tokens", "text"} & set(map(column_name, header)):
+                return header, delimiter
+    raise UserError(f"{path} has no `tokens` or `text` column")
+
+
+def _array_blocks(tokens: np.ndarray) -> Iterator[pa.Table]:
+    for start in range(0, len(tokens), BLOCK):
+        block = tokens[start : start + BLOCK].astype(tokens.dtype.newbyteorder("="))
+        yield pa.table({"tokens": pa.FixedSizeListArray.from_arrays(block.ravel(), block.shape[1])})
+
+
+def _npy(path: Path) -> Iterator[pa.Table]:
+    tokens = np.lib.format.open_memmap(path, mode="r")
+    if tokens.ndim != 2 or tokens.shape[1] != WINDOW:
+        raise UserError(f"{path} has shape {tokens.shape}; windows must have {WINDOW} tokens: shape (rows, {WINDOW})")
+    return _array_blocks(tokens)
+
+
+def _pythia_bin(path: Path) -> Iterator[pa.Table]:
+    if path.stat().st_size % (2 * PYTHIA_ROW):
+        raise UserError(f"{path} is not whole rows of {PYTHIA_ROW:,} uint16 tokens; if it is a shard, join the shards")
+    return _array_blocks(np.memmap(path, "<u2", mode="r").reshape(-1, PYTHIA_ROW)[:, :WINDOW])
+
+
+_READERS = {
+    ".parquet": _parquet,
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
+    ".json": _json_lines,
+    ".csv": _csv,
+    ".tsv": _csv,
+    ".npy": _npy,
+    ".bin": _pythia_bin,
+}

@@ -1,0 +1,32 @@
+"""64-bit hashes of runs of tokens, by which equal and overlapping windows are found."""
+
+import numpy as np
+from jaxtyping import Integer, UInt64
+
+from memojax.shapes import SUFFIX, WINDOW, Windows
+
+_BASE = 0x9E3779B97F4A7C15
+_BLOCK = 8192
+
+
+def scramble(values: np.ndarray, seed: int = 0) -> np.ndarray:
+    """SplitMix64's output function: a bijection that makes related inputs look unrelated."""
+    values = values.astype(np.uint64) + np.uint64((seed + 1) * _BASE % 2**64)
+    values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> 31)
+
+
+def run_hashes(tokens: Integer[np.ndarray, "... position"]) -> UInt64[np.ndarray, "... run"]:
+    """A hash of the 32 tokens from each position on: a polynomial, built by doubling the run's length."""
+    hashes, length = scramble(tokens), 1
+    while length < SUFFIX:
+        hashes = hashes[..., :-length] * np.uint64(pow(_BASE, length, 2**64)) + hashes[..., length:]
+        length *= 2
+    return hashes
+
+
+def window_hashes(windows: Windows) -> UInt64[np.ndarray, " window"]:
+    weights = scramble(np.arange(WINDOW)) | np.uint64(1)
+    blocks = [windows[start : start + _BLOCK].astype(np.uint64) @ weights for start in range(0, len(windows), _BLOCK)]
+    return scramble(np.concatenate([np.empty(0, np.uint64), *blocks]))

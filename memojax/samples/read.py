@@ -1,0 +1,185 @@
+"""From the user's tables to checked `Samples`."""
+
+import collections
+import json
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from memojax import progress
+from memojax.errors import UserError
+from memojax.lm.source import Source
+from memojax.samples import cells
+from memojax.samples.table import CATEGORIES, KNOWN, Samples, memory_type, token_type
+from memojax.shapes import WINDOW, Windows
+
+MOST_ROWS = 20_000_000
+# At or below this `nl_scores`, EleutherAI calls a window code.
+_CODE_BELOW = 0.45
+
+
+def read_samples(
+    inputs: dict[str, Iterable[pa.Table]], source: Source, code_detector: str, max_rows: int | None = None
+) -> tuple[Samples, dict[str, int]]:
+    """All inputs as one table, and a count for each thing that was done to its rows."""
+    counts: collections.Counter[str] = collections.Counter()
+    tokens, tables, total = [], [], 0
+    with progress.bar("Reading", None, "row", quiet_for=2) as bar:
+        for name, blocks in inputs.items():
+            start = 0
+            for block in first_rows(blocks, max_rows):
+                if total + len(block) > MOST_ROWS:
+                    raise UserError(f"{name}: more than {MOST_ROWS:,} rows; --max_rows takes the first of each input")
+                windows, table = _convert(block, name, start, total, source, code_detector, counts)
+                tokens.append(windows)
+                tables.append(table)
+                start, total = start + len(block), total + len(block)
+                bar.update(len(block))
+            if not start:
+                raise UserError(f"{name} has no rows")
+    if not any(map(len, tokens)):
+        raise UserError(f"{', '.join(inputs)}: every text is shorter than a window of {WINDOW} tokens")
+    samples = _join(tokens, tables, counts)
+    return samples, {what: count for what, count in counts.items() if count}
+
+
+def first_rows(blocks: Iterable[pa.Table], limit: int | None) -> Iterator[pa.Table]:
+    for block in blocks:
+        if len(block):
+            yield block[:limit]
+        if limit is not None and (limit := limit - len(block)) <= 0:
+            return
+
+
+def _convert(
+    block: pa.Table, name: str, start: int, first_id: int, source: Source, detector: str, counts: collections.Counter
+) -> tuple[Windows, pa.Table]:
+    def place(row: int) -> str:
+        return f"{name}, row {start + row + 1}"
+
+    given = _named_columns(block, name)
+    stamp = json.loads((block.schema.metadata or {}).get(b"memojax", "{}"))
+    kept = np.ones(len(block), bool)
+    if "tokens" in given:
+        _check_tokenizer(stamp, source, name)
+        tokens = cells.token_ids(given.pop("tokens"), place)
+    elif "text" in given:
+        tokens, kept = _tokenize(given["text"], source, name, counts)
+    else:
+        raise UserError(f"{name} has no `tokens` or `text` column (it has {', '.join(block.column_names)!s:.200})")
+    vocab = source.architecture.vocab
+    if tokens.min() < 0 or tokens.max() >= vocab:
+        row, position = np.argwhere((tokens < 0) | (tokens >= vocab))[0]
+        raise UserError(
+            f"{place(row)}: token id {tokens[row, position]:.0f} is out of the model's range 0 to {vocab - 1}"
+        )
+
+    ids = given.pop("sequence_id", pa.array(np.arange(first_id, first_id + len(block))))
+    known = _known_columns(given, name, place, detector, ours=bool(stamp))
+    if stamp and stamp.get("weights_sha256") != source.digest and "claimed_memorized" in known:
+        counts["rows labelled by another model, and labelled anew"] += len(block)
+        del known["claimed_memorized"]
+    table = pa.table({"sequence_id": cells.sequence_ids(ids, place), **known, **given})
+    return tokens[kept].astype(token_type(vocab)), table.filter(kept)
+
+
+def _named_columns(block: pa.Table, name: str) -> dict[str, pa.Array]:
+    given: dict[str, pa.Array] = {}
+    for index, (heading, column) in enumerate(zip(block.column_names, block.columns, strict=True)):
+        ours = cells.column_name(heading) or f"column_{index + 1}"
+        if ours in given and ours in cells.READ:
+            raise UserError(f"{name} has two columns that mean `{ours}`")
+        array = column.combine_chunks()
+        given[f"{ours}_{index + 1}" if ours in given else ours] = (
+            array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+        )
+    return given
+
+
+def _known_columns(
+    given: dict[str, pa.Array], name: str, place: cells.Place, detector: str, ours: bool
+) -> dict[str, np.ndarray]:
+    """Takes from `given` the columns that we use. One that we would overwrite stays there, as input_NAME."""
+    for column in ("category", "verified", "claimed_memorized", *(() if detector == "column" else ("is_code",))):
+        if column in given:
+            values = given.pop(column)
+            if not ours and not (column == "category" and set(values.to_pylist()) <= {*CATEGORIES, None}):
+                given[f"input_{column}"] = values
+    known = {column: cells.numbers(given.pop(column), column, place) for column in KNOWN if column in given}
+
+    def score(column: str, low: float, high: float) -> np.ndarray:
+        values = cells.numbers(given[column], column, place).astype(np.float32)
+        return np.where(np.isnan(values), np.nan, (values >= low) & (values <= high))
+
+    if "memorized" in known:
+        known["claimed_memorized"] = known.pop("memorized")
+    elif "memorization_score" in given and not ours:
+        known["claimed_memorized"] = score("memorization_score", 1, 1)
+    if detector == "column" and "is_code" not in known:
+        if "nl_scores" not in given:
+            raise UserError(f"code_detector=column needs an `is_code` or `nl_scores` column, and {name} has neither")
+        known["is_code"] = score("nl_scores", 0, _CODE_BELOW)
+    return {column: values.astype(memory_type(column)) for column, values in known.items()}
+
+
+def _check_tokenizer(stamp: dict[str, str], source: Source, name: str) -> None:
+    theirs = stamp.get("tokenizer_sha256")
+    if theirs and source.tokenizer and theirs != source.tokenizer.fingerprint:
+        raise UserError(f"{name} holds the ids of the tokenizer of {stamp['tokenizer']}, not those of {source.name}")
+
+
+def _tokenize(texts: pa.Array, source: Source, name: str, counts: collections.Counter) -> tuple[Windows, np.ndarray]:
+    if not cells.is_text(texts) and not pa.types.is_null(texts.type):
+        raise UserError(f"{name}: `text` must hold text, not {texts.type}")
+    tokenizer = source.need_tokenizer(f"read the text of {name}")
+    tokens, lengths = np.zeros((len(texts), WINDOW), np.int32), np.zeros(len(texts), int)
+    for start in range(0, len(texts), 256):
+        for row, ids in enumerate(tokenizer.encode([text or "" for text in texts[start:][:256].to_pylist()]), start):
+            tokens[row, : len(ids)], lengths[row] = ids[:WINDOW], len(ids)
+    counts[f"texts cut to their first {WINDOW} tokens"] += int((lengths > WINDOW).sum())
+    counts[f"texts of fewer than {WINDOW} tokens, left out"] += int((lengths < WINDOW).sum())
+    return tokens, lengths >= WINDOW
+
+
+def _join(blocks: list[Windows], tables: list[pa.Table], counts: collections.Counter) -> Samples:
+    """Rows with one id and the same tokens are one row, the first. `blocks` is emptied, to save memory."""
+    table = _concatenate(tables)
+    ids = table["sequence_id"].combine_chunks()
+    if cells.is_text(ids) and pc.all(pc.match_substring_regex(ids, r"^(0|-?[1-9]\d{0,17})$")).as_py():
+        ids = ids.cast(pa.int64())
+    code = np.array(ids.dictionary_encode().indices)  # numbered in order of first appearance
+    first = np.r_[True, code[1:] > np.maximum.accumulate(code)[:-1]]
+    tokens, start = np.empty((first.sum(), WINDOW), blocks[0].dtype), 0
+    while blocks:
+        block = blocks.pop(0)
+        rows, new = code[start : start + len(block)], first[start : start + len(block)]
+        tokens[rows[new]] = block[new]
+        if (differing := np.flatnonzero(~new)[(tokens[rows[~new]] != block[~new]).any(1)]).size:
+            raise UserError(f"two different windows have the sequence_id {ids[start + differing[0]].as_py()!r}")
+        start += len(block)
+    counts["rows that repeat another's id and tokens, left out"] += int((~first).sum())
+    table = table.drop_columns("sequence_id").filter(first)
+    columns = {name: np.array(table[name]) for name in KNOWN if name in table.column_names}
+    if "claimed_memorized" in columns:
+        columns["memorized"] = columns["claimed_memorized"].copy()
+    carried = {name: table[name] for name in table.column_names if name not in KNOWN}
+    return Samples(ids.filter(first), tokens, columns, carried)
+
+
+def _concatenate(tables: list[pa.Table]) -> pa.Table:
+    """A column whose blocks have types that don't mix becomes text."""
+    for name in {name for table in tables for name in table.column_names}:
+        holders = [index for index, table in enumerate(tables) if name in table.column_names]
+        try:
+            pa.unify_schemas([tables[index].select([name]).schema for index in holders], promote_options="permissive")
+        except pa.ArrowException:
+            for index in holders:
+                text = [
+                    v if isinstance(v, str | None) else json.dumps(v, default=str)
+                    for v in tables[index][name].to_pylist()
+                ]
+                place = tables[index].column_names.index(name)
+                tables[index] = tables[index].set_column(place, name, pa.array(text, pa.string()))
+    return pa.concat_tables(tables, promote_options="permissive")

@@ -1,0 +1,120 @@
+"""A table of windows in memory, and as samples.parquet."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from memojax.shapes import WINDOW, Windows
+
+# The columns that memojax reads or computes. In memory each is a float array, with NaN where a value is not known.
+KNOWN = {
+    "memorized": pa.bool_(),  # the model's verdict where `verified`, else the input's
+    "verified": pa.bool_(),
+    "claimed_memorized": pa.bool_(),  # the input's
+    "rouge_l": pa.float64(),
+    "rouge_3": pa.float64(),
+    "is_incrementing": pa.bool_(),
+    "is_repeating": pa.bool_(),
+    "is_code": pa.bool_(),
+    "sequence_duplicates": pa.int64(),
+}
+CATEGORIES = ("Non-Memo", "Guess", "Recall")
+BLOCK = 1 << 16
+
+Columns = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass
+class Samples:
+    ids: pa.Array  # int64 or string, each once
+    tokens: Windows
+    columns: Columns = dataclasses.field(default_factory=dict)
+    carried: dict[str, pa.ChunkedArray] = dataclasses.field(default_factory=dict)  # the user's other columns
+
+    def __post_init__(self) -> None:
+        for name in KNOWN:
+            if name not in self.columns:
+                self.columns[name] = np.full(len(self), 0.0 if name == "verified" else np.nan, memory_type(name))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def rows_of(self, ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
+        # The hash table is built on the few ids asked for, not on the millions that the table may have.
+        wanted = pc.unique(ids)
+        place = pc.index_in(self.ids, wanted)
+        rows = np.empty(len(wanted), np.int64)
+        rows[np.array(place.drop_null(), np.int64)] = np.flatnonzero(place.is_valid())
+        return rows[np.array(pc.index_in(ids, wanted), np.int64)]
+
+    def record_verdicts(self, rows: np.ndarray, memorized: np.ndarray) -> None:
+        self.columns["memorized"][rows] = memorized
+        self.columns["verified"][rows] = 1
+
+    def digest(self) -> str:
+        """A hash of all that a result can depend on."""
+        digest = hashlib.sha256(np.ascontiguousarray(self.tokens).data)
+        for start in range(0, len(self), BLOCK):
+            digest.update(json.dumps(self.ids[start : start + BLOCK].to_pylist()).encode())
+        for name in KNOWN:
+            digest.update(np.nan_to_num(self.columns[name], nan=-1).data)
+        return digest.hexdigest()
+
+
+def memory_type(name: str) -> type:
+    return np.float32 if KNOWN[name] == pa.bool_() else np.float64
+
+
+def token_type(vocab: int) -> type:
+    return np.uint16 if vocab <= 1 << 16 else np.int32
+
+
+def token_lists(tokens: np.ndarray) -> pa.Array:
+    """Rows of ids as an Arrow column."""
+    offsets = np.arange(len(tokens) + 1, dtype=np.int32) * tokens.shape[1]
+    return pa.ListArray.from_arrays(offsets, tokens.astype(np.int32).ravel())
+
+
+def token_rows(column: pa.Array | pa.ChunkedArray, length: int = WINDOW) -> np.ndarray:
+    return np.array(pc.list_flatten(column)).reshape(-1, length)
+
+
+def write_samples(path: Path, samples: Samples, categories: np.ndarray, stamp: dict[str, str | None]) -> None:
+    """`categories` indexes `CATEGORIES`, or is negative where unknown. `stamp` names the model and its tokenizer."""
+
+    def block(start: int) -> pa.Table:
+        rows = slice(start, start + BLOCK)
+        known = {name: pa.array(samples.columns[name][rows], from_pandas=True).cast(KNOWN[name]) for name in KNOWN}
+        columns = {
+            "sequence_id": samples.ids[rows],
+            "tokens": token_lists(samples.tokens[rows]),
+            "memorized": known.pop("memorized"),
+            "category": pa.array(CATEGORIES).take(pa.array(categories[rows], mask=categories[rows] < 0)),
+            **known,
+            **{name: column[rows] for name, column in samples.carried.items()},
+        }
+        return pa.table(columns, metadata={"memojax": json.dumps(stamp)})
+
+    with pq.ParquetWriter(path, block(len(samples)).schema, compression="zstd") as writer:
+        for start in range(0, len(samples), BLOCK):
+            writer.write_table(block(start))
+
+
+def read_stored_samples(path: Path, vocab: int) -> Samples:
+    """What `write_samples` wrote."""
+    with pq.ParquetFile(path) as file:
+        tokens = np.empty((file.metadata.num_rows, WINDOW), token_type(vocab))
+        start = 0
+        for batch in file.iter_batches(BLOCK, columns=["tokens"]):
+            tokens[start : start + len(batch)] = token_rows(batch["tokens"])
+            start += len(batch)
+        rest = file.read([name for name in file.schema_arrow.names if name not in ("tokens", "category")])
+    columns = {name: np.array(rest[name].cast(pa.float64())).astype(memory_type(name)) for name in KNOWN}
+    carried = {name: rest[name] for name in rest.column_names if name not in (*KNOWN, "sequence_id")}
+    return Samples(rest["sequence_id"].combine_chunks(), tokens, columns, carried)

@@ -1,0 +1,93 @@
+"""The study's input: reading it, and noticing that it has changed."""
+
+import collections
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from memojax.config import HUB_PREFIX, Config
+from memojax.errors import UserError
+from memojax.lm.source import Source
+from memojax.samples import documents, hub
+from memojax.samples.corpus import Corpus
+from memojax.samples.features import complete_features
+from memojax.samples.files import read_file
+from memojax.samples.read import read_samples
+from memojax.samples.table import Samples
+from memojax.study.job import file_signature
+from memojax.taxonomy.taxonomy import Taxonomy
+
+
+class Input(NamedTuple):
+    samples: Samples
+    digest: str
+    counts: dict[str, int]  # what was done to rows and files, and how often
+
+
+def kind(config: Config) -> str:
+    return "table" if config.samples else "corpus" if config.corpus else "installation"
+
+
+def table_specs(config: Config, model: str) -> list[str]:
+    return [hub.fill_size(spec, model) for spec in config.samples]
+
+
+def signature(config: Config, model: str) -> list[str]:
+    """Also the first check of the input: a file that is missing is named here."""
+    specs = table_specs(config, model)
+    files = [Path(spec) for spec in specs if not spec.startswith(HUB_PREFIX)]
+    for file in files:
+        if not file.is_file():
+            raise UserError(f"{file} is a folder; give a table's file" if file.is_dir() else f"no such file: {file}")
+    datasets = [spec for spec in specs if spec.startswith(HUB_PREFIX) and hub.parse(spec)]
+    return [file_signature(files), file_signature(documents.list_files(config.corpus)), *datasets]
+
+
+def open_corpus(config: Config, source: Source, counts: collections.Counter[str]) -> Corpus:
+    files = documents.list_files(config.corpus) if config.corpus else documents.own_installation()
+    corpus = Corpus(documents.read_documents(files, counts), source.need_tokenizer("read a corpus"))
+    if not corpus.names:
+        raise UserError(f"the corpus {', '.join(config.corpus)} holds no UTF-8 text")
+    return corpus
+
+
+def read_table(config: Config, source: Source) -> Input:
+    """With a corpus, its counts of duplicates replace the table's."""
+    blocks = {
+        spec: hub.read_dataset(spec) if spec.startswith(HUB_PREFIX) else read_file(Path(spec))
+        for spec in table_specs(config, source.name)
+    }
+    samples, counts = read_samples(blocks, source, str(config.code_detector), config.max_rows)
+    if config.corpus:
+        skipped: collections.Counter[str] = collections.Counter()
+        with open_corpus(config, source, skipped) as corpus:
+            samples.columns["sequence_duplicates"][:] = corpus.duplicates(samples.tokens)
+        counts |= skipped
+    return Input(samples, samples.digest(), counts)
+
+
+def digest(config: Config, source: Source) -> str:
+    if config.samples:
+        return read_table(config, source).digest
+    with open_corpus(config, source, collections.Counter()) as corpus:
+        return corpus.digest
+
+
+def add_features(samples: Samples, source: Source, config: Config, every_row: bool = False) -> None:
+    """Nodes apply to memorized windows only, so a row known not to be one needs no text features."""
+    complete_features(
+        samples,
+        (samples.columns["memorized"] != 0) | every_row,
+        lambda windows: source.need_tokenizer("compute the features of a window's text").decode(windows),
+        str(config.code_detector),
+    )
+
+
+def require_columns(samples: Samples, taxonomies: list[Taxonomy]) -> None:
+    needing = [taxonomy for taxonomy in taxonomies if "sequence_duplicates" in taxonomy.needs]
+    if needing and np.isnan(samples.columns["sequence_duplicates"]).all():
+        raise UserError(
+            f'the table has no `sequence_duplicates` column, which "{needing[0].name}" needs; '
+            "add it, or give --corpus to count duplicates in"
+        )

@@ -1,0 +1,164 @@
+"""What the stages of one job share: its settings, its folder and its models."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import platform
+import re
+import time
+from collections.abc import Iterable, Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from memojax import devices, progress
+from memojax.attention.store import Store
+from memojax.config import Config
+from memojax.errors import UserError
+from memojax.lm.model import LanguageModel, default_precision, load_model
+from memojax.lm.source import Source, find_model
+from memojax.samples.table import Samples
+from memojax.study import settings
+from memojax.study.folder import RESERVED, RunFolder
+from memojax.taxonomy.taxonomy import parse_taxonomy
+
+_LIBRARIES = ("memojax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tensorstore", "transformers", "numpy")
+
+
+def file_signature(paths: Iterable[Path]) -> str:
+    """Changes when a file may have. While it doesn't, we need not read the files to know that they are the same."""
+    stats = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    return hashlib.sha256(repr(stats).encode()).hexdigest()[:16]
+
+
+class Model:
+    """One model of a study. `entry` is what run.json says of it; it is empty until the model's table is stored."""
+
+    def __init__(self, id_: str, name: str, folder: RunFolder) -> None:
+        self.id, self.name = id_, name
+        self.paths = folder.model(name)
+        self.entry: dict[str, Any] = folder.record["models"].get(name, {})
+        self.samples: Samples | None = None  # once a stage has needed them
+
+    @functools.cached_property
+    def source(self) -> Source:
+        return find_model(self.id, self.entry.get("commit"))
+
+    def store(self) -> Store:
+        return Store(self.paths.attention, self.entry["layers"])
+
+    def _signature(self) -> str | None:
+        return (
+            None
+            if self.source.commit
+            else file_signature([self.source.folder / "config.json", *self.source.weight_files])
+        )
+
+    def describe(self) -> dict[str, Any]:
+        architecture, tokenizer = self.source.architecture, self.source.tokenizer
+        return {
+            "id": self.id,
+            "commit": self.source.commit,
+            "weights_sha256": self.source.digest,
+            "tokenizer_sha256": tokenizer and tokenizer.fingerprint,
+            "architecture": json_form(dataclasses.asdict(architecture)),
+            "layers": architecture.layers,
+            "file_signature": self._signature(),
+        }
+
+    def require_unchanged(self) -> None:
+        """A Hub model is pinned by its commit, but a folder may have been written to."""
+        if not self.entry or self.entry["commit"] or not Path(self.id).is_dir():
+            return
+        if self._signature() != self.entry["file_signature"]:
+            now = self.describe()
+            if any(now[key] != self.entry[key] for key in ("weights_sha256", "tokenizer_sha256", "architecture")):
+                raise UserError(
+                    f"the model in {self.id} has changed since {self.paths.root} was made; choose another --out"
+                )
+
+
+def json_form(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+class Job:
+    def __init__(self, asked: Config, folder: RunFolder) -> None:
+        self.asked, self.folder, self.record = asked, folder, folder.record
+        self.config = settings.resolve(asked, folder.record)
+        self.set(precision=self.config.precision or default_precision(devices.on_cpu()))
+        self.taxonomies = list(map(parse_taxonomy, self.config.taxonomies))
+        self.models: list[Model] = []
+        for id_ in self.config.model:
+            self.models.append(Model(id_, self._name(id_), folder))
+        self._loaded: tuple[Model, LanguageModel] | None = None
+
+    def _name(self, id_: str) -> str:
+        recorded = {entry["id"]: name for name, entry in self.record["models"].items()}
+        if id_ in recorded:
+            return recorded[id_]
+        repository, at, revision = (id_, "", "") if Path(id_).is_absolute() else id_.partition("@")
+        base = re.sub(r"[^\w.@+-]", "_", repository.rpartition("/")[2] + at + revision).lstrip(".") or "model"
+        taken = {name.lower() for name in (*RESERVED, *recorded.values(), *(model.name for model in self.models))}
+        name = next(n for n in (base, *(f"{base}-{i}" for i in range(2, len(taken) + 3))) if n.lower() not in taken)
+        self.folder.require_free(name)
+        return name
+
+    def set(self, **values: Any) -> None:
+        self.config = dataclasses.replace(self.config, **values)
+
+    def option(self, name: str) -> Any:
+        """An option that has been given its value."""
+        return self.config.given()[name]
+
+    def language_model(self, model: Model) -> LanguageModel:
+        """Only one is in memory at a time."""
+        if self._loaded is None or self._loaded[0] is not model:
+            self.unload()
+            progress.note(f"Loading {model.id}")
+            config = self.config
+            self._loaded = model, load_model(model.source, config.precision, config.model_shards, config.batch_size)
+        return self._loaded[1]
+
+    def unload(self) -> None:
+        self._loaded = None
+
+    def register(self, model: Model) -> None:
+        if not model.entry:
+            model.entry = self.record["models"][model.name] = model.describe()
+
+    def freeze(self, stage: str, **constants: Any) -> None:
+        self.record["frozen"][stage] = {name: getattr(self.config, name) for name in settings.FROZEN[stage]} | constants
+
+    def remember(self, *names: str) -> None:
+        """Later jobs in this folder inherit these options. Call it once they have proved good, and then `save`."""
+        self.record["config"] |= json_form({name: getattr(self.config, name) for name in names})
+
+    def save(self) -> None:
+        self.record["libraries"] = {"python": platform.python_version()} | {name: _version(name) for name in _LIBRARIES}
+        self.record["devices"] = {
+            "kind": jax.devices()[0].device_kind,
+            "count": jax.device_count(),
+            "processes": jax.process_count(),
+        }
+        self.folder.save_record()
+
+    @contextlib.contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Records the stage's seconds, if it wrote anything."""
+        start, writes = time.perf_counter(), self.folder.writes
+        yield
+        if self.folder.writes > writes:
+            seconds = self.record["seconds"]
+            seconds[name] = round(seconds.get(name, 0) + time.perf_counter() - start, 1)
+            self.save()
+
+
+def _version(library: str) -> str | None:
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:  # memojax itself, run from a checkout
+        return None

@@ -1,0 +1,169 @@
+"""`memojax plan`: what a study needs, from its tables and its models' configs alone."""
+
+import dataclasses
+import re
+import shutil
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from memojax import devices
+from memojax.attention.store import window_bytes
+from memojax.config import Config
+from memojax.errors import UserError
+from memojax.lm.model import default_batch, default_precision
+from memojax.lm.sizing import Sizing, size_model
+from memojax.lm.source import Source, find_model
+from memojax.probe.feed import CALL_STEPS
+from memojax.probe.grid import taxonomies_per_device, taxonomy_bytes
+from memojax.probe.steps import BATCH
+from memojax.study import inputs, settings
+from memojax.study.folder import RunFolder
+from memojax.study.footprint import disk_bytes
+from memojax.study.scanning import target_sizes
+from memojax.study.training import data_bytes
+from memojax.taxonomy.selection import Selection, Selector, Shortfall, Sizes, asked_sizes, largest_sizes
+from memojax.taxonomy.taxonomy import Taxonomy, parse_taxonomy
+
+
+class Hardware(NamedTuple):
+    count: int
+    memory: int
+    on_cpu: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelPlan:
+    model: str
+    exact: bool  # False if windows have yet to be labelled: `windows` is then a bound, and more classes may be short
+    windows: int
+    windows_unshared: int  # what one extraction a taxonomy would take
+    skipped: dict[str, str]
+    disk: dict[str, int]
+    sizing: Sizing
+    taxonomies_at_once: int
+    training_bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    hardware: Hardware
+    precision: str
+    sizes: Sizes
+    taxonomies: int
+    models: list[ModelPlan]
+    free_disk: int
+
+    @property
+    def disk(self) -> int:
+        return sum(sum(model.disk.values()) for model in self.models)
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.taxonomies} taxonomies, with {self.sizes.train:,} training and {self.sizes.eval:,} evaluation windows a class",
+            f"{self.hardware.count} device(s) of {_gb(self.hardware.memory)}, {self.precision} precision",
+        ]
+        for plan in self.models:
+            bound = "" if plan.exact else "at most "
+            lines += [
+                f"\n{plan.model}",
+                f"  windows to extract: {bound}{plan.windows:,} (one extraction a taxonomy: {plan.windows_unshared:,})",
+                f"  disk: {', '.join(f'{what} {_gb(size)}' for what, size in plan.disk.items())}",
+                f"  labelling and extraction, a device: {_gb(plan.sizing.weight_bytes)} of weights (split over "
+                f"{plan.sizing.model_shards}) and about {_gb(plan.sizing.working_bytes)} for {plan.sizing.batch} windows",
+                f"  training, a device: about {_gb(plan.training_bytes)} for {plan.taxonomies_at_once} taxonomies at once",
+                *(f"  skipped: {name}: {reason}" for name, reason in plan.skipped.items()),
+                *([] if plan.exact else ["  Not all windows are labelled yet, so classes may turn out smaller."]),
+            ]
+        verdict = "" if self.disk <= self.free_disk else ": TOO LITTLE"
+        return "\n".join([*lines, f"\nDisk in all: {_gb(self.disk)}, with {_gb(self.free_disk)} free{verdict}"])
+
+
+def _gb(size: int) -> str:
+    return f"{size / 1e9:,.2f} GB"
+
+
+def _hardware(spec: str | None) -> Hardware:
+    if spec is None:
+        return Hardware(jax.device_count(), devices.memory(), devices.on_cpu())
+    if not (match := re.fullmatch(r"([1-9]\d{0,4})x(\d{1,5}(?:\.\d+)?)gb", spec.lower().replace(" ", ""))):
+        raise UserError(f"devices must look like 8x80GB, not {spec!r}")
+    # JAX takes three quarters of a GPU unless told otherwise.
+    return Hardware(int(match[1]), int(0.75 * float(match[2]) * 2**30), on_cpu=False)
+
+
+class _Table:
+    """A model's table, where a row without a label counts for every class that it might be in."""
+
+    def __init__(self, config: Config, source: Source, taxonomies: list[Taxonomy]) -> None:
+        samples = inputs.read_table(config, source).samples
+        inputs.require_columns(samples, taxonomies)
+        inputs.add_features(samples, source, config)
+        self.rows = len(samples)
+        self.selector = Selector(samples, config.seed or 0, str(config.split), label=lambda _: None)
+        self.exact = not np.isnan(self.selector.guide()).any()
+
+    def choose(self, taxonomy: Taxonomy, sizes: Sizes) -> Selection | Shortfall | None:
+        if self.exact:
+            return self.selector.select(taxonomy, sizes)
+        return self.selector.sure_shortfall(taxonomy, sizes, self.selector.candidates(taxonomy))
+
+    def fills(self, taxonomy: Taxonomy, sizes: Sizes) -> bool:
+        return not isinstance(self.choose(taxonomy, sizes), Shortfall)
+
+
+def plan(config: Config) -> Plan:
+    """The whole study's needs, whatever the run folder already holds. `print` shows them."""
+    folder = RunFolder(settings.run_folder_path(config))
+    config = settings.resolve(config, folder.record)
+    hardware, taxonomies = _hardware(config.devices), list(map(parse_taxonomy, config.taxonomies))
+    precision = config.precision or default_precision(hardware.on_cpu)
+    for model in config.model:
+        inputs.signature(config, model)
+    sources = list(map(find_model, config.model))
+    batch = config.batch_size or default_batch(hardware.on_cpu)
+    sizings = [size_model(s.architecture, precision, *hardware[:2], batch, config.model_shards) for s in sources]
+
+    tables = [_Table(config, source, taxonomies) if config.samples else None for source in sources]
+    sizes = asked_sizes(config.train_per_class, config.eval_per_class) or min(
+        largest_sizes(table.fills, taxonomies) if table else target_sizes(config) for table in tables
+    )
+    models = [
+        _plan_model(config, hardware, sizes, taxonomies, *parts) for parts in zip(sources, sizings, tables, strict=True)
+    ]
+    nearest = next(path for path in (folder.root.absolute(), *folder.root.absolute().parents) if path.exists())
+    return Plan(hardware, precision, sizes, len(taxonomies), models, shutil.disk_usage(nearest).free)
+
+
+def _plan_model(
+    config: Config,
+    hardware: Hardware,
+    sizes: Sizes,
+    taxonomies: list[Taxonomy],
+    source: Source,
+    sizing: Sizing,
+    table: _Table | None,
+) -> ModelPlan:
+    choices = {taxonomy: table.choose(taxonomy, sizes) if table else None for taxonomy in taxonomies}
+    skipped = {taxonomy.name: choice.reason for taxonomy, choice in choices.items() if isinstance(choice, Shortfall)}
+    classes = [len(taxonomy.classes) for taxonomy in taxonomies if taxonomy.name not in skipped]
+    unshared = sum(classes) * sum(sizes)
+    if table and table.exact:
+        windows = len(
+            {row for choice in choices.values() if isinstance(choice, Selection) for row in choice.rows.tolist()}
+        )
+    else:
+        windows = min(unshared, table.rows) if table else unshared
+
+    layers = source.architecture.layers
+    most_alike = max(map(classes.count, classes), default=1)
+    at_once = min(taxonomies_per_device(layers, hardware.memory, hardware.on_cpu), -(-most_alike // hardware.count))
+    data = min(windows, at_once * max(classes, default=0) * sum(sizes)) * window_bytes(layers)
+    streamed = 2 * at_once * CALL_STEPS * BATCH * window_bytes(layers)
+    data = min(data, max(streamed, data_bytes(config, hardware.memory, hardware.on_cpu)))
+    disk = disk_bytes(layers, windows, classes, sizes, config.epochs)
+    exact = bool(table and table.exact)
+    return ModelPlan(
+        source.name, exact, windows, unshared, skipped, disk, sizing, at_once, at_once * taxonomy_bytes(layers) + data
+    )

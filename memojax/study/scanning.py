@@ -1,0 +1,85 @@
+"""Scans a corpus until the study's classes can be filled."""
+
+import collections
+
+import numpy as np
+import pyarrow as pa
+
+from memojax import progress
+from memojax.config import Config
+from memojax.errors import UserError
+from memojax.lm.source import Source
+from memojax.samples.corpus import Corpus
+from memojax.samples.search import Search
+from memojax.samples.table import Samples, token_type
+from memojax.shapes import WINDOW
+from memojax.study import inputs
+from memojax.study.job import Job, Model
+from memojax.study.labeller import Labeller
+from memojax.taxonomy.selection import PAPER_SIZES, Selection, Selector, Sizes, asked_sizes
+
+QUICKSTART_SIZES = Sizes(120, 60)
+QUICKSTART_LIMIT = 30_000
+
+
+def target_sizes(config: Config) -> Sizes:
+    return asked_sizes(config.train_per_class, config.eval_per_class) or (
+        PAPER_SIZES if config.corpus else QUICKSTART_SIZES
+    )
+
+
+def scan(job: Job, model: Model) -> inputs.Input:
+    config, source, sizes = job.config, model.source, target_sizes(job.config)
+    limit = config.scan_limit or (np.inf if config.corpus else QUICKSTART_LIMIT)
+    counts: collections.Counter[str] = collections.Counter()
+    progress.note(f"Scanning {', '.join(config.corpus) or 'this Python installation'} for memorized windows")
+    with inputs.open_corpus(config, source, counts) as corpus:
+        if np.diff(corpus.starts).max() <= WINDOW:
+            raise UserError(f"no document of the corpus is as long as a window of {WINDOW} tokens")
+        search = Search(corpus, source.need_tokenizer("read a corpus"), Labeller(job, model), job.option("seed"))
+
+        def enough() -> bool:
+            needs_counts = any("sequence_duplicates" in taxonomy.needs for taxonomy in job.taxonomies)
+            samples = _table(search, corpus, source, config, needs_counts)
+            selector = Selector(samples, job.option("seed"), job.option("split"), label=lambda _: None)
+            return all(isinstance(selector.select(taxonomy, sizes), Selection) for taxonomy in job.taxonomies)
+
+        next_check = sum(sizes)
+        search.draw_background(int(min(1.5 * sum(sizes), limit // 2)))
+        with progress.bar("Scanning", None) as bar:
+            for _ in search.rounds():
+                hits = sum(search.found.values())
+                bar.set_postfix(memorized=hits, refresh=False)
+                bar.update(search.tried - bar.n)
+                if search.tried >= limit:
+                    break
+                if hits >= next_check:
+                    if enough():
+                        break
+                    next_check = int(1.05 * hits) + 1
+
+        samples = _table(search, corpus, source, config, with_counts=True)
+        positions = np.array(samples.ids)
+        documents = corpus.documents_at(positions)
+        described = {
+            "source": [corpus.names[document] for document in documents],
+            "token_offset": positions - corpus.starts[documents],
+            "text": source.need_tokenizer("read a corpus").decode(samples.tokens),
+        }
+        samples.carried = {name: pa.chunked_array([values]) for name, values in described.items()}
+        totals = {
+            "documents in the corpus": len(corpus.names),
+            "tokens in the corpus": corpus.length - len(corpus.names),
+        }
+        return inputs.Input(samples, corpus.digest, {**totals, "windows tried": search.tried, **counts})
+
+
+def _table(search: Search, corpus: Corpus, source: Source, config: Config, with_counts: bool) -> Samples:
+    """A window's id is its position in the corpus."""
+    positions = np.array(sorted(search.found), np.int64)
+    samples = Samples(pa.array(positions), corpus.windows(positions).astype(token_type(source.architecture.vocab)))
+    samples.record_verdicts(np.arange(len(samples)), np.array([search.found[position] for position in positions]))
+    if with_counts:
+        samples.columns["sequence_duplicates"][:] = corpus.duplicates(samples.tokens)
+    inputs.add_features(samples, source, config, every_row=True)
+    return samples

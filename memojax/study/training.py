@@ -1,0 +1,82 @@
+"""The third stage: trains the CNNs of every selected taxonomy, with a checkpoint after each epoch."""
+
+import functools
+
+from memojax import devices
+from memojax.attention.store import Store
+from memojax.config import Config
+from memojax.probe import cnn, grid, steps
+from memojax.probe.checkpoints import load_checkpoint, save_checkpoint
+from memojax.study.job import Job, Model
+from memojax.study.selections import Selections
+from memojax.taxonomy.taxonomy import Taxonomy, parse_taxonomy
+
+# Shares of a device's memory for attention. A CPU shares its memory, and reads from disk faster than it trains.
+_ACCELERATOR_DATA, _CPU_DATA = 0.4, 0.05
+
+
+def data_bytes(config: Config, memory: int, on_cpu: bool) -> int:
+    return int(
+        1e6 * config.data_megabytes if config.data_megabytes else memory * (_CPU_DATA if on_cpu else _ACCELERATOR_DATA)
+    )
+
+
+def restore(job: Job, model: Model, taxonomy: Taxonomy, epoch: int | None = None) -> grid.Trained:
+    """The last epoch, unless another is named."""
+    like = steps.initial_state(job.option("pooling"), model.entry["layers"], len(taxonomy.classes), seed=0)
+    return load_checkpoint(model.paths.checkpoint(taxonomy, epoch or job.option("epochs")), like)
+
+
+def train(job: Job) -> None:
+    if job.config.epochs is None:
+        fewest = min(len(taxonomy.classes) for taxonomy in job.taxonomies)
+        job.set(epochs=grid.default_epochs(fewest * job.option("train_per_class")))
+    for model in job.models:
+        selections = Selections(model.paths.selection)
+        done = {t: max(model.paths.epochs_saved(t), default=0) for t in job.taxonomies if t in selections}
+        if unfinished := {taxonomy: epochs for taxonomy, epochs in done.items() if epochs < job.option("epochs")}:
+            _train_model(job, model, selections, unfinished)
+
+
+def _train_model(job: Job, model: Model, selections: Selections, unfinished: dict[Taxonomy, int]) -> None:
+    layers, memory, on_cpu = model.entry["layers"], devices.memory(), devices.on_cpu()
+    settings = grid.Settings(
+        layers=layers,
+        epochs=job.option("epochs"),
+        seed=job.option("seed"),
+        pooling=job.option("pooling"),
+        convolution=job.config.convolution or ("spectral" if on_cpu else "direct"),
+        per_device=grid.taxonomies_per_device(layers, memory, on_cpu),
+        data_bytes=data_bytes(job.config, memory, on_cpu),
+    )
+    job.freeze(
+        "train",
+        variants=[variant.name for variant in cnn.variants(settings.pooling)],
+        dense_width=cnn.DENSE_WIDTH,
+        batch=steps.BATCH,
+        learning_rate=steps.LEARNING_RATE,
+        weight_decay=steps.WEIGHT_DECAY,
+    )
+    job.set(convolution=settings.convolution)
+    job.remember("epochs", "pooling", "convolution")
+    job.record["outputs"].clear()
+    job.save()
+
+    def save(task: grid.Task, trained: grid.Trained) -> None:
+        taxonomy, epoch = parse_taxonomy(task.name), len(trained.log_probabilities)
+        writer = functools.partial(save_checkpoint, trained=trained, finished=epoch == settings.epochs)
+        job.folder.write(model.paths.checkpoint(taxonomy, epoch), writer)
+        for earlier in model.paths.epochs_saved(taxonomy)[:-1]:
+            job.folder.remove(model.paths.checkpoint(taxonomy, earlier))
+
+    store = model.store()
+    tasks = [_task(taxonomy, epochs, selections, store) for taxonomy, epochs in unfinished.items()]
+    grid.train_grid(
+        tasks, store.read, settings, lambda t: restore(job, model, parse_taxonomy(t.name), t.epochs_done), save
+    )
+
+
+def _task(taxonomy: Taxonomy, epochs_done: int, selections: Selections, store: Store) -> grid.Task:
+    training, evaluation = selections.side(taxonomy, "train"), selections.side(taxonomy, "eval")
+    rows = store.rows(training.ids), store.rows(evaluation.ids)
+    return grid.Task(taxonomy.name, len(taxonomy.classes), rows[0], training.labels, rows[1], epochs_done)

@@ -1,0 +1,1 @@
+"""Nodes, taxonomies and the choice of windows for their classes."""
