@@ -45,7 +45,7 @@ def size_model(
         weights, window = weight_bytes(architecture, precision, shards), window_bytes(architecture, shards)
         room = int(0.9 * memory - weights) // window
         if room >= (1 if model_shards or shards == possible[-1] else min(16, largest_batch)):
-            batch = min(largest_batch, 1 << room.bit_length() - 1)
+            batch = largest_batch if largest_batch <= room else 1 << room.bit_length() - 1
             return Sizing(shards, batch, weights, batch * window)
     raise UserError(
         f"too little memory: split over {shards} device(s), the model's weights take {weights / 1e9:.1f} GB on each, "

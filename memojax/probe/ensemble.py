@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from memojax import devices
 from memojax.attention.triangle import as_images
 from memojax.probe import direct, spectral
 from memojax.probe.cnn import DENSE_WIDTH, Cnn, Variant
@@ -18,6 +19,10 @@ Block = Callable[[Maps, direct.Kernel, Array, Keep, bool], Maps]
 CONVOLUTIONS: dict[str, Block] = {"direct": direct.block, "spectral": spectral.block}
 
 Cells = Float[Array, "batch pooling layer cell"]
+
+
+def default_convolution() -> str:
+    return "spectral" if devices.on_cpu() else "direct"
 
 
 def dropout_masks(variant: Variant, key: Array | None, batch: int) -> tuple[Keep, Keep, Keep]:

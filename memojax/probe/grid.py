@@ -70,6 +70,11 @@ def _steps(windows: int) -> int:
     return -(-windows // BATCH)
 
 
+def batch_order(task: Task, seed: int, epoch: int) -> Rows:
+    """Seeded by the taxonomy, so that its result depends neither on the others nor on the devices."""
+    return np.random.default_rng([seed, zlib.crc32(task.name.encode()), epoch]).permutation(len(task.train_rows))
+
+
 def train_grid(
     tasks: Sequence[Task],
     read: Reader,
@@ -134,13 +139,7 @@ def _train_wave(
     train = steps.training_program(mesh, settings.convolution)
 
     for epoch in range(first.epochs_done, settings.epochs):
-        # Seeded by the taxonomy, so that its result depends neither on the others nor on the devices.
-        orders = [
-            np.random.default_rng([settings.seed, zlib.crc32(task.name.encode()), epoch]).permutation(
-                len(task.train_rows)
-            )
-            for task in wave
-        ]
+        orders = [batch_order(task, settings.seed, epoch) for task in wave]
         rows = in_calls(np.stack([task.train_rows[order] for task, order in zip(wave, orders, strict=True)]))
         labels = in_calls(
             np.stack([task.train_labels[order] for task, order in zip(wave, orders, strict=True)]), steps.PADDING

@@ -20,7 +20,9 @@ from memojax.shapes import Mask, Windows
 STRIDE = 32
 ROUND = 128  # windows tried before a queue is chosen again
 _STEP = 12  # tokens from a hit to its neighbours
-_FURTHEST = 3  # steps from a window of the stride
+# Steps from a window of the stride, for each kind. Recall is rare but comes in passages; Guess is more varied if we
+# don't follow its tables far.
+_FURTHEST = (3, 1)
 _TEMPLATES_AMONG = 40_000  # windows with the highest ROUGE-L
 _BLOCK = 8192
 
@@ -69,10 +71,10 @@ class Search:
 
         similar = (overlap >= 0.5) | templated
         self._random = _Queue(_waiting(positions))
-        self._neighbours = _Queue(_waiting(positions[:0]))
+        self._neighbours = [_Queue(_waiting(positions[:0])) for _ in _FURTHEST]
         self._queues = (
-            [self._neighbours, queue(~similar & licence, duplicates), queue(~similar & ~licence, duplicates)],
-            [queue(templated, duplicates), queue(similar & ~templated, overlap)],
+            [self._neighbours[0], queue(~similar & licence, duplicates), queue(~similar & ~licence, duplicates)],
+            [self._neighbours[1], queue(templated, duplicates), queue(similar & ~templated, overlap)],
         )
 
     def _templated(self, windows: Windows) -> list[bool]:
@@ -96,20 +98,18 @@ class Search:
             queue.hits, queue.tried = 0.7 * queue.hits + memorized.sum(), 0.7 * queue.tried + len(positions)
             self._hits[kind] += memorized.sum()
             self.found |= dict.fromkeys(positions[memorized].tolist(), True)
-            # Hits of Recall are rare but come in passages. Guess needs no such help, and is more varied without it.
-            if kind == 0:
-                centres = np.stack([positions, steps + 1], axis=1)[memorized & (steps < _FURTHEST)].repeat(2, axis=0)
-                centres[:, 0] += np.resize([-_STEP, _STEP], len(centres))
-                near = centres[self._corpus.holds_window(centres[:, 0])]
-                self._neighbours.waiting = np.concatenate([self._neighbours.waiting, near])
+            centres = np.stack([positions, steps + 1], axis=1)[memorized & (steps < _FURTHEST[kind])].repeat(2, axis=0)
+            centres[:, 0] += np.resize([-_STEP, _STEP], len(centres))
+            near = self._neighbours[kind]
+            near.waiting = np.concatenate([near.waiting, centres[self._corpus.holds_window(centres[:, 0])]])
             yield
 
     def _try(self, queue: _Queue, count: int) -> tuple[np.ndarray, np.ndarray, Mask]:
-        """Label the queue's next windows that have not been tried."""
+        """Label the queue's next windows. A suffix is tried once, or one line of boilerplate could fill a class."""
         chosen: list[np.ndarray] = []
         while queue.waiting.size and len(chosen) < count:
             entries, queue.waiting = np.split(queue.waiting, [count - len(chosen)])
-            for entry, key in zip(entries, window_hashes(self._corpus.windows(entries[:, 0])).tolist(), strict=True):
+            for entry, key in zip(entries, suffix_hashes(self._corpus.windows(entries[:, 0])).tolist(), strict=True):
                 if key not in self._seen:
                     self._seen.add(key)
                     chosen.append(entry)

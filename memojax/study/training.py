@@ -7,6 +7,7 @@ from memojax.attention.store import Store
 from memojax.config import Config
 from memojax.probe import cnn, grid, steps
 from memojax.probe.checkpoints import load_checkpoint, save_checkpoint
+from memojax.probe.ensemble import default_convolution
 from memojax.study.job import Job, Model
 from memojax.study.selections import Selections
 from memojax.taxonomy.taxonomy import Taxonomy, parse_taxonomy
@@ -45,7 +46,7 @@ def _train_model(job: Job, model: Model, selections: Selections, unfinished: dic
         epochs=job.option("epochs"),
         seed=job.option("seed"),
         pooling=job.option("pooling"),
-        convolution=job.config.convolution or ("spectral" if on_cpu else "direct"),
+        convolution=job.config.convolution or default_convolution(),
         per_device=grid.taxonomies_per_device(layers, memory, on_cpu),
         data_bytes=data_bytes(job.config, memory, on_cpu),
     )

@@ -1,0 +1,27 @@
+"""Every comparison with PyTorch, in one table: python -m benchmarks.all --json=results.json"""
+
+import functools
+import sys
+from collections.abc import Callable
+
+from benchmarks import extract, harness, label, localize, study, train_step
+
+MODELS = ("EleutherAI/pythia-70m-deduped", "EleutherAI/pythia-410m-deduped")
+
+
+def measure() -> list[harness.Result]:
+    comparisons: list[Callable[[], harness.Result]] = [
+        *(functools.partial(train_step.measure, layers) for layers in (36, 6)),
+        *(functools.partial(stage.measure, model) for stage in (label, extract) for model in MODELS),
+        localize.measure,
+        functools.partial(study.measure, MODELS[0]),
+    ]
+    results = []
+    for comparison in comparisons:
+        results.append(comparison())
+        print(f"{results[-1].name}: {results[-1].speedup:.2f}", file=sys.stderr)
+    return results
+
+
+if __name__ == "__main__":
+    harness.main(measure)

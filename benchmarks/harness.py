@@ -1,0 +1,118 @@
+"""Times two sides in turn, and reports the ratio."""
+
+import dataclasses
+import functools
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from absl import app, flags
+
+from benchmarks import baselines
+
+JSON = flags.DEFINE_string("json", None, "Also write the results to this file.")
+REPEATS = flags.DEFINE_integer("repeats", 3, "Timed turns of each side.", lower_bound=1)
+MODEL = flags.DEFINE_string("model", "EleutherAI/pythia-70m-deduped", "The language model, where one is used.")
+
+_compile_seconds: list[float] = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, seconds, **_: (
+        _compile_seconds.append(seconds) if event.endswith(("_compile_duration", "mlir_module_duration")) else None
+    )
+)
+
+
+@dataclasses.dataclass
+class Result:
+    name: str
+    memojax_seconds: float
+    baseline_seconds: float
+    speedup: float
+    compile_seconds: float
+    matrix_gflops: float
+    matrix_rate_share: float
+    note: str
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    time.sleep(0.3)  # The other side's threads spin for a while after their work.
+    start = time.perf_counter()
+    jax.block_until_ready(work())
+    baselines.wait()
+    return time.perf_counter() - start
+
+
+def fastest(options: Iterable[Any], work: Callable[[Any], Any]) -> Any:
+    """The baseline's best setting. `work` must do the same amount for each."""
+    return min(options, key=lambda option: seconds(lambda: work(option)))
+
+
+@functools.cache
+def matrix_rate() -> float:
+    """FLOP/s of a large float32 product, in the faster of the two libraries."""
+    side = 3072 if baselines.DEVICE == "cpu" else 8192
+    ours, theirs = jax.numpy.ones((side, side)), torch.ones(side, side, device=baselines.DEVICE)
+    products = (lambda: jax.numpy.matmul(ours, ours, precision="highest"), lambda: theirs @ theirs)
+    return 2 * side**3 / min(seconds(product) for product in products for _ in range(4))
+
+
+def compare(
+    name: str,
+    ours: Callable[[], Any],
+    baseline: Callable[[], Any],
+    check: Callable[[Any, Any], None],
+    flops: float,
+    note: str,
+    units: tuple[float, float] = (1, 1),
+) -> Result:
+    """A first, untimed turn compiles, and `check` gets its two results. Times are divided by each side's `units`.
+
+    `flops` is the arithmetic that our side needs for one unit.
+    """
+    _compile_seconds.clear()
+    check(ours(), baseline())
+    compiling = sum(_compile_seconds)
+    turns = [(seconds(ours) / units[0], seconds(baseline) / units[1]) for _ in range(REPEATS.value)]
+    mine, theirs = map(statistics.median, zip(*turns, strict=True))
+    rate = matrix_rate()
+    return Result(name, mine, theirs, theirs / mine, compiling, rate / 1e9, flops / mine / rate, note)
+
+
+def require_close(ours: Any, theirs: Any, tolerance: float) -> None:
+    """Within a share of the largest value."""
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * np.abs(theirs).max(), err_msg="The sides differ.")
+
+
+def require_mostly(agree: np.ndarray, what: str) -> None:
+    """Rounding may flip a near tie between two tokens."""
+    if agree.mean() < 0.98:
+        raise AssertionError(f"The sides agree on only {agree.mean():.1%} of {what}.")
+
+
+def table(results: Sequence[Result]) -> str:
+    lines = [f"{'':34}{'memojax':>11}{'baseline':>11}{'ratio':>7}{'compiling':>11}{'of matrix rate':>16}"]
+    lines += [
+        f"{r.name:34}{r.memojax_seconds:9.3f} s{r.baseline_seconds:9.3f} s{r.speedup:7.2f}"
+        f"{r.compile_seconds:9.1f} s{r.matrix_rate_share:16.0%}  {r.note}"
+        for r in results
+    ]
+    machine = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, float32 matrix rate {results[0].matrix_gflops:.0f} GFLOP/s"
+    return "\n".join([*lines, f"{machine}; jax {jax.__version__}, torch {torch.__version__}"])
+
+
+def main(measure: Callable[[], Result | list[Result]]) -> None:
+    def run(_: list[str]) -> None:
+        outcome = measure()
+        print(table(outcome if isinstance(outcome, list) else [outcome]))
+        if JSON.value:
+            Path(JSON.value).write_text(json.dumps(outcome, default=dataclasses.asdict, indent=2) + "\n")
+
+    app.run(run, [*sys.argv[:1], "--verbosity=-1", *sys.argv[1:]])

@@ -1,0 +1,36 @@
+"""Labelling a table of which 3% is memorized, beside `generate`: python -m benchmarks.label"""
+
+import numpy as np
+
+import memojax
+from benchmarks import baselines, harness, workloads
+from memojax.lm.model import FIRST_TRY
+from memojax.shapes import PREFIX
+
+
+def measure(model: str) -> harness.Result:
+    lm, theirs = memojax.load_model(model, "float32"), baselines.causal_model(model)
+    count = 512 if lm.architecture.layers <= 12 else 256
+    windows = workloads.natural_windows(lm.tokenizer, count)
+    windows[::33, PREFIX:] = lm.greedy(windows[::33, :PREFIX])
+    batch = harness.fastest((64, 128, 256), lambda size: baselines.generate(theirs, windows[:256], size))
+
+    def baseline() -> np.ndarray:
+        return (baselines.generate(theirs, windows, batch) == windows[:, PREFIX:]).all(1)
+
+    def check(ours: np.ndarray, expected: np.ndarray) -> None:
+        harness.require_mostly(ours[expected], "memorized windows")
+        harness.require_mostly(ours == expected, "labels")
+
+    return harness.compare(
+        f"Labelling, {model.rpartition('/')[2]}",
+        lambda: lm.memorized(windows),
+        baseline,
+        check,
+        flops=count * workloads.decoder_flops(lm.architecture, PREFIX + FIRST_TRY - 1, FIRST_TRY),
+        note=f"{count} windows; generate at batch {batch}",
+    )
+
+
+if __name__ == "__main__":
+    harness.main(lambda: measure(harness.MODEL.value))

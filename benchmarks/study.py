@@ -1,0 +1,134 @@
+"""The 54-taxonomy study, beside the authors' design: python -m benchmarks.study
+
+We run all of it. The baseline runs one taxonomy of three classes and one of four, and is scaled by the windows.
+"""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+import memojax
+from benchmarks import baselines, harness, workloads
+from benchmarks.extract import require_same_attention
+from memojax.lm.model import LanguageModel
+from memojax.probe import metrics
+from memojax.probe.cnn import Cnn, variants
+from memojax.probe.steps import BATCH
+from memojax.samples.table import token_lists
+from memojax.shapes import PREFIX, WINDOW
+from memojax.taxonomy.families import paper
+
+TRAIN, EVAL, EPOCHS = 96, 48, 3
+_MEMORIZED, _OTHER = 2048, 256
+_TIMED = ("Non-Memo, Guess, Others", "Non-Memo, Recite[5], Reconstruct, Others")
+
+
+def _write_table(lm: LanguageModel, path: Path) -> np.ndarray:
+    """Like the paper's table, it comes with labels and features. They are drawn so that every class fills."""
+    windows, rng = workloads.natural_windows(lm.tokenizer, _MEMORIZED + _OTHER), np.random.default_rng(0)
+    windows[:_MEMORIZED, PREFIX:] = lm.greedy(windows[:_MEMORIZED, :PREFIX])
+    count = len(windows)
+    columns = {
+        "tokens": token_lists(windows),
+        "memorized": np.r_[np.ones(_MEMORIZED, bool), lm.memorized(windows[_MEMORIZED:])],
+        "sequence_duplicates": rng.choice([1, 10, 100, 10_000], count, p=[0.33, 0.17, 0.17, 0.33]),
+        "is_incrementing": np.zeros(count, bool),
+        "is_repeating": rng.random(count) < 0.4,
+        "rouge_l": 1.0 * (rng.random(count) < 0.2),
+        "rouge_3": np.zeros(count),
+        "is_code": rng.random(count) < 0.5,
+    }
+    pq.write_table(pa.table(columns), path)
+    return windows
+
+
+def _authors_job(model: Any, windows: np.ndarray, labels: np.ndarray, is_train: np.ndarray, file: Path) -> np.ndarray:
+    """One taxonomy: decode, extract per head, then eight CNNs in turn. Gives the confusion matrix."""
+    shown = windows.copy()
+    shown[labels == 0, PREFIX:] = baselines.generate(model, windows[labels == 0], batch=256)
+    baselines.extract(model, shown, file, batch=16)
+    classes, rng = labels.max() + 1, np.random.default_rng(0)
+    confusion = np.zeros((classes, classes), int)
+    with h5py.File(file) as stored:
+
+        def load(rows: np.ndarray, pooling: str) -> torch.Tensor:
+            heads = torch.from_numpy(np.stack([maps[row] for row in rows])).to(baselines.DEVICE).float()
+            return baselines.pool_heads(heads, pooling).contiguous(memory_format=torch.channels_last)
+
+        maps = stored["attention"]
+        for variant in variants():
+            net = baselines.network(Cnn(variant, maps.shape[1], classes, seed=0))
+            optimizer = baselines.adamw(net.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
+            for _ in range(EPOCHS):
+                for rows in rng.permutation(np.flatnonzero(is_train)).reshape(-1, BATCH):
+                    baselines.train_step(
+                        net.train(), optimizer, load(rows, variant.pooling), baselines.tensor(labels[rows])
+                    )
+                for rows in np.flatnonzero(~is_train).reshape(-1, BATCH):
+                    with torch.no_grad():
+                        predicted = net.eval()(load(rows, variant.pooling)).argmax(1).cpu().numpy()
+                    np.add.at(confusion, (labels[rows], predicted), 1)
+    return confusion
+
+
+def measure(model: str) -> harness.Result:
+    lm, theirs = memojax.load_model(model, "float32"), baselines.causal_model(model, "eager")
+    with tempfile.TemporaryDirectory() as work:
+        table, file = Path(work, "windows.parquet"), Path(work, "attention.h5")
+        windows = _write_table(lm, table)
+        sizes = {"train_per_class": TRAIN, "eval_per_class": EVAL, "epochs": EPOCHS}
+        options: dict[str, Any] = {
+            "model": model,
+            "samples": table,
+            "taxonomies": "paper",
+            "code_detector": "column",
+            **sizes,
+        }
+        (plan,) = memojax.plan(memojax.Config(out=work, **options)).models
+        studies: list[memojax.Study] = []
+
+        def ours() -> None:
+            config = memojax.Config(out=tempfile.mkdtemp(dir=work), precision="float32", **options)
+            studies.append(memojax.run(config, "train"))
+
+        def chosen(name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+            rows = [row for row in studies[0].selection().to_pylist() if row["taxonomy"] == name]
+            columns = [(r["sequence_id"], name.split(", ").index(r["class"]), r["side"] == "train") for r in rows]
+            ids, labels, is_train = np.array(columns).T
+            return ids, labels, is_train == 1
+
+        def baseline() -> list[np.ndarray]:
+            return [
+                _authors_job(theirs, windows[ids], labels, sides, file) for ids, labels, sides in map(chosen, _TIMED)
+            ]
+
+        def check(_: None, confusions: list[np.ndarray]) -> None:
+            with h5py.File(file) as stored:
+                require_same_attention(studies[0].attention(None, chosen(_TIMED[-1])[0]), stored["attention"][:])
+            scores = {row["taxonomy"]: row["mean_recall"] for row in studies[0].ranking.to_pylist()}
+            theirs = [metrics.per_class(confusion)[1].mean() for confusion in confusions]
+            np.testing.assert_allclose([scores[name] for name in _TIMED], theirs, atol=0.05)
+
+        timed_share = 7 * (TRAIN + EVAL) / plan.windows_unshared
+        passes = plan.windows_unshared / (TRAIN + EVAL) * EPOCHS
+        layers = lm.architecture.layers
+        return harness.compare(
+            f"Study, {model.rpartition('/')[2]}",
+            ours,
+            baseline,
+            check,
+            flops=plan.windows * workloads.decoder_flops(lm.architecture, WINDOW)
+            + passes * (TRAIN * workloads.cnn_flops(layers, 2, 3) + EVAL * workloads.cnn_flops(layers, 1, 1)),
+            note=f"{len(paper((5, 50, 1000))) - len(plan.skipped)} taxonomies; baseline scaled from 2 by {1 / timed_share:.0f}",
+            units=(1, timed_share),
+        )
+
+
+if __name__ == "__main__":
+    harness.main(lambda: measure(harness.MODEL.value))

@@ -1,0 +1,50 @@
+"""What the benchmarks run on, and its arithmetic. Text comes from the standard library, so none is shipped."""
+
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+
+from memojax.lm.architecture import Architecture
+from memojax.lm.tokenizer import Tokenizer
+from memojax.probe.cnn import DENSE_WIDTH, variants
+from memojax.shapes import SUFFIX, WINDOW
+
+
+def library_files() -> list[Path]:
+    """Code, and the prose of Python's help topics."""
+    library = Path(sysconfig.get_path("stdlib"))
+    return sorted([*library.glob("*.py"), library / "pydoc_data" / "topics.py"])
+
+
+def library_tokens(tokenizer: Tokenizer) -> np.ndarray:
+    return np.concatenate(tokenizer.encode([path.read_text(encoding="utf-8") for path in library_files()]))
+
+
+def natural_windows(tokenizer: Tokenizer, count: int) -> np.ndarray:
+    """Distinct windows that don't overlap, in a seeded order."""
+    tokens = library_tokens(tokenizer)
+    windows = np.unique(tokens[: len(tokens) // WINDOW * WINDOW].reshape(-1, WINDOW), axis=0)
+    return np.random.default_rng(0).choice(windows, count, replace=False)
+
+
+def random_attention(*shape: int) -> np.ndarray:
+    """Causal maps with rows that sum to 1, rounded to float16."""
+    weights = np.tril(np.random.default_rng(0).random((*shape, WINDOW, WINDOW), np.float32) ** 8 + 1e-6)
+    return (weights / weights.sum(-1, keepdims=True)).astype(np.float16).astype(np.float32)
+
+
+def decoder_flops(architecture: Architecture, tokens: int, predictions: int = SUFFIX) -> float:
+    """The dense products of one window. The last block needs only keys and values where nothing is predicted."""
+    a = architecture
+    qkv, rest = 3 * a.width**2, a.width**2 + 2 * a.width * a.hidden
+    return 2 * (tokens * (a.layers * qkv + (a.layers - 1) * rest) + predictions * (rest + a.width * a.vocab))
+
+
+def cnn_flops(layers: int, first: int, rest: int) -> float:
+    """One window through the eight variants by direct convolution: `first` passes of conv1, `rest` of the others."""
+    total = 0
+    for variant in variants():
+        (side1, side2), taps = variant.sides, variant.kernel**2 * variant.features
+        total += first * 4 * side1**2 * taps * layers + rest * side2**2 * variant.features * (4 * taps + DENSE_WIDTH)
+    return 2 * total

@@ -1,0 +1,14 @@
+#!/bin/bash
+# One process drives the eight GPUs of one node. With the environment active, and after `memojax fetch`:
+#   sbatch --partition=... --account=... launch/one_node.sbatch --config=configs/paper.toml
+#SBATCH --job-name=memojax
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=32
+#SBATCH --mem=128G
+#SBATCH --time=04:00:00
+#SBATCH --requeue
+set -euo pipefail
+export HF_HUB_OFFLINE="${HF_HUB_OFFLINE:-1}"
+srun memojax run "$@"

@@ -1,0 +1,97 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import settings
+
+import memojax
+from memojax import devices
+from tests import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+PYTHIA = "EleutherAI/pythia-70m-deduped"
+SMALL = {"train_per_class": 24, "eval_per_class": 12, "epochs": 2}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Compiled programs are shared by the tests and their subprocesses, and stay out of the user's cache."""
+    from huggingface_hub import constants
+
+    os.environ["HF_HOME"] = constants.HF_HOME
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    devices.start(None, None, None)
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """The folder of real windows and published values, which is not part of the project."""
+    folder = os.environ.get("MEMOJAX_REFERENCE_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("MEMOJAX_REFERENCE_DATA is not set")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("models") / "tiny", edit=tiny.only_letters)
+
+
+@pytest.fixture(scope="session")
+def lm(model):
+    return memojax.load_model(model)
+
+
+@pytest.fixture(scope="session")
+def table(lm, tmp_path_factory):
+    path = tmp_path_factory.mktemp("tables") / "windows.parquet"
+    pq.write_table(tiny.study_table(lm), path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def study(model, table, tmp_path_factory):
+    """A finished study. A test that changes it works on a copy."""
+    return memojax.run(
+        memojax.Config(model=model, samples=table, out=tmp_path_factory.mktemp("runs") / "study", **SMALL)
+    )
+
+
+def flags(**options):
+    return [
+        f"--{name}={one}" for name, value in options.items() for one in (value if isinstance(value, list) else [value])
+    ]
+
+
+def launch(arguments, device_count=1, **environment):
+    """Python in a process of its own, with that many CPU devices."""
+    variables = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(device_count)} | environment
+    root = Path(__file__).parent.parent
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env=variables,
+        cwd=root,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(*processes):
+    try:
+        outputs = [process.communicate(timeout=400)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0] * len(processes), "\n".join(outputs)[-5000:]
+    return outputs[0]
+
+
+def snapshot(folder):
+    """Each file's time of last change, but for the lock's."""
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file() and path.name != "lock"}

@@ -1,0 +1,167 @@
+import json
+import pickle
+import shutil
+import zipfile
+
+import huggingface_hub
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import memojax
+from memojax import UserError
+from memojax.lm.sizing import size_model
+from memojax.lm.source import find_model
+from tests import tiny
+
+TOKENS = tiny.random_windows(1)
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return memojax.load_model(tiny.write_model(tmp_path_factory.mktemp("plain")))
+
+
+def shard(folder):
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    files = {name: f"model-{index % 3}.safetensors" for index, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file({name: tensors[name] for name in tensors if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return folder
+
+
+def test_old_and_new_spellings_of_the_rotary_settings_agree(tmp_path, plain):
+    rope = {"rope_type": "default", "partial_rotary_factor": 0.5, "rope_theta": 500}
+    new = find_model(str(tiny.write_model(tmp_path, rotary_pct=None, rotary_emb_base=None, rope_parameters=rope)))
+    assert new.architecture == plain.architecture
+    assert (new.architecture.rotary_size, new.architecture.rotary_base) == (4, 500)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "linear"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"model_type": "mamba"}, "mamba"),
+        ({"hidden_act": "mish"}, "mish"),
+        ({"max_position_embeddings": 32}, "context of 32"),
+        ({"quantization_config": {}}, "quantized"),
+    ],
+)
+def test_what_the_decoder_does_not_implement_is_refused_by_name(tmp_path, changes, named):
+    with pytest.raises(UserError, match=named):
+        memojax.load_model(tiny.write_model(tmp_path, **changes))
+
+
+def test_lm_head_and_old_buffers_load(tmp_path, plain):
+    def modernise(tensors):
+        tensors["lm_head.weight"] = tensors.pop("embed_out.weight")
+        for buffer in ("bias", "masked_bias", "rotary_emb.inv_freq"):
+            tensors[f"gpt_neox.layers.0.attention.{buffer}"] = np.ones(3, np.float32)
+
+    lm = memojax.load_model(tiny.write_model(tmp_path, edit=modernise))
+    assert (lm.logits(TOKENS) == plain.logits(TOKENS)).all()
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (
+            lambda t: t.pop("gpt_neox.layers.1.attention.dense.bias"),
+            "lacks the tensor gpt_neox.layers.1.attention.dense.bias",
+        ),
+        (lambda t: t.pop("embed_out.weight"), "lacks the tensor embed_out.weight"),
+        (lambda t: t.update({"gpt_neox.extra": np.ones(1)}), "does not explain: gpt_neox.extra"),
+        (lambda t: t.update({"embed_out.weight": np.ones((3, 32))}), "shape of embed_out.weight"),
+    ],
+)
+def test_a_missing_spare_or_misshapen_tensor_is_named(tmp_path, edit, message):
+    with pytest.raises(UserError, match=message):
+        memojax.load_model(tiny.write_model(tmp_path, edit=edit))
+
+
+def test_bfloat16_weights_stay_bfloat16_in_mixed_precision(tmp_path, plain):
+    folder = tiny.write_model(
+        tmp_path, edit=lambda t: t.update({k: v.astype(ml_dtypes.bfloat16) for k, v in t.items()})
+    )
+    assert memojax.load_model(folder, precision="mixed").decoder.blocks[0].up.kernel.dtype == ml_dtypes.bfloat16
+    np.testing.assert_allclose(memojax.load_model(folder).logits(TOKENS), plain.logits(TOKENS), atol=0.2)
+
+
+def test_sharded_equals_single_and_a_missing_shard_is_named(tmp_path, plain):
+    lm = memojax.load_model(shard(tiny.write_model(tmp_path)))
+    assert (lm.logits(TOKENS) == plain.logits(TOKENS)).all()
+    assert lm.source.digest == plain.source.digest
+    (tmp_path / "model-1.safetensors").unlink()
+    with pytest.raises(UserError, match=r"model-1\.safetensors is missing"):
+        memojax.load_model(tmp_path)
+
+
+def test_a_truncated_download_is_named(tmp_path):
+    weights = tiny.write_model(tmp_path) / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(UserError, match=r"cannot load the weights in .*model\.safetensors"):
+        memojax.load_model(tmp_path)
+
+
+def test_a_bin_file_cannot_run_code(tmp_path):
+    class MakesAFile:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    (tiny.write_model(tmp_path) / "model.safetensors").unlink()
+    with zipfile.ZipFile(tmp_path / "pytorch_model.bin", "w") as archive:
+        archive.writestr("archive/data.pkl", pickle.dumps({"weight": MakesAFile()}))
+    with pytest.raises(UserError, match=r"io\.open, and only plain tensors"):
+        memojax.load_model(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, model):
+    """A Hub with one repository, whose revisions `main` and `step1` hold the same weights."""
+    commits = {None: "aaa", "main": "aaa", "step1": "bbb", "aaa": "aaa", "bbb": "bbb"}
+    for commit in ("aaa", "bbb"):
+        shutil.copytree(model, tmp_path / commit)
+
+    class NoRevision(huggingface_hub.errors.RevisionNotFoundError):
+        def __init__(self):
+            pass
+
+    def download(repository, filename, revision):
+        if revision not in commits:
+            raise NoRevision
+        if repository != "lab/tiny" or not (tmp_path / commits[revision] / filename).exists():
+            raise huggingface_hub.errors.EntryNotFoundError(filename)
+        return str(tmp_path / commits[revision] / filename)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+
+
+def test_a_missing_revision_never_becomes_main(hub):
+    assert find_model("lab/tiny@step1").commit == "bbb"
+    with pytest.raises(UserError, match="no revision 'step2'"):
+        find_model("lab/tiny@step2")
+    with pytest.raises(UserError, match="unknown model lab/other"):
+        find_model("lab/other")
+
+
+def test_revisions_with_equal_weights_are_recorded_and_reported(hub, table, tmp_path, lm):
+    study = memojax.run(
+        memojax.Config(model=["lab/tiny", "lab/tiny@step1"], samples=table, out=tmp_path / "run"), "label"
+    )
+    recorded = {name: (entry["commit"], entry["weights_sha256"]) for name, entry in study.record["models"].items()}
+    assert recorded == {"tiny": ("aaa", lm.source.digest), "tiny@step1": ("bbb", lm.source.digest)}
+    assert "tiny and tiny@step1 have equal weights" in study.summary()
+
+
+def test_a_model_is_split_only_as_far_as_memory_needs(plain):
+    large = plain.architecture.__class__(**vars(plain.architecture) | {"width": 4096, "hidden": 16384, "layers": 32})
+    assert [size_model(large, "mixed", 4, int(gb * 1e9), 256).model_shards for gb in (40, 12, 6)] == [1, 2, 4]
+    with pytest.raises(UserError, match="too little memory"):
+        size_model(large, "mixed", 4, int(2e9), 256)
+    with pytest.raises(UserError, match="model_shards=3 must divide"):
+        size_model(large, "mixed", 4, int(40e9), 256, model_shards=3)

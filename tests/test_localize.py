@@ -1,0 +1,39 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from memojax.localize.delta import delta
+from memojax.localize.guided import guided_relu
+from memojax.probe.cnn import Cnn, Variant
+from tests import literal
+
+ATTENTION = literal.random_attention(5, layers=2, heads=4)
+CELLS = literal.pooled_cells(ATTENTION)
+LABELS = np.array([0, 1, 2, 2, 0])
+
+
+def ours(cnns, gradients):
+    return delta(cnns, CELLS.__getitem__, np.arange(5), LABELS, gradients)
+
+
+def test_guided_relu_passes_only_positive_gradients_at_positive_inputs():
+    _, back = jax.vjp(guided_relu, jnp.array([-1.0, -1.0, 0.0, 2.0, 2.0]))
+    assert back(jnp.array([3.0, -3.0, 3.0, 3.0, -3.0]))[0].tolist() == [0, 0, 0, 3, 0]
+
+
+@pytest.mark.parametrize("pooling", ["max", "mean"])
+def test_delta_from_pooled_attention_equals_the_per_head_formulas(pooling):
+    cnns = [Cnn(Variant(pooling, 10, 6), 2, 3, seed=1), Cnn(Variant(pooling, 16, 8), 2, 3, seed=1)]
+    results = {}
+    for gradients in ("guided", "plain"):
+        expected = literal.delta(cnns, ATTENTION, LABELS, 3, guided=gradients == "guided")
+        results[gradients] = ours(cnns, gradients)
+        np.testing.assert_allclose(results[gradients], expected, atol=1e-4 * expected.max())
+    assert np.abs(results["guided"] - results["plain"]).max() > 0.1 * results["guided"].max()
+
+
+def test_a_network_without_gradient_gives_zero_and_not_nan():
+    cnn = Cnn(Variant("max", 10, 6), 2, 3, seed=0)
+    cnn.dense2.kernel.set_value(np.zeros((64, 3), np.float32))
+    assert not ours([cnn], "guided").any()

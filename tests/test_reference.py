@@ -1,0 +1,66 @@
+"""Real windows, Pythia-70m and the published tables. Skipped without MEMOJAX_REFERENCE_DATA."""
+
+import csv
+import json
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import memojax
+from memojax import Config
+from memojax.samples import code
+from memojax.samples.table import token_rows
+from memojax.taxonomy.families import paper
+
+
+@pytest.fixture(scope="module")
+def expected(reference):
+    return pq.read_table(reference / "windows_expected.parquet")
+
+
+@pytest.fixture(scope="module")
+def labelled(reference, tmp_path_factory):
+    return memojax.run(Config(samples=reference / "windows.parquet", out=tmp_path_factory.mktemp("real")), "label")
+
+
+@pytest.fixture(scope="module")
+def trained(labelled):
+    return memojax.run(Config(out=labelled.path, train_per_class=280, eval_per_class=130, epochs=3), "train")
+
+
+def test_labels_and_features(labelled, expected):
+    samples = labelled.samples()
+    assert samples["sequence_id"].to_pylist() == expected["sequence_id"].to_pylist()
+    for name, least in {"memorized": 0.997, "is_incrementing": 0.995, "is_repeating": 0.995, "category": 0.995}.items():
+        assert (np.array(samples[name]) == np.array(expected[name])).mean() >= least
+    for name in ("rouge_l", "rouge_3"):
+        np.testing.assert_allclose(samples[name], expected[name], atol=1e-6)
+
+
+def test_greedy_suffixes_of_non_memo_windows(trained, expected):
+    ids = [row["sequence_id"] for row in trained.selection().to_pylist() if row["class"] == "Non-Memo"]
+    theirs = dict(zip(expected["sequence_id"].to_pylist(), token_rows(expected["greedy_suffix"], 32), strict=True))
+    assert (trained.greedy_suffixes(None, ids) == [theirs[id_] for id_ in ids]).all(1).mean() >= 0.98
+
+
+def test_minimum_f1(trained):
+    assert trained.ranking["min_f1"][0].as_py() >= 0.58
+
+
+def test_the_grid_shares_its_windows(labelled, tmp_path):
+    sizes = {"train_per_class": 96, "eval_per_class": 48, "duplicate_thresholds": (2, 5, 10)}
+    samples = labelled.path / labelled.models[0] / "samples.parquet"
+    (plan,) = memojax.plan(Config(samples=samples, taxonomies="paper", out=tmp_path, **sizes)).models
+    assert plan.exact
+    assert plan.windows_unshared >= 6 * plan.windows
+
+
+def test_the_54_names(reference):
+    with (reference / "paper" / "taxonomies.csv").open() as file:
+        assert sorted(row["tax_name"] for row in csv.DictReader(file)) == sorted(t.name for t in paper((5, 50, 1000)))
+
+
+def test_the_builtin_code_detector(reference):
+    rows = list(map(json.loads, (reference / "code_labels.jsonl").read_text().splitlines()))
+    assert (code.builtin([row["text"] for row in rows]) == [row["is_code"] for row in rows]).mean() >= 0.88

@@ -1,0 +1,205 @@
+import csv
+import gzip
+import io
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from memojax import Config, UserError
+from memojax.lm.source import find_model
+from memojax.samples import read
+from memojax.samples.table import read_stored_samples, token_lists, write_samples
+from memojax.study.inputs import read_table
+from tests import tiny
+
+TOKENS = tiny.random_windows(3)
+ROWS = [
+    {
+        "sequence_id": 7 + i,
+        "tokens": TOKENS[i].tolist(),
+        "memorized": i == 1,
+        "rouge_l": 0.25 * i,
+        "sequence_duplicates": 1000 + i,
+    }
+    for i in range(3)
+]
+
+
+@pytest.fixture(scope="module")
+def load(model):
+    source = find_model(str(model))
+    return lambda *paths, **options: read_table(Config(samples=paths, **{"code_detector": "builtin"} | options), source)
+
+
+def as_csv(rows, delimiter=",", cell=str, heading=str):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows(
+        [list(map(heading, rows[0])), *(list(map(cell, r.values())) for r in rows)]
+    )
+    return text.getvalue()
+
+
+def as_jsonl(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def write(path, content):
+    if isinstance(content, list):
+        pq.write_table(pa.Table.from_pylist(content), path)
+    else:
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+FORMS = {
+    "plain.parquet": ROWS,
+    "plain.jsonl": as_jsonl(ROWS),
+    "plain.csv": as_csv(ROWS),
+    "bom.jsonl": "\ufeff" + as_jsonl(ROWS).replace("\n", "\r\n\r\n"),
+    "bom.CSV": "\ufeff" + as_csv(ROWS),
+    "packed.csv.gz": gzip.compress(as_csv(ROWS).encode()),
+    "packed.jsonl.gz": gzip.compress(as_jsonl(ROWS).encode()),
+    "tabs.tsv": as_csv(ROWS, "\t"),
+    "excel.csv": "sep=;\r\nMy windows;;\r\n;;\r\n"
+    + as_csv(ROWS, ";", lambda v: str(v).upper().replace(".", ","))
+    + ";;;;\r\n",
+    "headings.csv": as_csv(ROWS, heading=lambda name: f" {name.replace('_', ' ').title()} "),
+    "numpy.csv": as_csv(ROWS, cell=lambda v: str(np.array(v))),
+    "numpy_repr.csv": as_csv(ROWS, cell=lambda v: repr(np.array(v, np.int32)) if isinstance(v, list) else v),
+    "index.csv": as_csv([{"": i} | row for i, row in enumerate(ROWS)]),
+    "input_ids.jsonl": as_jsonl(ROWS).replace('"tokens"', '"input_ids"'),
+    "numbers.jsonl": as_jsonl(ROWS).replace("true", "1").replace("false", '"no"'),
+    "score.parquet": [
+        {k: v for k, v in row.items() if k != "memorized"} | {"memorization_score": 1 - (not row["memorized"]) / 32}
+        for row in ROWS
+    ],
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_of_a_table_reads_the_same(load, tmp_path, name):
+    samples = load(write(tmp_path / name, FORMS[name])).samples
+    assert samples.ids.to_pylist() == [7, 8, 9]
+    assert (samples.tokens == TOKENS).all()
+    assert samples.columns["memorized"].tolist() == [0, 1, 0]
+    assert samples.columns["rouge_l"].tolist() == [0, 0.25, 0.5]
+    assert samples.columns["sequence_duplicates"].tolist() == [1000, 1001, 1002]
+
+
+def test_arrays_of_tokens(load, tmp_path):
+    np.save(tmp_path / "a.npy", np.asfortranarray(TOKENS.astype(">i2")))
+    np.pad(TOKENS, ((0, 0), (0, 2049 - 64)), constant_values=9).astype("<u2").tofile(tmp_path / "document.bin")
+    for name in ("a.npy", "document.bin"):
+        samples = load(tmp_path / name).samples
+        assert (samples.tokens == TOKENS).all()
+        assert samples.ids.to_pylist() == [0, 1, 2]
+    assert (load(tmp_path / "document.bin", max_rows=2).samples.tokens == TOKENS[:2]).all()
+
+
+def test_a_pickled_array_is_not_loaded(load, tmp_path):
+    np.save(tmp_path / "a.npy", TOKENS.astype(object))
+    with pytest.raises(UserError, match="cannot read"):
+        load(tmp_path / "a.npy")
+
+
+def test_text_keeps_its_whitespace_and_each_length_has_a_counted_outcome(load, lm, tmp_path):
+    exact = ' two\r\nlines, "quoted"\t'.ljust(64)
+    found = load(write(tmp_path / "t.csv", as_csv([{"text": text} for text in ("short", exact, "x" * 99)])))
+    assert lm.tokenizer.decode(found.samples.tokens) == [exact, "x" * 64]
+    assert found.samples.ids.to_pylist() == [1, 2]
+    assert found.counts == {"texts cut to their first 64 tokens": 1, "texts of fewer than 64 tokens, left out": 1}
+
+
+def test_ids_that_only_look_like_numbers_stay_text(load, tmp_path):
+    rows = [row | {"sequence_id": id_} for row, id_ in zip(ROWS, ("007", "7", "8"), strict=True)]
+    assert load(write(tmp_path / "t.csv", as_csv(rows))).samples.ids.to_pylist() == ["007", "7", "8"]
+
+
+def test_tables_are_joined_on_their_ids(load, tmp_path):
+    found = load(write(tmp_path / "a.parquet", ROWS[:2]), write(tmp_path / "b.csv", as_csv(ROWS[1:])))
+    assert (found.samples.tokens == TOKENS).all()
+    assert found.counts == {"rows that repeat another's id and tokens, left out": 1}
+
+
+def test_the_users_columns_survive_even_under_our_names(load, tmp_path):
+    rows = [row | {"Topic": [i, "x"][i % 2], "category": "law", "is_code": True} for i, row in enumerate(ROWS)]
+    samples = load(write(tmp_path / "t.jsonl", as_jsonl(rows))).samples
+    write_samples(tmp_path / "out.parquet", samples, np.array([0, 1, -1]), {})
+    stored = pq.read_table(tmp_path / "out.parquet").to_pydict()
+    assert (stored["Topic"], stored["input_category"], stored["input_is_code"]) == (
+        ["0", "x", "2"],
+        ["law"] * 3,
+        [True] * 3,
+    )
+    assert (stored["category"], stored["is_code"]) == (["Non-Memo", "Guess", None], [None] * 3)
+    assert read_stored_samples(tmp_path / "out.parquet", tiny.VOCAB).digest() == samples.digest()
+
+
+def test_the_column_detector_reads_is_code_or_nl_scores_and_never_falls_back(load, tmp_path):
+    scores = pa.table({"tokens": token_lists(TOKENS), "nl_scores": pa.array([0.45, 0.46, 0.1], pa.float32())})
+    pq.write_table(scores, tmp_path / "scores.parquet")
+    assert load(tmp_path / "scores.parquet", code_detector="column").samples.columns["is_code"].tolist() == [1, 0, 1]
+    flagged = write(tmp_path / "flags.parquet", [row | {"is_code": row["memorized"]} for row in ROWS])
+    assert load(flagged, code_detector="column").samples.columns["is_code"].tolist() == [0, 1, 0]
+    with pytest.raises(UserError, match="needs an `is_code` or `nl_scores` column"):
+        load(write(tmp_path / "none.parquet", ROWS), code_detector="column")
+
+
+def second_row(**changes):
+    return [ROWS[0], ROWS[1] | changes]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.parquet", [{"words": "x"}], "no `tokens` or `text` column .it has words"),
+        ("a.csv", "words\nx\n", "no `tokens` or `text` column"),
+        ("a.parquet", second_row(tokens=[1] * 63), "row 2: the window has 63 tokens"),
+        ("a.parquet", second_row(tokens=None), "row 2: the window has 0 tokens"),
+        ("a.jsonl", as_jsonl(second_row(tokens=[1] * 65)), "row 2: the window has 65 tokens"),
+        ("a.jsonl", as_jsonl(second_row(tokens=[65_537] * 64)), "row 2: token id 65537 is out of"),
+        ("a.jsonl", as_jsonl(second_row(tokens=[-1] * 64)), "row 2: token id -1 is out of"),
+        ("a.jsonl", as_jsonl(second_row(tokens=[1.5] * 64)), "row 2: `tokens` holds 1.5"),
+        ("a.jsonl", as_jsonl(second_row(tokens=[None] + [1] * 63)), "row 2: `tokens` holds nan"),
+        ("a.csv", as_csv(second_row(tokens="[1 2 ... 63 64]")), "row 2: `tokens` is not a whole list"),
+        ("a.csv", as_csv(second_row(memorized="maybe")), "row 2: `memorized` is 'maybe'"),
+        ("a.csv", as_csv(second_row(rouge_l=50)), "row 2: `rouge_l` is '50'"),
+        ("a.csv", as_csv(second_row(sequence_duplicates="1.000")), "row 2: `sequence_duplicates` is '1.000'"),
+        ("a.csv", as_csv(second_row(sequence_id=7)), "two different windows have the sequence_id 7"),
+        ("a.csv", as_csv(second_row(sequence_id="")), "row 2: `sequence_id` is empty"),
+        ("a.csv", "tokens\n[1, 2]\n", "row 1: 2 cells under 1 headings"),
+        ("a.csv", "tokens,input_ids\n1,2\n", "two columns that mean `tokens`"),
+        ("a.csv", "text\nshort\n", "every text is shorter than a window"),
+        ("a.csv", "tokens\n", "has no rows"),
+        ("a.csv", as_csv(ROWS).encode("utf-16"), "not UTF-8"),
+        ("a.jsonl", as_jsonl(ROWS)[:-9], "line 3: not JSON Lines"),
+        ("a.csv.gz", gzip.compress(as_csv(ROWS).encode())[:-30], "cannot read"),
+        ("a.parquet", "not parquet", "cannot read"),
+        ("a.bin", b"\0" * 100, "not whole rows of 2,049"),
+        ("a.xlsx", "", "unknown kind of table"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 50 else "",
+)
+def test_a_bad_table_is_refused_with_its_cause(load, tmp_path, name, content, message):
+    with pytest.raises(UserError, match=message):
+        load(write(tmp_path / name, content))
+
+
+def test_a_table_past_the_limit_is_refused(load, tmp_path, monkeypatch):
+    monkeypatch.setattr(read, "MOST_ROWS", 2)
+    with pytest.raises(UserError, match="more than 2 rows; --max_rows"):
+        load(write(tmp_path / "a.parquet", ROWS))
+
+
+def test_stamps_of_another_model_and_another_tokenizer(study, tmp_path):
+    stamped = Config(samples=study.path / "tiny" / "samples.parquet", code_detector="builtin")
+    same = read_table(stamped, find_model(study.record["models"]["tiny"]["id"]))
+    assert (same.samples.columns["memorized"] == 1).sum() == study.samples()["memorized"].to_pylist().count(True)
+    other = tiny.write_model(tmp_path, seed=1)
+    assert np.isnan(read_table(stamped, find_model(str(other))).samples.columns["memorized"]).all()
+    tiny.write_tokenizer(other, reverse=True)
+    with pytest.raises(UserError, match="ids of the tokenizer of"):
+        read_table(stamped, find_model(str(other)))
