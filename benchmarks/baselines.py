@@ -26,12 +26,14 @@ def network(cnn: Cnn) -> nn.Sequential:
     """The paper's CNN, with the weights of ours."""
     layers: list[nn.Module] = []
     for conv in (cnn.conv1, cnn.conv2):
-        layers += [_with_weights(nn.Conv2d(*conv.kernel.shape[2:], len(conv.kernel)), conv, (3, 2, 0, 1))]
+        side, _, inputs, outputs = conv.kernel[...].shape
+        layers += [_with_weights(nn.Conv2d(inputs, outputs, side), conv, (3, 2, 0, 1))]
         layers += [nn.ReLU(), nn.Dropout(0.5), nn.MaxPool2d(2)]
-    dense1, dense2 = (
-        _with_weights(nn.Linear(*dense.kernel.shape), dense, (1, 0)) for dense in (cnn.dense1, cnn.dense2)
-    )
-    return nn.Sequential(*layers, _FlattenChannelsLast(), dense1, nn.ReLU(), nn.Dropout(0.5), dense2).to(DEVICE)
+    layers.append(_FlattenChannelsLast())
+    for dense in (cnn.dense1, cnn.dense2):
+        inputs, outputs = dense.kernel[...].shape
+        layers += [_with_weights(nn.Linear(inputs, outputs), dense, (1, 0)), nn.ReLU(), nn.Dropout(0.5)]
+    return nn.Sequential(*layers[:-2]).to(DEVICE)
 
 
 class _FlattenChannelsLast(nn.Module):

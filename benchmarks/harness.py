@@ -23,11 +23,14 @@ REPEATS = flags.DEFINE_integer("repeats", 3, "Timed turns of each side.", lower_
 MODEL = flags.DEFINE_string("model", "EleutherAI/pythia-70m-deduped", "The language model, where one is used.")
 
 _compile_seconds: list[float] = []
-jax.monitoring.register_event_duration_secs_listener(
-    lambda event, seconds, **_: (
-        _compile_seconds.append(seconds) if event.endswith(("_compile_duration", "mlir_module_duration")) else None
-    )
-)
+
+
+def _note_compiling(event: str, duration_secs: float, **_: str | int) -> None:
+    if event.endswith(("backend_compile_duration", "mlir_module_duration")):
+        _compile_seconds.append(duration_secs)
+
+
+jax.monitoring.register_event_duration_secs_listener(_note_compiling)
 
 
 @dataclasses.dataclass
@@ -104,7 +107,7 @@ def table(results: Sequence[Result]) -> str:
         f"{r.compile_seconds:9.1f} s{r.matrix_rate_share:16.0%}  {r.note}"
         for r in results
     ]
-    machine = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, float32 matrix rate {results[0].matrix_gflops:.0f} GFLOP/s"
+    machine = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, {results[0].matrix_gflops:.0f} GFLOP/s"
     return "\n".join([*lines, f"{machine}; jax {jax.__version__}, torch {torch.__version__}"])
 
 

@@ -50,7 +50,8 @@ def main() -> None:
             for times in (1, 10)
         )
     print(
-        f"{WINDOWS:,} and {10 * WINDOWS:,} windows; for scan, {len(text) / 1e6:.0f} and {len(text) / 1e5:.0f} MB of text"
+        f"{WINDOWS:,} and {10 * WINDOWS:,} windows; "
+        f"for scan, {len(text) / 1e6:.0f} and {len(text) / 1e5:.0f} MB of text"
     )
     for stage, ((time1, peak1), (time10, peak10)) in ((stage, (small[stage], large[stage])) for stage in small):
         print(

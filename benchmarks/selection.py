@@ -3,7 +3,7 @@
 python -m benchmarks.selection
 
 The memorized rows are windows at random offsets of the standard library, so that nearly all overlap others, and a tenth
-of them also hold one line of boilerplate. `memojax plan` reads them through `datasets`, and does all but load the model.
+of them also hold one line of boilerplate. `memojax plan` reads them through `datasets`, and selects as a run would.
 """
 
 import tempfile

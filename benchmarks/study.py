@@ -22,7 +22,6 @@ from memojax.probe.cnn import Cnn, variants
 from memojax.probe.steps import BATCH
 from memojax.samples.table import token_lists
 from memojax.shapes import PREFIX, WINDOW
-from memojax.taxonomy.families import paper
 
 TRAIN, EVAL, EPOCHS = 96, 48, 3
 _MEMORIZED, _OTHER = 2048, 256
@@ -125,7 +124,7 @@ def measure(model: str) -> harness.Result:
             check,
             flops=plan.windows * workloads.decoder_flops(lm.architecture, WINDOW)
             + passes * (TRAIN * workloads.cnn_flops(layers, 2, 3) + EVAL * workloads.cnn_flops(layers, 1, 1)),
-            note=f"{len(paper((5, 50, 1000))) - len(plan.skipped)} taxonomies; baseline scaled from 2 by {1 / timed_share:.0f}",
+            note=f"{54 - len(plan.skipped)} taxonomies; baseline scaled from 2 by {1 / timed_share:.0f}",
             units=(1, timed_share),
         )
 

@@ -5,6 +5,7 @@ import signal
 import sys
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 from absl import flags
 
@@ -58,7 +59,7 @@ def parse(arguments: Sequence[str]) -> tuple[str, Config]:
         raise UserError(f"{f'unknown verb {words[0]!r}' if words else 'no verb'}; use one of {', '.join(VERBS)}")
     if len(words) > 1:
         raise UserError(f"unexpected argument {words[1]!r}; put quotes around a value with spaces")
-    given = {name: values[name].value for name in OPTIONS if values[name].present}
+    given: dict[str, Any] = {name: values[name].value for name in OPTIONS if values[name].present}
     return words[0], Config(**given) if values.config is None else Config.from_toml(values.config, **given)
 
 

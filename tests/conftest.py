@@ -84,7 +84,7 @@ def launch(arguments, device_count=1, **environment):
 
 def finish(*processes):
     try:
-        outputs = [process.communicate(timeout=400)[0] for process in processes]
+        outputs = [process.communicate(timeout=240)[0] for process in processes]
     finally:
         for process in processes:
             process.kill()

@@ -1,5 +1,6 @@
 """Slow versions of the methods, written to be read beside the paper's formulas."""
 
+import itertools
 import math
 import re
 
@@ -61,7 +62,7 @@ def is_incrementing(text):
     for period in range(1, len(pieces) // 2 + 1):
         columns = [pieces[offset::period] for offset in range(period)]
         numeric = [column for column in columns if all(isinstance(piece, int) for piece in column)]
-        steps = [{b - a for a, b in zip(column, column[1:], strict=False)} for column in numeric]
+        steps = [{b - a for a, b in itertools.pairwise(column)} for column in numeric]
         if all(len(set(column)) == 1 for column in columns if column not in numeric) and all(
             len(s) == 1 for s in steps
         ):

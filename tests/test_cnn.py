@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 
 from memojax.attention.triangle import as_images, unpack
 from memojax.probe import ensemble, metrics, steps
@@ -97,7 +98,9 @@ def test_dropout_gradients_are_the_slope_of_the_loss():
     slope = gradients(cnns, CELLS, LABELS, KEY, "direct")
     loss = jax.jit(functools.partial(steps.loss, cells=CELLS, labels=LABELS, key=KEY, convolution="direct"))
     up, down = (loss(jax.tree.map(lambda w, g, h=h: w + h * g, cnns, slope)) for h in (1e-3, -1e-3))
-    assert (up - down) / 2e-3 == pytest.approx(sum((leaf**2).sum() for leaf in jax.tree.leaves(slope)), rel=0.03)
+    assert float(up - down) / 2e-3 == pytest.approx(
+        sum(float((leaf**2).sum()) for leaf in jax.tree.leaves(slope)), rel=0.03
+    )
 
 
 def test_padding_in_the_last_batch_counts_for_nothing():
@@ -117,10 +120,11 @@ def test_a_variant_trained_with_the_others_equals_that_variant_alone():
 
     together = train(variants())
     for index in (1, 6):
-        for one, other in zip(
-            *map(jax.tree.leaves, (train(variants()[index : index + 1]), together[index])), strict=True
-        ):
-            np.testing.assert_allclose(one, other, atol=1e-5)
+        (alone,) = train(variants()[index : index + 1])
+        # Three steps move a weight by 3e-3. Adam magnifies the rounding of the few gradients that are all but zero.
+        difference = np.abs(ravel_pytree(alone)[0] - ravel_pytree(together[index])[0])
+        assert difference.mean() < 1e-7
+        assert difference.max() < 2e-4
 
 
 def test_scores_sum_the_confusion_matrices_before_they_divide():

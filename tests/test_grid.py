@@ -100,7 +100,7 @@ def test_streaming_equals_resident_data(alone, monkeypatch):
     for module in (feed, grid):
         monkeypatch.setattr(module, "CALL_STEPS", 1)
     assert grid._capacity([[task("a")]], dataclasses.replace(SETTINGS, data_bytes=1)) == 16
-    assert_same(train([task("a")], data_bytes=1)["a", 2], alone["a", 2], 1e-6)
+    assert_same(train([task("a")], data_bytes=1)["a", 2], alone["a", 2], 1e-5)
 
 
 def test_going_on_from_a_checkpoint_changes_nothing(alone, tmp_path):

@@ -20,7 +20,10 @@ from memojax.lm.architecture import Architecture
 
 # Without this, float32 products on a GPU are TF32.
 _einsum = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
-_ACTIVATIONS = {"gelu": functools.partial(jax.nn.gelu, approximate=False), "gelu_tanh": jax.nn.gelu}
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": jax.nn.gelu,
+}
 
 Stream = Float[Array, "batch position width"]
 # One layer's keys and values.

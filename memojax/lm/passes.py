@@ -1,30 +1,42 @@
 """What we ask of the decoder. Each function is one compiled program over one device's batch."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from memojax.devices import MODEL
-from memojax.lm.decoder import Cache, Decoder
+from memojax.lm.decoder import Decoder
 from memojax.shapes import PREFIX, SUFFIX, WINDOW
 
 Pooled = Float[Array, "batch pooling layer query key"]
 # What `choose` gives where the logits are not finite.
 NO_TOKEN = -1
+# Logits are the largest array of a pass, so only this many rows exist at a time.
+_LOGIT_ROWS = 256
 
 
 def choose(decoder: Decoder, hidden: Float[Array, "... width"]) -> Int[Array, "..."]:
     """The greedy token. End-of-text is barred, as in Pythia's own evaluation."""
-    vocab = decoder.architecture.vocab
-    logits = decoder.logits(hidden.reshape(-1, hidden.shape[-1]))
-    for token in decoder.architecture.end_of_text:
-        logits = logits.at[:, token].set(-jnp.inf)
-    # XLA's CPU argmax is a scalar loop. A vectorised maximum of each block leaves it little to do.
+    vocab, barred = decoder.architecture.vocab, np.array(decoder.architecture.end_of_text, np.int32)
     size = max(divisor for divisor in range(1, 257) if vocab % divisor == 0)
-    blocks = logits.reshape(len(logits), -1, size)
-    block = blocks.max(-1).argmax(-1)
-    chosen = block * size + blocks[jnp.arange(len(blocks)), block].argmax(-1)
-    return jnp.where(jnp.isfinite(hidden).all(-1), chosen.reshape(hidden.shape[:-1]), NO_TOKEN)
+
+    def one(vector: Float[Array, " width"]) -> Array:
+        # XLA's CPU argmax is a scalar loop. A vectorised maximum of each block leaves it little to do.
+        blocks = decoder.logits(vector).reshape(-1, size)
+
+        def allowed(block: int | Array) -> Array:
+            return jnp.where(jnp.isin(block * size + jnp.arange(size), barred), -jnp.inf, blocks[block])
+
+        peaks = blocks.max(-1)
+        for block in np.unique(barred[barred < vocab] // size).tolist():
+            peaks = peaks.at[block].set(allowed(block).max())
+        best = peaks.argmax()
+        return jnp.where(jnp.isfinite(vector).all(), best * size + allowed(best).argmax(), NO_TOKEN)
+
+    return jax.lax.map(one, hidden.reshape(-1, hidden.shape[-1]), batch_size=_LOGIT_ROWS).reshape(hidden.shape[:-1])
 
 
 def pool_heads(decoder: Decoder, attention: list[Float[Array, "batch head query key"]]) -> Pooled:
@@ -57,9 +69,7 @@ def greedy(decoder: Decoder, prefixes: Int[Array, "batch 32"]) -> tuple[Int[Arra
     trace = decoder(prefixes, wanted=slice(-1, None))
     cache = jax.tree.map(lambda part: jnp.pad(part, ((0, 0), (0, 0), (0, SUFFIX), (0, 0))), trace.cache)
 
-    def step(
-        carry: tuple[Array, list[Cache]], position: Array
-    ) -> tuple[tuple[Array, list[Cache]], tuple[Array, Array]]:
+    def step(carry: Any, position: Any) -> tuple[Any, Any]:
         token = choose(decoder, carry[0])
         trace = decoder(token, start=position, cache=carry[1])
         return (trace.hidden, trace.cache), (token[:, 0], pool_heads(decoder, trace.attention)[..., 0, :])

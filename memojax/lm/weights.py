@@ -66,7 +66,7 @@ def load_decoder(name: str, architecture: Architecture, checkpoint: Checkpoint, 
             tensor = tensor.T
         if tensor.shape != weight.shape:
             raise UserError(f"{name}: the shape of {sources[weight.name]} does not fit its config")
-        dtype = np.dtype(np.float32)
+        dtype: np.dtype = np.dtype(np.float32)
         if weight.operand and precision == "mixed":
             dtype = tensor.dtype if tensor.dtype == jnp.bfloat16 else np.dtype(np.float16)
         sharding = NamedSharding(mesh, weight.spec)

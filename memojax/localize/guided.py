@@ -1,5 +1,7 @@
 """Guided backpropagation."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -21,4 +23,4 @@ def _backward(active: Array, gradient: Array) -> tuple[Array]:
 
 guided_relu.defvjp(_forward, _backward)
 
-RELUS = {"guided": guided_relu, "plain": jax.nn.relu}
+RELUS: dict[str, Callable[[Array], Array]] = {"guided": guided_relu, "plain": jax.nn.relu}

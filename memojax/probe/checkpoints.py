@@ -1,10 +1,12 @@
-"""One taxonomy's CNNs as an Orbax checkpoint of plain NumPy arrays, which restores on any number of devices."""
+"""One taxonomy's CNNs as an Orbax checkpoint of plain NumPy arrays, which restores on any number of devices.
+
+Orbax expects every process to take part in a save or a load.
+"""
 
 import copy
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
 from flax import nnx
@@ -13,15 +15,6 @@ from memojax.errors import UserError, damaged, first_line
 from memojax.probe.cnn import Cnn
 from memojax.probe.grid import Trained
 from memojax.probe.steps import State
-
-
-def _alone() -> ocp.Context:
-    """Each process reads for itself, and only one writes, so Orbax must not wait for the others."""
-    context = ocp.Context()
-    context.multiprocessing.primary_host = jax.process_index()
-    context.multiprocessing.active_processes = {jax.process_index()}
-    context.multiprocessing.barrier_sync_key_prefix = f"process{jax.process_index()}"
-    return context
 
 
 def _parameters(cnn: Cnn) -> list[nnx.Param]:
@@ -51,8 +44,7 @@ def save_checkpoint(path: Path, trained: Trained, finished: bool) -> None:
     if not finished:
         tree["adam"] = {"count": np.asarray(adam.count), "mu": _to_vectors(adam.mu), "nu": _to_vectors(adam.nu)}
     try:
-        with _alone():
-            ocp.save(path.resolve(), tree)
+        ocp.save(path.resolve(), tree)
     except ValueError as error:  # TensorStore's one exception, a full disk included
         raise UserError(f"cannot write a checkpoint: {first_line(error)}") from error
 
@@ -60,8 +52,7 @@ def save_checkpoint(path: Path, trained: Trained, finished: bool) -> None:
 def load_checkpoint(path: Path, like: State) -> Trained:
     """`like` is a state of the right shapes."""
     try:
-        with _alone():
-            tree: Any = ocp.load(path.resolve())
+        tree: Any = ocp.load(path.resolve())
     except Exception as error:  # Orbax wraps read errors in plain Exception.
         raise damaged(path, error) from error
     adam, *rest = like.optimizer

@@ -55,7 +55,12 @@ class Affine(nnx.Module):
         self.bias = nnx.Param(rng.uniform(-bound, bound, shape[-1]).astype(np.float32))
 
     def __call__(self, inputs: Float[Array, "input batch"]) -> Float[Array, "output batch"]:
-        return jnp.matmul(self.kernel[...].T, inputs, precision="highest") + self.bias[...][:, None]
+        # XLA's CPU product splits one long sum among its threads, so its rounding would depend on their number, and
+        # Adam magnifies that. It does not split short sums.
+        kernel = self.kernel[...]
+        length = math.gcd(len(kernel), 160)
+        parts = kernel.reshape(-1, length, kernel.shape[1]), inputs.reshape(-1, length, inputs.shape[1])
+        return jnp.einsum("pio,pib->pob", *parts, precision="highest").sum(0) + self.bias[...][:, None]
 
 
 class Cnn(nnx.Module):

@@ -1,4 +1,4 @@
-"""The standard convolution: cuDNN's on a GPU. On a CPU its weight gradient is slow, so training there uses `spectral`."""
+"""The standard convolution: cuDNN's on a GPU. On a CPU its weight gradient is slow: see `spectral`."""
 
 import jax
 from jaxtyping import Array, Float

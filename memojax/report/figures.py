@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -16,7 +17,7 @@ Delta = Float[np.ndarray, "class layer query key"]
 
 _LAYERS_IN_A_ROW = 12
 # A name with dollar signs is a name, not mathematics.
-_STYLE = {"text.parse_math": False, "text.usetex": False, "figure.constrained_layout.use": True, "font.size": 10}
+_STYLE: Any = {"text.parse_math": False, "text.usetex": False, "figure.constrained_layout.use": True, "font.size": 10}
 
 
 def save(drawing: Callable[[], Figure], path: Path) -> None:

@@ -82,8 +82,8 @@ def token_ids(column: pa.Array, place: Place) -> Windows:
     tokens = np.asarray(pc.list_flatten(column)).reshape(-1, WINDOW)
     if tokens.dtype.kind not in "iuf":
         raise UserError(f"{place(0)}: `tokens` must hold integer ids, not {column.type.value_type}")
-    if tokens.dtype.kind == "f" and (bad := np.argwhere(tokens != np.floor(tokens))).size:
-        raise UserError(f"{place(bad[0, 0])}: `tokens` holds {tokens[tuple(bad[0])]}, which is not a token id")
+    if tokens.dtype.kind == "f" and (odd := np.argwhere(tokens != np.floor(tokens))).size:
+        raise UserError(f"{place(odd[0, 0])}: `tokens` holds {tokens[tuple(odd[0])]}, which is not a token id")
     return tokens
 
 

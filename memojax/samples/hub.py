@@ -70,7 +70,8 @@ def _stream(dataset: str, split: str) -> Iterator[pa.Table]:
         yield from _read_split(dataset, split)
     except (OSError, ValueError, KeyError, RuntimeError) as error:
         raise UserError(
-            f"cannot read the split {split} of {dataset} (to work offline, first run `memojax fetch`): {first_line(error)}"
+            f"cannot read the split {split} of {dataset} (to work offline, first run `memojax fetch`): "
+            f"{first_line(error)}"
         ) from error
 
 

@@ -2,7 +2,7 @@
 
 import collections
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +21,7 @@ _CODE_BELOW = 0.45
 
 
 def read_samples(
-    inputs: dict[str, Iterable[pa.Table]], source: Source, code_detector: str, max_rows: int | None = None
+    inputs: Mapping[str, Iterable[pa.Table]], source: Source, code_detector: str, max_rows: int | None = None
 ) -> tuple[Samples, dict[str, int]]:
     """All inputs as one table, and a count for each thing that was done to its rows."""
     counts: collections.Counter[str] = collections.Counter()
@@ -161,7 +161,7 @@ def _join(blocks: list[Windows], tables: list[pa.Table], counts: collections.Cou
         start += len(block)
     counts["rows that repeat another's id and tokens, left out"] += int((~first).sum())
     table = table.drop_columns("sequence_id").filter(first)
-    columns = {name: np.array(table[name]) for name in KNOWN if name in table.column_names}
+    columns = {name: table[name].to_numpy().copy() for name in KNOWN if name in table.column_names}
     if "claimed_memorized" in columns:
         columns["memorized"] = columns["claimed_memorized"].copy()
     carried = {name: table[name] for name in table.column_names if name not in KNOWN}

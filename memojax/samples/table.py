@@ -115,6 +115,6 @@ def read_stored_samples(path: Path, vocab: int) -> Samples:
             tokens[start : start + len(batch)] = token_rows(batch["tokens"])
             start += len(batch)
         rest = file.read([name for name in file.schema_arrow.names if name not in ("tokens", "category")])
-    columns = {name: np.array(rest[name].cast(pa.float64())).astype(memory_type(name)) for name in KNOWN}
+    columns: Columns = {name: np.array(rest[name].cast(pa.float64())).astype(memory_type(name)) for name in KNOWN}
     carried = {name: rest[name] for name in rest.column_names if name not in (*KNOWN, "sequence_id")}
     return Samples(rest["sequence_id"].combine_chunks(), tokens, columns, carried)

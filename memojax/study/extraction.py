@@ -69,7 +69,8 @@ class Extractor:
             if len(wrong) >= _ENOUGH_TO_TELL and wrong.mean() > _MOST_REFUTED:
                 raise UserError(
                     f"{wrong.sum():,} of {len(wrong):,} windows that the table calls {called} fail the check on "
-                    f"{self._model.id}, so its labels are another model's; `memojax label` with the same flags replaces them"
+                    f"{self._model.id}, so its labels are another model's; "
+                    "`memojax label` with the same flags replaces them"
                 )
         return set(rows[guide == ~memorized].tolist())
 

@@ -119,29 +119,33 @@ class RunFolder:
             yield
         finally:
             if lock.is_locked:
+                shutil.rmtree(self._work / "partial", ignore_errors=True)
                 if not self.exists and not self.journal("").exists():
                     shutil.rmtree(self._work, ignore_errors=True)
                     if not was_there and not any(self.root.iterdir()):
                         self.root.rmdir()
                 lock.release()
 
-    def write(self, path: Path, writer: Callable[[Path], object]) -> None:
-        """`writer` makes a file or folder at the path it is given, which then takes `path`'s place in one step."""
+    def write(self, path: Path, writer: Callable[[Path], object], together: bool = False) -> None:
+        """`writer` makes a file or folder at the path it is given, which then takes `path`'s place in one step.
 
-        def action() -> None:
-            partial = self._work / "partial" / path.name
-            partial.parent.mkdir(exist_ok=True)
-            try:
+        Only the leader calls it, unless it needs all processes `together`.
+        """
+        partial = self._work / "partial" / path.name
+
+        def finish() -> None:
+            if not together:
+                partial.parent.mkdir(exist_ok=True)
                 writer(partial)
-                if partial.is_file():
-                    with partial.open("rb+") as file:
-                        os.fsync(file.fileno())
-                path.parent.mkdir(parents=True, exist_ok=True)
-                partial.replace(path)
-            finally:
-                shutil.rmtree(partial.parent, ignore_errors=True)
+            if partial.is_file():
+                with partial.open("rb+") as file:
+                    os.fsync(file.fileno())
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial.replace(path)
 
-        devices.on_leader(action)
+        if together:
+            writer(partial)
+        devices.on_leader(finish)
         self.writes += 1
 
     def remove(self, folder: Path) -> None:
@@ -166,7 +170,8 @@ class RunFolder:
         def check() -> None:
             if needed > (free := shutil.disk_usage(self.root).free):
                 raise UserError(
-                    f"too little disk: the study needs {needed / 1e9:.2f} GB more in {self.root}, and {free / 1e9:.2f} GB is free"
+                    f"too little disk: the study needs {needed / 1e9:.2f} GB more in {self.root}, "
+                    f"and {free / 1e9:.2f} GB is free"
                 )
 
         devices.on_leader(check)

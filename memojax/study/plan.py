@@ -28,7 +28,7 @@ from memojax.taxonomy.taxonomy import Taxonomy, parse_taxonomy
 
 
 class Hardware(NamedTuple):
-    count: int
+    devices: int
     memory: int
     on_cpu: bool
 
@@ -61,8 +61,9 @@ class Plan:
 
     def __str__(self) -> str:
         lines = [
-            f"{self.taxonomies} taxonomies, with {self.sizes.train:,} training and {self.sizes.eval:,} evaluation windows a class",
-            f"{self.hardware.count} device(s) of {_gb(self.hardware.memory)}, {self.precision} precision",
+            f"{self.taxonomies} taxonomies, with {self.sizes.train:,} training "
+            f"and {self.sizes.eval:,} evaluation windows a class",
+            f"{self.hardware.devices} device(s) of {_gb(self.hardware.memory)}, {self.precision} precision",
         ]
         for plan in self.models:
             bound = "" if plan.exact else "at most "
@@ -71,8 +72,10 @@ class Plan:
                 f"  windows to extract: {bound}{plan.windows:,} (one extraction a taxonomy: {plan.windows_unshared:,})",
                 f"  disk: {', '.join(f'{what} {_gb(size)}' for what, size in plan.disk.items())}",
                 f"  labelling and extraction, a device: {_gb(plan.sizing.weight_bytes)} of weights (split over "
-                f"{plan.sizing.model_shards}) and about {_gb(plan.sizing.working_bytes)} for {plan.sizing.batch} windows",
-                f"  training, a device: about {_gb(plan.training_bytes)} for {plan.taxonomies_at_once} taxonomies at once",
+                f"{plan.sizing.model_shards}) and about {_gb(plan.sizing.working_bytes)} "
+                f"for {plan.sizing.batch} windows",
+                f"  training, a device: about {_gb(plan.training_bytes)} "
+                f"for {plan.taxonomies_at_once} taxonomies at once",
                 *(f"  skipped: {name}: {reason}" for name, reason in plan.skipped.items()),
                 *([] if plan.exact else ["  Not all windows are labelled yet, so classes may turn out smaller."]),
             ]
@@ -158,7 +161,7 @@ def _plan_model(
 
     layers = source.architecture.layers
     most_alike = max(map(classes.count, classes), default=1)
-    at_once = min(taxonomies_per_device(layers, hardware.memory, hardware.on_cpu), -(-most_alike // hardware.count))
+    at_once = min(taxonomies_per_device(layers, hardware.memory, hardware.on_cpu), -(-most_alike // hardware.devices))
     data = min(windows, at_once * max(classes, default=0) * sum(sizes)) * window_bytes(layers)
     streamed = 2 * at_once * CALL_STEPS * BATCH * window_bytes(layers)
     data = min(data, max(streamed, data_bytes(config, hardware.memory, hardware.on_cpu)))

@@ -45,7 +45,7 @@ def scan(job: Job, model: Model) -> inputs.Input:
             return all(isinstance(selector.select(taxonomy, sizes), Selection) for taxonomy in job.taxonomies)
 
         next_check = sum(sizes)
-        search.draw_background(int(min(1.5 * sum(sizes), limit // 2)))
+        search.draw_background(int(1.5 * sum(sizes)), np.ceil(limit / 2))
         with progress.bar("Scanning", None) as bar:
             for _ in search.rounds():
                 hits = sum(search.found.values())

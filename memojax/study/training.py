@@ -66,7 +66,7 @@ def _train_model(job: Job, model: Model, selections: Selections, unfinished: dic
     def save(task: grid.Task, trained: grid.Trained) -> None:
         taxonomy, epoch = parse_taxonomy(task.name), len(trained.log_probabilities)
         writer = functools.partial(save_checkpoint, trained=trained, finished=epoch == settings.epochs)
-        job.folder.write(model.paths.checkpoint(taxonomy, epoch), writer)
+        job.folder.write(model.paths.checkpoint(taxonomy, epoch), writer, together=True)
         for earlier in model.paths.epochs_saved(taxonomy)[:-1]:
             job.folder.remove(model.paths.checkpoint(taxonomy, earlier))
 
