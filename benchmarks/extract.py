@@ -23,12 +23,12 @@ def require_same_attention(ours: np.ndarray, per_head: np.ndarray) -> None:
 
 def measure(model: str) -> harness.Result:
     lm, theirs = memojax.load_model(model, "float32"), baselines.causal_model(model, "eager")
-    count = 256 if lm.architecture.layers <= 12 else 128
+    count = 256 if lm.architecture.layers <= 12 else 64
     windows = workloads.natural_windows(lm.tokenizer, count)
     windows[:, PREFIX:] = lm.greedy(windows[:, :PREFIX])
     with tempfile.TemporaryDirectory() as work:
         file = Path(work, "attention.h5")
-        batch = harness.fastest((4, 16, 64), lambda size: baselines.extract(theirs, windows[:64], file, size))
+        batch = harness.fastest((4, 16, 32), lambda size: baselines.extract(theirs, windows[:32], file, size))
 
         def ours() -> Path:
             folder = Path(tempfile.mkdtemp(dir=work))

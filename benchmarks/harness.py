@@ -1,10 +1,8 @@
 """Times two sides in turn, and reports the ratio."""
 
 import dataclasses
-import functools
 import json
 import os
-import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -19,7 +17,9 @@ from absl import app, flags
 from benchmarks import baselines
 
 JSON = flags.DEFINE_string("json", None, "Also write the results to this file.")
-REPEATS = flags.DEFINE_integer("repeats", 3, "Timed turns of each side.", lower_bound=1)
+REPEATS = flags.DEFINE_integer(
+    "repeats", None, "Turns of each side. Default: 3, or 9 for the short ones.", lower_bound=1
+)
 MODEL = flags.DEFINE_string("model", "EleutherAI/pythia-70m-deduped", "The language model, where one is used.")
 
 _compile_seconds: list[float] = []
@@ -58,7 +58,6 @@ def fastest(options: Iterable[Any], work: Callable[[Any], Any]) -> Any:
     return min(options, key=lambda option: seconds(lambda: work(option)))
 
 
-@functools.cache
 def matrix_rate() -> float:
     """FLOP/s of a large float32 product, in the faster of the two libraries."""
     side = 3072 if baselines.DEVICE == "cpu" else 8192
@@ -75,16 +74,20 @@ def compare(
     flops: float,
     note: str,
     units: tuple[float, float] = (1, 1),
+    repeats: int = 3,
 ) -> Result:
-    """A first, untimed turn compiles, and `check` gets its two results. Times are divided by each side's `units`.
+    """`check` gets the results of the first turn, before any other. That turn's time is taken less its compiling.
 
-    `flops` is the arithmetic that our side needs for one unit.
+    Times are divided by each side's `units`. `flops` is the arithmetic that our side needs for one unit.
     """
+    results: list[Any] = []
     _compile_seconds.clear()
-    check(ours(), baseline())
+    first = seconds(lambda: results.append(jax.block_until_ready(ours()))), seconds(lambda: results.append(baseline()))
     compiling = sum(_compile_seconds)
-    turns = [(seconds(ours) / units[0], seconds(baseline) / units[1]) for _ in range(REPEATS.value)]
-    mine, theirs = map(statistics.median, zip(*turns, strict=True))
+    check(*results)
+    turns = [(first[0] - compiling, first[1])]
+    turns += [(seconds(ours), seconds(baseline)) for _ in range((REPEATS.value or repeats) - 1)]
+    mine, theirs = (np.median(turns, axis=0) / units).tolist()
     rate = matrix_rate()
     return Result(name, mine, theirs, theirs / mine, compiling, rate / 1e9, flops / mine / rate, note)
 
@@ -101,13 +104,13 @@ def require_mostly(agree: np.ndarray, what: str) -> None:
 
 
 def table(results: Sequence[Result]) -> str:
-    lines = [f"{'':34}{'memojax':>11}{'baseline':>11}{'ratio':>7}{'compiling':>11}{'of matrix rate':>16}"]
+    lines = [f"{'':34}{'memojax':>11}{'baseline':>11}{'ratio':>7}{'compiling':>11}{'of GFLOP/s':>14}"]
     lines += [
         f"{r.name:34}{r.memojax_seconds:9.3f} s{r.baseline_seconds:9.3f} s{r.speedup:7.2f}"
-        f"{r.compile_seconds:9.1f} s{r.matrix_rate_share:16.0%}  {r.note}"
+        f"{r.compile_seconds:9.1f} s{r.matrix_rate_share:7.0%} of {r.matrix_gflops:<5.0f} {r.note}"
         for r in results
     ]
-    machine = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, {results[0].matrix_gflops:.0f} GFLOP/s"
+    machine = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores"
     return "\n".join([*lines, f"{machine}; jax {jax.__version__}, torch {torch.__version__}"])
 
 

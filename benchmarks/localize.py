@@ -32,6 +32,7 @@ def measure() -> harness.Result:
         lambda ours, theirs: harness.require_close(ours, theirs, 0.01),
         flops=WINDOWS * workloads.cnn_flops(LAYERS, first=2, rest=1 + CLASSES),
         note=f"{WINDOWS} windows; PyTorch at batch {batch}",
+        repeats=9,
     )
 
 

@@ -12,13 +12,16 @@ class Usage(NamedTuple):
     seconds: float
     peak_bytes: int
     output: str
+    log: str
 
 
 def _run(arguments: list[str]) -> Usage:
     start = time.perf_counter()
-    done = subprocess.run([sys.executable, "-m", "memojax", *arguments], stdout=subprocess.PIPE, text=True, check=True)
+    done = subprocess.run([sys.executable, "-m", "memojax", *arguments], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Usage(time.perf_counter() - start, peak, done.stdout)
+    return Usage(time.perf_counter() - start, peak, done.stdout, done.stderr)
 
 
 def memojax_usage(verb: str, **options: object) -> Usage:

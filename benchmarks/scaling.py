@@ -14,7 +14,7 @@ from memojax.samples.table import token_lists
 from memojax.shapes import PREFIX
 
 MODEL = "EleutherAI/pythia-70m-deduped"
-WINDOWS = 1024  # at the smaller size, which is already two parts of the store and more than training holds at once
+WINDOWS = 640  # at the smaller size
 
 
 def _measure(work: Path, windows: np.ndarray, memorized: np.ndarray, text: str) -> dict[str, tuple[float, int]]:

@@ -68,6 +68,7 @@ def measure(layers: int) -> harness.Result:
         flops=steps.BATCH * workloads.cnn_flops(layers, first=2, rest=3),
         note=f"{convolution} against {str(best).removeprefix('torch.')}",
         units=(CALL_STEPS, _BASELINE_STEPS),
+        repeats=9,
     )
 
 

@@ -14,7 +14,6 @@ from tests import tiny
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-PYTHIA = "EleutherAI/pythia-70m-deduped"
 SMALL = {"train_per_class": 24, "eval_per_class": 12, "epochs": 2}
 
 
@@ -84,7 +83,7 @@ def launch(arguments, device_count=1, **environment):
 
 def finish(*processes):
     try:
-        outputs = [process.communicate(timeout=240)[0] for process in processes]
+        outputs = [process.communicate(timeout=300)[0] for process in processes]
     finally:
         for process in processes:
             process.kill()

@@ -3,8 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from memojax.attention.triangle import as_images, pack
 from memojax.localize.delta import delta
 from memojax.localize.guided import guided_relu
+from memojax.probe import direct, rows
 from memojax.probe.cnn import Cnn, Variant
 from tests import literal
 
@@ -31,6 +33,15 @@ def test_delta_from_pooled_attention_equals_the_per_head_formulas(pooling):
         results[gradients] = ours(cnns, gradients)
         np.testing.assert_allclose(results[gradients], expected, atol=1e-4 * expected.max())
     assert np.abs(results["guided"] - results["plain"]).max() > 0.1 * results["guided"].max()
+
+
+@pytest.mark.parametrize("side", [6, 8])
+def test_the_convolution_by_rows_equals_the_standard_one_and_keeps_ties(side):
+    kernel = Cnn(Variant("max", 10, side), 2, 3, seed=0).conv1.kernel[...]
+    maps = as_images(CELLS[:, 0])
+    np.testing.assert_allclose(rows.convolve_causal(maps, kernel), direct.convolve(maps, kernel), atol=1e-6)
+    stripes = rows.convolve_causal(as_images(pack(np.tile(np.tri(64) / 3, (5, 2, 1, 1)))), kernel)
+    assert (stripes[1:, 1:] == stripes[:-1, :-1]).all()
 
 
 def test_a_network_without_gradient_gives_zero_and_not_nan():

@@ -88,6 +88,7 @@ def _rotate(
     angles = positions[:, None] * rates
     first, second, rest = jnp.split(vectors, [len(rates), 2 * len(rates)], axis=-1)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
+    # Writing the turned part back with `.at[].set` gave wrong values on a CPU with jax 0.10.2.
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 

@@ -49,11 +49,9 @@ class LanguageModel:
     def __init__(self, source: Source, decoder: Decoder, mesh: Mesh, precision: str, batch_size: int) -> None:
         self.source, self.decoder, self.mesh, self.precision = source, decoder, mesh, precision
         self.architecture = decoder.architecture
-        replicas = mesh.shape[devices.DATA]
-        # A decoding step has one token a window, so it needs many windows to pay for reading the weights. A whole
-        # pass has dozens, and on a CPU it is faster while its activations stay in the cache.
-        self.decoding_batch = batch_size * replicas
-        self.batch = (max(1, batch_size // 4) if devices.on_cpu() else batch_size) * replicas
+        self._replicas = mesh.shape[devices.DATA]
+        # A decoding step has one token a window, so it needs many windows to pay for reading the weights.
+        self.decoding_batch = batch_size * self._replicas
         self._program = functools.cache(functools.partial(compile_pass, decoder=decoder, mesh=mesh))
 
     @property
@@ -62,16 +60,17 @@ class LanguageModel:
 
     def attention(self, tokens: ArrayLike) -> Float[np.ndarray, "batch layer head query key"]:
         """Every head's attention after the softmax, for sequences of any one length."""
-        return self._run(passes.attention, self._checked(tokens), self.mesh.shape[devices.DATA])
+        return self._run(passes.attention, self._checked(tokens), self._replicas)
 
     def logits(self, tokens: ArrayLike) -> Float[np.ndarray, "batch position vocab"]:
-        return self._run(passes.logits, self._checked(tokens), self.mesh.shape[devices.DATA])
+        return self._run(passes.logits, self._checked(tokens), self._replicas)
 
     def memorized(self, windows: ArrayLike) -> Mask:
         """Whether greedy decoding from each window's prefix gives exactly its suffix."""
         tokens = self._checked(windows, WINDOW)
         alive = np.ones(len(tokens), bool)
-        for end, batch in ((PREFIX + FIRST_TRY, self.batch), (WINDOW, self._small_batch)):
+        # Few windows get to the second try, so its batches are small, to waste little on padding.
+        for end, batch in ((PREFIX + FIRST_TRY, self._batch(4)), (WINDOW, self._batch(16, 8))):
             if alive.any():
                 tried = tokens[alive, :end]
                 alive[alive] = (self._finite(self._run(passes.predict, tried, batch)) == tried[:, PREFIX:]).all(1)
@@ -91,17 +90,16 @@ class LanguageModel:
         pooled = np.empty((len(tokens), 2, self.architecture.layers, WINDOW, WINDOW), np.float16)
         decode = ~likely_memorized
         if (rows := np.flatnonzero(likely_memorized)).size:
-            predicted, pooled[rows] = self._run(passes.teacher_forced, tokens[rows], self.batch)
+            predicted, pooled[rows] = self._run(passes.teacher_forced, tokens[rows], self._batch(8))
             decode[rows] = (predicted != suffixes[rows]).any(1)
         if decode.any():
             suffixes[decode], pooled[decode] = self._run(passes.greedy, tokens[decode, :PREFIX], self.decoding_batch)
         return self._finite(suffixes), pooled
 
-    @property
-    def _small_batch(self) -> int:
-        """For the few windows that pass the first try, where padding would cost most."""
-        replicas = self.mesh.shape[devices.DATA]
-        return max(1, self.batch // replicas // 4) * replicas
+    def _batch(self, cpu_divisor: int, divisor: int = 1) -> int:
+        """For whole passes. On a CPU a thousand tokens are enough, and more cost a page fault for each new page."""
+        own = self.decoding_batch // self._replicas // (cpu_divisor if devices.on_cpu() else divisor)
+        return max(1, own) * self._replicas
 
     def _run(self, function: Callable[..., Any], tokens: np.ndarray, batch: int, keep: int | None = None) -> Any:
         """The last batch is padded, so each pass compiles once. `keep` picks one of several outputs."""

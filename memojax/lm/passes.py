@@ -15,7 +15,7 @@ Pooled = Float[Array, "batch pooling layer query key"]
 # What `choose` gives where the logits are not finite.
 NO_TOKEN = -1
 # Logits are the largest array of a pass, so only this many rows exist at a time.
-_LOGIT_ROWS = 256
+_LOGIT_ROWS = 128
 
 
 def choose(decoder: Decoder, hidden: Float[Array, "... width"]) -> Int[Array, "..."]:

@@ -20,7 +20,7 @@ from memojax import devices, progress
 from memojax.attention.store import Cells
 from memojax.attention.triangle import as_images
 from memojax.localize.guided import RELUS
-from memojax.probe import direct
+from memojax.probe import direct, rows
 from memojax.probe.cnn import Cnn
 from memojax.shapes import POOLINGS, Rows
 
@@ -31,8 +31,8 @@ Images = Float[Array, "y x layer batch"]
 
 def contrast(cnn: Cnn, maps: Images, labels: Int[Array, " batch"], gradients: str) -> Images:
     """The gradient of the true class's logit, less the mean of the other classes' gradients."""
-    # The direct convolution gives equal patches equal values. A transform's rounding would break the pools' ties.
-    convolved, back_to_maps = jax.vjp(lambda maps: direct.convolve(maps, cnn.conv1.kernel[...]), maps)
+    kernel = cnn.conv1.kernel[...]
+    convolved = (rows.convolve_causal if devices.on_cpu() else direct.convolve)(maps, kernel)
     logits, back = jax.vjp(lambda convolved: cnn.after_conv1(convolved, RELUS[gradients]), convolved)
     classes = len(logits)
     # Guided gradients are not linear in the logit, so each class goes back alone, but only as far as the first
@@ -41,7 +41,7 @@ def contrast(cnn: Cnn, maps: Images, labels: Int[Array, " batch"], gradients: st
         back(jnp.zeros_like(logits).at[index].set(1))[0] * jnp.where(labels == index, 1, -1 / (classes - 1))
         for index in range(classes)
     )
-    return back_to_maps(total)[0]
+    return jax.linear_transpose(lambda maps: direct.convolve(maps, kernel), maps)(total)[0]
 
 
 def batch_delta(
@@ -49,13 +49,15 @@ def batch_delta(
 ) -> Float[Array, "class layer query key"]:
     """For each class, the sum over its windows of the mean over the CNNs. A label of -1 counts nowhere."""
     maps = {pooling: as_images(cells[:, index]) for index, pooling in enumerate(POOLINGS)}
-    total = jnp.zeros_like(maps["max"])
+    # From here on the batch comes first, as it does when it leaves XLA's convolution.
+    attention = jnp.moveaxis(maps["max"], 3, 0)
+    total = jnp.zeros_like(attention)
     for cnn in cnns:
-        positive = jnp.maximum(contrast(cnn, maps[cnn.variant.pooling], labels, gradients), 0)
-        peak = positive.max((0, 1, 2))
+        positive = jnp.maximum(jnp.moveaxis(contrast(cnn, maps[cnn.variant.pooling], labels, gradients), 3, 0), 0)
+        peak = positive.max((1, 2, 3), keepdims=True)
         total += positive / jnp.where(peak > 0, peak, 1)
-    members = jax.nn.one_hot(labels, len(cnns[0].dense2.bias))
-    return jnp.einsum("yxlb,bc->clyx", total * maps["max"] / len(cnns), members, precision="highest")
+    members = jax.nn.one_hot(labels, len(cnns[0].dense2.bias)) / len(cnns)
+    return jnp.einsum("bc,byxl->cyxl", members, total * attention, precision="highest").transpose(0, 3, 1, 2)
 
 
 @functools.cache
@@ -68,15 +70,15 @@ def _program(mesh: Mesh, gradients: str) -> Any:
 
 
 def delta(
-    cnns: list[Cnn], read: Callable[[Rows], Cells], rows: Rows, labels: np.ndarray, gradients: str = "guided"
+    cnns: list[Cnn], read: Callable[[Rows], Cells], chosen: Rows, labels: np.ndarray, gradients: str = "guided"
 ) -> Float[np.ndarray, "class layer query key"]:
     """The mean over each class's windows and over the CNNs."""
     mesh = devices.mesh()
     size, weights = BATCH * mesh.size, devices.put(cnns, mesh, P())
     total: Any = 0
-    with progress.bar("Localizing", len(rows), quiet_for=1) as bar:
-        for start in range(0, len(rows), size):
-            part, targets = rows[start : start + size], labels[start : start + size].astype(np.int32)
+    with progress.bar("Localizing", len(chosen), quiet_for=1) as bar:
+        for start in range(0, len(chosen), size):
+            part, targets = chosen[start : start + size], labels[start : start + size].astype(np.int32)
             margin = (0, size - len(part))
             batch = read(np.pad(part, margin, "edge")), np.pad(targets, margin, constant_values=-1)
             sums = _program(mesh, gradients)(weights, *devices.put(batch, mesh, P(devices.DATA)))

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from tqdm import tqdm
 
 from memojax import progress
 from memojax.errors import UserError
@@ -61,12 +62,14 @@ class _Chooser:
         self.samples = tables.load_samples(model)
         inputs.require_columns(self.samples, taxonomies)
         self._labeller = Labeller(job, model)
-        self._bar = progress.bar("Labelling", None, quiet_for=1)
+        self._bar: tqdm | None = None
         self.selector = Selector(self.samples, job.option("seed"), job.option("split"), self._label)
         self.extractor = Extractor(job, model, self.selector.guide)
         self.choices: Choices = {}
 
     def _label(self, rows: Rows) -> None:
+        if self._bar is None:
+            self._bar = progress.bar("Labelling", None)
         tables.label_rows(self._labeller, self.samples, rows, self._bar.update)
 
     def fills(self, taxonomy: Taxonomy, sizes: Sizes) -> bool:
@@ -75,7 +78,9 @@ class _Chooser:
     def choose(self, sizes: Sizes) -> None:
         self.choices = {taxonomy: self.selector.select(taxonomy, sizes) for taxonomy in self.taxonomies}
         self._labeller.flush()
-        self._bar.close()
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None
 
     @property
     def selections(self) -> dict[Taxonomy, Selection]:
@@ -154,11 +159,10 @@ def _store(job: Job, chooser: _Chooser) -> None:
     rows, memorized = chooser.extractor.verdicts()
     model.entry["extracted"] = len(rows)
     model.entry["replaced"] = len(chooser.extractor.ensure(rows))
-    job.save()
-    if chooser.selections:
-        table = chooser.stored.extended(chooser.samples, chooser.selections)
-        job.folder.write(model.paths.selection, functools.partial(pq.write_table, table))
     chooser.samples.record_verdicts(rows, memorized)
     inputs.add_features(chooser.samples, model.source, job.config)
     tables.save_samples(job, model)
+    if chooser.selections:  # Last, since it marks the stage as done.
+        table = chooser.stored.extended(chooser.samples, chooser.selections)
+        job.folder.write(model.paths.selection, functools.partial(pq.write_table, table))
     model.samples = None

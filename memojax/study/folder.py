@@ -155,13 +155,17 @@ class RunFolder:
         text = json.dumps(self.record, indent=2) + "\n"
         self.write(self.root / RECORD, lambda path: path.write_text(text, encoding="utf-8"))
 
-    def derive(self, path: Path, source: object, writer: Callable[[Path], object]) -> None:
-        """Write an output that follows from stored results, unless it was already made from this `source`."""
+    def derive(self, path: Path, source: object, writer: Callable[[Path], object], load: Callable[[], object]) -> None:
+        """Write an output that follows from stored results, unless it was already made from this `source`.
+
+        All processes first call `load`, as none can read a checkpoint alone.
+        """
         key, digest = (
             path.relative_to(self.root).as_posix(),
             hashlib.sha256(json.dumps(source).encode()).hexdigest()[:16],
         )
         if not path.exists() or self.record["outputs"].get(key) != digest:
+            load()
             self.write(path, writer)
             self.record["outputs"][key] = digest
             self.save_record()

@@ -52,13 +52,12 @@ def _draw(job: Job, model: Model, taxonomy: Taxonomy) -> None:
 
     with np.load(model.paths.delta(taxonomy)) as stored:
         values = stored["delta"]
-    classes = taxonomy.shown_classes
+    classes, scores = taxonomy.shown_classes, Scores(job, model)
     drawings = {
         "layers": lambda: figures.layer_profile(values, classes, model.name),
         "delta": lambda: figures.delta_maps(values, classes, model.name),
-        "confusion": lambda: figures.confusion(
-            Scores(job, model).tally(taxonomy).confusion.sum(0), classes, model.name
-        ),
+        "confusion": lambda: figures.confusion(scores.tally(taxonomy).confusion.sum(0), classes, model.name),
     }
     for kind, drawing in drawings.items():
-        job.folder.derive(model.paths.figure(taxonomy, kind), taxonomy.name, functools.partial(figures.save, drawing))
+        writer = functools.partial(figures.save, drawing)
+        job.folder.derive(model.paths.figure(taxonomy, kind), taxonomy.name, writer, lambda: scores.load(taxonomy))

@@ -27,15 +27,21 @@ class Scores:
         self._job, self.model = job, model
         self._selections = Selections(model.paths.selection)
         self.trained = [taxonomy for taxonomy in job.taxonomies if taxonomy in self._selections]
-        self._log_probabilities = functools.cache(lambda taxonomy: restore(job, model, taxonomy).log_probabilities)
+        self._log_probabilities: dict[Taxonomy, np.ndarray] = {}
+
+    def load(self, *taxonomies: Taxonomy) -> None:
+        """Those named, or else all."""
+        for taxonomy in taxonomies or self.trained:
+            if taxonomy not in self._log_probabilities:
+                self._log_probabilities[taxonomy] = restore(self._job, self.model, taxonomy).log_probabilities
 
     def tally(self, taxonomy: Taxonomy) -> metrics.Tally:
-        return metrics.tally(self._log_probabilities(taxonomy), self._selections.side(taxonomy, "eval").labels)
+        return metrics.tally(self._log_probabilities[taxonomy], self._selections.side(taxonomy, "eval").labels)
 
     def write_predictions(self, path: Path) -> None:
         names = [variant.name for variant in variants(self._job.option("pooling"))]
         tables = (
-            _predictions(taxonomy, names, self._selections.side(taxonomy, "eval"), self._log_probabilities(taxonomy))
+            _predictions(taxonomy, names, self._selections.side(taxonomy, "eval"), self._log_probabilities[taxonomy])
             for taxonomy in self.trained
         )
         first = next(tables)
@@ -65,13 +71,17 @@ def _predictions(taxonomy: Taxonomy, names: list[str], side: Side, log_probabili
 def score(job: Job) -> None:
     names = list(job.config.taxonomies)
     everyone = [Scores(job, model) for model in job.models]
+
+    def rank(path: Path, pooled: list[Scores]) -> None:
+        writer = functools.partial(_write_ranking, job.taxonomies, pooled)
+        source = [names, [scores.model.name for scores in pooled]]
+        job.folder.derive(path, source, writer, lambda: list(map(Scores.load, pooled)))
+
     for scores in everyone:
-        job.folder.derive(scores.model.paths.predictions, [t.name for t in scores.trained], scores.write_predictions)
-        job.folder.derive(
-            scores.model.paths.ranking, names, functools.partial(_write_ranking, job.taxonomies, [scores])
-        )
-    source = [names, [model.name for model in job.models]]
-    job.folder.derive(job.folder.ranking, source, functools.partial(_write_ranking, job.taxonomies, everyone))
+        trained = [taxonomy.name for taxonomy in scores.trained]
+        job.folder.derive(scores.model.paths.predictions, trained, scores.write_predictions, scores.load)
+        rank(scores.model.paths.ranking, [scores])
+    rank(job.folder.ranking, everyone)
 
 
 def _write_ranking(taxonomies: list[Taxonomy], pooled: list[Scores], path: Path) -> None:

@@ -44,7 +44,7 @@ def resolve(asked: Config, record: dict[str, Any]) -> Config:
     return dataclasses.replace(
         Config(**values),
         out=run_folder_path(asked),
-        model=models or values["model"],
+        model=models or [entry["id"] for entry in record["models"].values()] or values["model"],
         samples=[_absolute(spec) for spec in inputs.get("samples", ())],
         corpus=[_absolute(path) for path in inputs.get("corpus", ())],
         taxonomies=[taxonomy.name for taxonomy in expand(taxonomies, values["duplicate_thresholds"])],

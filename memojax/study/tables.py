@@ -103,7 +103,7 @@ def label_every_row(job: Job) -> None:
         rows = np.flatnonzero(samples.columns["verified"] == 0)
         if rows.size:
             inputs.add_features(samples, model.source, job.config, every_row=True)
-            with progress.bar("Labelling", len(rows), quiet_for=1) as bar:
+            with progress.bar("Labelling", len(rows)) as bar:
                 label_rows(Labeller(job, model), samples, rows, bar.update)
             save_samples(job, model)
         model.samples = None

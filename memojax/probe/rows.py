@@ -1,0 +1,42 @@
+"""A direct convolution as one matrix product for each output row, for localization on a CPU.
+
+Localization cannot use `spectral`: equal patches must give equal values, or rounding breaks the pools' ties at random.
+XLA's own CPU convolution keeps them, but with many input channels its forward pass is twenty times slower than this.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from memojax.probe.direct import Kernel
+from memojax.probe.pool import Maps
+
+_BAND = 20  # output rows that share one width
+
+
+def convolve_causal(maps: Maps, kernel: Kernel) -> Maps:
+    """`maps` must be zero above the diagonal. Most outputs that see only those zeros are not computed."""
+    side, outputs = len(kernel), len(maps) - len(kernel) + 1
+    by_row, bands = maps.swapaxes(1, 2), []
+    for top in range(0, outputs, _BAND):
+        bottom = min(top + _BAND, outputs) + side - 1
+        band = _convolve(by_row[top:bottom, :, : bottom + side - 1], kernel)
+        bands.append(jnp.pad(band, ((0, 0), (0, outputs - band.shape[1]), (0, 0), (0, 0))))
+    return jnp.concatenate(bands)
+
+
+def _convolve(maps: Float[Array, "y input x batch"], kernel: Kernel) -> Maps:
+    side, _, inputs, channels = kernel.shape
+    height, _, width, batch = maps.shape
+    outputs = width - side + 1
+    # The rows under the kernel are one contiguous matrix. It meets all the kernel's columns at once, and the
+    # products are then shifted along x and added.
+    slabs = maps.reshape(height * inputs, width * batch)
+    columns = kernel.transpose(1, 3, 0, 2).reshape(side * channels, side * inputs)
+
+    def row(y: Array) -> Array:
+        slab = jax.lax.dynamic_slice_in_dim(slabs, y * inputs, side * inputs)
+        products = jnp.matmul(columns, slab, precision="highest").reshape(side, channels, width, batch)
+        return sum((products[x, :, x : x + outputs] for x in range(1, side)), products[0, :, :outputs]).swapaxes(0, 1)
+
+    return jax.lax.map(row, jnp.arange(height - side + 1))
