@@ -1,8 +1,10 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import settings
@@ -59,6 +61,19 @@ def study(model, table, tmp_path_factory):
     return memojax.run(
         memojax.Config(model=model, samples=table, out=tmp_path_factory.mktemp("runs") / "study", **SMALL)
     )
+
+
+@pytest.fixture
+def compiled(caplog):
+    """Gives the names of the programs compiled since it was last called."""
+
+    def names():
+        found = re.findall(r"Finished XLA compilation of jit\((\w+)\)", caplog.text)
+        caplog.clear()
+        return found
+
+    with jax.log_compiles():
+        yield names
 
 
 def flags(**options):

@@ -60,6 +60,16 @@ def test_labels_do_not_depend_on_the_batch_size(model, lm, batch_size):
     assert (other.greedy(windows[:, :32]) == lm.greedy(windows[:, :32])).all()
 
 
+def test_each_pass_compiles_once_however_many_windows_come(model, lm, compiled):
+    windows, memorized = tiny.mixed_windows(lm, 150)
+    fresh = memojax.load_model(model)
+    compiled()
+    for count in (5, 150, 37):
+        fresh.memorized(windows[:count])
+        fresh.continuation(windows[:count], memorized[:count])
+    assert sorted(compiled()) == ["greedy", "predict", "predict", "teacher_forced"]
+
+
 @pytest.mark.parametrize("hint", ["right", "wrong"])
 def test_attention_is_that_of_the_greedy_continuation_whatever_the_hint(lm, hint):
     windows, memorized = tiny.mixed_windows(lm, 6)

@@ -64,15 +64,15 @@ def kill_when(process, condition):
 
 
 def test_four_devices_agree_with_one_and_their_checkpoints_restore_on_one_and_two(options, one_device, tmp_path):
-    command = ["-m", "memojax", "run", *flags(**options)]
+    command = ["-m", "memojax", "train", *flags(**options)]
     stop_after_an_epoch = ["-m", "tests.stop_early", *command[2:], f"--out={tmp_path / 'four'}"]
     finish(launch(stop_after_an_epoch, device_count=4))
     assert [path.name for path in tmp_path.glob("four/tiny/checkpoints/*/*")] == ["epoch-1"] * 3
     for name in ("one", "two"):
         shutil.copytree(tmp_path / "four", tmp_path / name)
     finish(*(launch([*command, f"--out={tmp_path / name}"], count) for name, count in (("four", 4), ("two", 2))))
-    memojax.run(Config(out=tmp_path / "one"))
     for name in ("one", "two", "four"):
+        memojax.run(Config(out=tmp_path / name), "localize")
         assert_same_study(tmp_path / name, one_device)
 
 

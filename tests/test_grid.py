@@ -80,8 +80,9 @@ def test_it_learns_real_labels_and_not_shuffled_ones():
     assert last_epoch(np.random.default_rng(0).permutation(LABELS)) < 0.4
 
 
-def test_a_result_depends_neither_on_the_other_taxonomies_nor_on_the_waves(alone):
+def test_a_result_depends_neither_on_the_other_taxonomies_nor_on_the_waves(alone, compiled):
     together = train([task("b", 10), task("a"), task("c", 20)], per_device=2)
+    assert compiled() == ["on_device"] * 2  # one to train and one to evaluate, for a full wave and a short one
     assert set(together) == {(name, epoch) for name in "abc" for epoch in (1, 2)}
     assert_same(together["a", 2], alone["a", 2], 1e-5)
 

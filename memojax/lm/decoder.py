@@ -62,7 +62,8 @@ class Dense(nnx.Module):
 
     def __call__(self, inputs: Array) -> Array:
         kernel = self.kernel[...]
-        outputs = _einsum("...i,io->...o", inputs.astype(kernel.dtype), kernel)
+        precision = "highest" if kernel.dtype == jnp.float32 else None
+        outputs = _einsum("...i,io->...o", inputs.astype(kernel.dtype), kernel, precision=precision)
         if self.reduces:
             outputs = jax.lax.psum(outputs, MODEL)
         return outputs if self.bias is None else outputs + self.bias[...]

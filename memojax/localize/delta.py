@@ -20,7 +20,7 @@ from memojax import devices, progress
 from memojax.attention.store import Cells
 from memojax.attention.triangle import as_images
 from memojax.localize.guided import RELUS
-from memojax.probe import direct, rows
+from memojax.probe import direct, rows, spectral
 from memojax.probe.cnn import Cnn
 from memojax.shapes import POOLINGS, Rows
 
@@ -41,7 +41,10 @@ def contrast(cnn: Cnn, maps: Images, labels: Int[Array, " batch"], gradients: st
         back(jnp.zeros_like(logits).at[index].set(1))[0] * jnp.where(labels == index, 1, -1 / (classes - 1))
         for index in range(classes)
     )
-    return jax.linear_transpose(lambda maps: direct.convolve(maps, kernel), maps)(total)[0]
+    # No ties are left to break on the way back, so a CPU may use the transform.
+    margin = (len(kernel) - 1,) * 2
+    padded, flipped = jnp.pad(total, (margin, margin, (0, 0), (0, 0))), kernel[::-1, ::-1].swapaxes(2, 3)
+    return (spectral if devices.on_cpu() else direct).convolve(padded, flipped)
 
 
 def batch_delta(
@@ -49,15 +52,13 @@ def batch_delta(
 ) -> Float[Array, "class layer query key"]:
     """For each class, the sum over its windows of the mean over the CNNs. A label of -1 counts nowhere."""
     maps = {pooling: as_images(cells[:, index]) for index, pooling in enumerate(POOLINGS)}
-    # From here on the batch comes first, as it does when it leaves XLA's convolution.
-    attention = jnp.moveaxis(maps["max"], 3, 0)
-    total = jnp.zeros_like(attention)
+    total = jnp.zeros_like(maps["max"])
     for cnn in cnns:
-        positive = jnp.maximum(jnp.moveaxis(contrast(cnn, maps[cnn.variant.pooling], labels, gradients), 3, 0), 0)
-        peak = positive.max((1, 2, 3), keepdims=True)
-        total += positive / jnp.where(peak > 0, peak, 1)
+        values = contrast(cnn, maps[cnn.variant.pooling], labels, gradients)
+        peak = values.max((0, 1, 2))
+        total += jnp.maximum(values, 0) * jnp.where(peak > 0, 1 / peak, 0)
     members = jax.nn.one_hot(labels, len(cnns[0].dense2.bias)) / len(cnns)
-    return jnp.einsum("bc,byxl->cyxl", members, total * attention, precision="highest").transpose(0, 3, 1, 2)
+    return jnp.matmul(total * maps["max"], members, precision="highest").transpose(3, 2, 0, 1)
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """A direct convolution as one matrix product for each output row, for localization on a CPU.
 
-Localization cannot use `spectral`: equal patches must give equal values, or rounding breaks the pools' ties at random.
-XLA's own CPU convolution keeps them, but with many input channels its forward pass is twenty times slower than this.
+Its forward pass cannot use `spectral`, whose rounding would break the pools' ties between equal patches at random.
+XLA's own CPU convolution keeps them, but with many input channels it is many times slower than this.
 """
 
 import jax

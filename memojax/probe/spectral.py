@@ -91,6 +91,27 @@ def _convolve_tile(maps: Maps, kernel: Kernel, by_frequency: bool) -> Maps:
     return _matmul(transform.inverse_y, product.reshape(2 * frequencies, -1)).reshape(outputs, outputs, channels, batch)
 
 
+def _cut(whole: Array, places: list[tuple[int, int]], step: int, size: int) -> Array:
+    """Tiles side by side along the batch axis."""
+    margin = max(0, max(map(max, places)) * step + size - len(whole))
+    whole = jnp.pad(whole, ((0, margin), (0, margin), (0, 0), (0, 0)))
+    return jnp.concatenate([whole[i * step :, j * step :][:size, :size] for i, j in places], axis=-1)
+
+
+def convolve(maps: Maps, kernel: Kernel) -> Maps:
+    """The same as `direct.convolve`, on square maps."""
+    outputs = len(maps) - len(kernel) + 1
+    count = -(-outputs // WHOLE)
+    tile = -(-outputs // count)
+    grid = [(i, j) for i in range(count) for j in range(count)]
+    tiles = _convolve_tile(_cut(maps, grid, tile, tile + len(kernel) - 1), kernel, by_frequency=False)
+    return _join(dict(zip(grid, jnp.split(tiles, len(grid), axis=-1), strict=True)), count)[:outputs, :outputs]
+
+
+def _join(tiles: dict[tuple[int, int], Maps], count: int) -> Maps:
+    return jnp.concatenate([jnp.concatenate([tiles[i, j] for j in range(count)], axis=1) for i in range(count)])
+
+
 def block(maps: Maps, kernel: Kernel, bias: Float[Array, " channel"], keep: Keep, causal: bool) -> Maps:
     """See `ensemble.Block`."""
     side, batch = len(kernel), maps.shape[-1]
@@ -103,18 +124,11 @@ def block(maps: Maps, kernel: Kernel, bias: Float[Array, " channel"], keep: Keep
     grid = [(i, j) for i in range(count) for j in range(count)]
     live = [(i, j) for i, j in grid if not causal or j * TILE < i * TILE + reach]
 
-    def cut(whole: Array, places: list[tuple[int, int]], step: int, size: int) -> Array:
-        """Tiles side by side along the batch axis."""
-        margin = max(0, (count - 1) * step + size - len(whole))
-        whole = jnp.pad(whole, ((0, margin), (0, margin), (0, 0), (0, 0)))
-        return jnp.concatenate([whole[i * step :, j * step :][:size, :size] for i, j in places], axis=-1)
-
     def pool(convolved: Maps, places: list[tuple[int, int]]) -> dict[tuple[int, int], Maps]:
-        tiles = activate_and_pool(convolved, bias, None if keep is None else cut(keep, places, half, half))
+        tiles = activate_and_pool(convolved, bias, None if keep is None else _cut(keep, places, half, half))
         return dict(zip(places, jnp.split(tiles, len(places), axis=-1), strict=True))
 
-    tiles = pool(_convolve_tile(cut(maps, live, TILE, reach), kernel, by_frequency=True), live)
+    tiles = pool(_convolve_tile(_cut(maps, live, TILE, reach), kernel, by_frequency=True), live)
     if empty := [place for place in grid if place not in live]:
         tiles |= pool(jnp.zeros((TILE, TILE, len(bias), len(empty) * batch)), empty)
-    rows = [jnp.concatenate([tiles[i, j] for j in range(count)], axis=1) for i in range(count)]
-    return jnp.concatenate(rows)[:pooled, :pooled]
+    return _join(tiles, count)[:pooled, :pooled]

@@ -82,12 +82,13 @@ class Search:
             templates.is_incrementing(text) or templates.is_periodic(text) for text in self._tokenizer.decode(windows)
         ]
 
-    def draw_background(self, count: int, limit: float) -> None:
-        """Keep windows drawn uniformly until `count` are Non-Memo, or `limit` have been tried."""
+    def draw_background(self, count: int, limit: float) -> Iterator[None]:
+        """Keep windows drawn uniformly until `count` are Non-Memo, or `limit` have been tried. Yields each round."""
         while count > 0 and self.tried < limit and self._random.waiting.size:
             positions, _, memorized = self._try(self._random, int(min(count, ROUND, limit - self.tried)))
             self.found |= dict(zip(positions.tolist(), memorized.tolist(), strict=True))
             count -= int((~memorized).sum())
+            yield
 
     def rounds(self) -> Iterator[None]:
         """Yields after each round, until no candidate is left."""

@@ -1,6 +1,7 @@
 """Scans a corpus until the study's classes can be filled."""
 
 import collections
+import itertools
 
 import numpy as np
 import pyarrow as pa
@@ -45,9 +46,10 @@ def scan(job: Job, model: Model) -> inputs.Input:
             return all(isinstance(selector.select(taxonomy, sizes), Selection) for taxonomy in job.taxonomies)
 
         next_check = sum(sizes)
-        search.draw_background(int(1.5 * sum(sizes)), np.ceil(limit / 2))
+        background = search.draw_background(int(1.5 * sum(sizes)), np.ceil(limit / 2))
+        job.language_model(model)
         with progress.bar("Scanning", None) as bar:
-            for _ in search.rounds():
+            for _ in itertools.chain(background, search.rounds()):
                 hits = sum(search.found.values())
                 bar.set_postfix(memorized=hits, refresh=False)
                 bar.update(search.tried - bar.n)

@@ -9,6 +9,9 @@ import pytest
 
 import memojax
 from memojax import Config
+from memojax.attention.store import Store
+from memojax.probe import grid, metrics
+from memojax.probe.ensemble import default_convolution
 from memojax.samples import code
 from memojax.samples.table import token_rows
 from memojax.taxonomy.families import paper
@@ -46,6 +49,20 @@ def test_greedy_suffixes_of_non_memo_windows(trained, expected):
 
 def test_minimum_f1(trained):
     assert trained.ranking["min_f1"][0].as_py() >= 0.58
+
+
+def test_shuffled_labels_score_at_chance(trained):
+    store = Store(trained.path / trained.models[0] / "attention", layers=6)
+    rows = store.rows(trained.selection()["sequence_id"].to_pylist())  # the training side, then the other
+    rng, results = np.random.default_rng(0), []
+    train_labels, eval_labels = (rng.permutation(np.arange(3 * size) % 3) for size in (280, 130))
+    settings = grid.Settings(6, 3, 0, "both", default_convolution(), per_device=1, data_bytes=1 << 30)
+    task = grid.Task("shuffled", 3, rows[:840], train_labels, rows[840:])
+    grid.train_grid([task], store.read, settings, None, lambda _, result: results.append(result))
+    scores = metrics.scores(metrics.tally(results[-1].log_probabilities, eval_labels))
+    print(scores)
+    assert scores["min_f1"] < 0.38
+    assert scores["mean_recall"] == pytest.approx(1 / 3, abs=0.05)
 
 
 def test_the_grid_shares_its_windows(labelled, tmp_path):
