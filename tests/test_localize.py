@@ -41,7 +41,7 @@ def test_the_convolution_by_rows_equals_the_standard_one_and_keeps_ties(side):
     maps = as_images(CELLS[:, 0])
     np.testing.assert_allclose(rows.convolve_causal(maps, kernel), direct.convolve(maps, kernel), atol=1e-6)
     stripes = rows.convolve_causal(as_images(pack(np.tile(np.tri(64) / 3, (5, 2, 1, 1)))), kernel)
-    assert (stripes[1:, 1:] == stripes[:-1, :-1]).all()
+    assert (stripes[1::2, 1::2] == stripes[:-1:2, :-1:2]).all()  # the equal patches of each 2 x 2 cell
 
 
 def test_a_network_without_gradient_gives_zero_and_not_nan():

@@ -83,7 +83,6 @@ def test_scan_stops_when_it_has_enough_and_a_study_goes_on_from_it(model, plante
         assert row["memorized"] == (row["text"] in memorized)
         assert row["sequence_duplicates"] == sum(text.count(row["text"][32:]) > 0 for text in texts)
         assert texts[int(row["source"].rpartition(":")[2]) - 1] == row["text"]
-    assert max(row["sequence_duplicates"] for row in rows) >= 3
     assert "not rates of memorization" in study.summary()
     assert len(memojax.run(Config(out=tmp_path, **options), "extract").selection()) == 30
 

@@ -11,7 +11,8 @@ from jaxtyping import Array, Float
 from memojax.probe.direct import Kernel
 from memojax.probe.pool import Maps
 
-_BAND = 20  # output rows that share one width
+# Output rows that share one width. Bands may round differently, so this is even: no pool's cell spans two.
+_BAND = 20
 
 
 def convolve_causal(maps: Maps, kernel: Kernel) -> Maps:

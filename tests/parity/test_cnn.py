@@ -10,7 +10,8 @@ from memojax.probe import ensemble, steps
 from memojax.probe.cnn import variants
 from tests import literal
 
-ATTENTION = literal.random_attention(6, layers=3, heads=4)
+# A gradient jumps where a ReLU's input is within rounding of zero. With seed 0, one such input is 5e-9.
+ATTENTION = literal.random_attention(6, layers=3, heads=4, seed=1)
 CELLS = literal.pooled_cells(ATTENTION)
 HEADS = baselines.tensor(ATTENTION).float()
 LABELS = np.array([0, 1, 2, 3, 1, 0])
