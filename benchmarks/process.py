@@ -12,6 +12,7 @@ class Usage(NamedTuple):
     seconds: float
     peak_bytes: int
     output: str
+    log: str
 
 
 def _run(arguments: list[str]) -> Usage:
@@ -20,7 +21,7 @@ def _run(arguments: list[str]) -> Usage:
     if done.returncode:
         raise RuntimeError(done.stderr)
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Usage(time.perf_counter() - start, peak, done.stdout)
+    return Usage(time.perf_counter() - start, peak, done.stdout, done.stderr)
 
 
 def memojax_usage(verb: str, **options: object) -> Usage:

@@ -7,19 +7,33 @@ from memojax.config import Config
 from memojax.errors import UserError
 
 if TYPE_CHECKING:
+    from memojax import cmr
     from memojax.lm.model import load_model
     from memojax.study.fetch import fetch
-    from memojax.study.pipeline import run
+    from memojax.study.pipeline import ablate, classify, run, score_heads
     from memojax.study.plan import plan
     from memojax.study.results import Study, open_run
 
-__all__ = ["Config", "Study", "UserError", "fetch", "load_model", "open_run", "plan", "run"]
+__all__ = [
+    "Config",
+    "Study",
+    "UserError",
+    "ablate",
+    "classify",
+    "cmr",
+    "fetch",
+    "load_model",
+    "open_run",
+    "plan",
+    "run",
+    "score_heads",
+]
 
 # Imported on first use: JAX takes seconds, and `memojax --help` should not.
 _MODULES = {
     "load_model": "lm.model",
     "fetch": "study.fetch",
-    "run": "study.pipeline",
+    **dict.fromkeys(("run", "score_heads", "ablate", "classify"), "study.pipeline"),
     "plan": "study.plan",
     "Study": "study.results",
     "open_run": "study.results",
@@ -27,6 +41,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "cmr":
+        return importlib.import_module("memojax.cmr")
     if name not in _MODULES:
         raise AttributeError(f"module 'memojax' has no attribute {name!r}")
     return getattr(importlib.import_module(f"memojax.{_MODULES[name]}"), name)

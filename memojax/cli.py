@@ -1,5 +1,6 @@
 """The `memojax` command: flags in, one library call out."""
 
+import json
 import os
 import signal
 import sys
@@ -15,12 +16,16 @@ from memojax.errors import UserError
 
 VERBS = {
     "run": "The whole study. With no flags, the quick start.",
-    "scan": "Find memorized windows in a corpus, and count their duplicates there.",
+    "scan": "Audit a corpus: the share that a model has memorized, and the passages.",
     "label": "Label every row of a table with the model.",
     "extract": "The study up to the choice of windows and their attention.",
     "train": "The study up to the CNNs and ranking.csv.",
     "localize": "The study up to Delta.",
-    "report": "The study up to the figures; the same as run.",
+    "report": "The study up to the figures and report.html.",
+    "classify": "Label and classify new text or windows with a finished study.",
+    "ablate": "Knock out layers or heads, and measure what each class loses.",
+    "heads": "Induction scores and CMR fits for every head.",
+    "crp": "Compute CMR's table of CRPs again, into the file --out.",
     "plan": "What a study needs, without loading weights.",
     "fetch": "Download all that a study needs, so that it can run offline.",
 }
@@ -31,6 +36,7 @@ def usage() -> str:
     for name, option in OPTIONS.items():
         fallback = ",".join(map(str, option.fallback)) if option.many and option.fallback else option.fallback
         notes = (
+            f"({', '.join(option.verbs)})" if option.verbs else "",
             option.help,
             f"One of {', '.join(option.choices)}." if option.choices else "",
             "Repeatable." if option.many else "",
@@ -49,7 +55,8 @@ def parse(arguments: Sequence[str]) -> tuple[str, Config]:
     values = flags.FlagValues()
     flags.DEFINE_string("config", None, "A TOML file.", flag_values=values)
     for name, option in OPTIONS.items():
-        define = flags.DEFINE_multi_string if option.many else flags.DEFINE_string
+        define: Any = flags.DEFINE_multi_string if option.many else flags.DEFINE_string
+        define = flags.DEFINE_boolean if option.kind is bool else define
         define(name, None, option.help, flag_values=values)
     try:
         words = values(["memojax", *arguments])[1:]
@@ -60,13 +67,24 @@ def parse(arguments: Sequence[str]) -> tuple[str, Config]:
     if len(words) > 1:
         raise UserError(f"unexpected argument {words[1]!r}; put quotes around a value with spaces")
     given: dict[str, Any] = {name: values[name].value for name in OPTIONS if values[name].present}
+    for name in given:
+        if OPTIONS[name].verbs and words[0] not in (*OPTIONS[name].verbs, "fetch"):
+            raise UserError(f"--{name} is for {' and '.join(OPTIONS[name].verbs)}, not {words[0]}")
     return words[0], Config(**given) if values.config is None else Config.from_toml(values.config, **given)
 
 
 def perform(verb: str, config: Config) -> str:
     if verb in ("plan", "fetch"):
         return str(getattr(memojax, verb)(config))
-    return memojax.run(config, until="report" if verb == "run" else verb).summary()
+    from memojax.report import summary
+    from memojax.study import pipeline
+
+    if verb == "crp":
+        return pipeline.write_crp_table(config)
+    if verb == "classify":
+        return "\n".join(map(json.dumps if config.json else summary.classified, pipeline.classify(config)))
+    whole = {"run": pipeline.run, "report": pipeline.report, "heads": pipeline.score_heads, "ablate": pipeline.ablate}
+    return (whole[verb](config) if verb in whole else pipeline.run(config, until=verb)).summary()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -83,6 +101,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(perform(*parse(arguments)))
     except (UserError, OSError) as error:
         print(f"memojax: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 2
+    except MemoryError:
+        print("memojax: out of memory. Finished work is kept; try less input or a lower --batch_size.", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("memojax: stopped. Finished work is kept, and the same command goes on from there.", file=sys.stderr)

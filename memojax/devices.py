@@ -24,7 +24,7 @@ def start(coordinator: str | None, processes: int | None, process_index: int | N
     """Join the other processes, if there are any, and keep compiled programs between runs."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     # Only srun sets SLURM_STEP_NUM_TASKS. A batch script that calls us without it is one process, whatever --ntasks.
     if jax.distributed.is_initialized() or not (coordinator or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1):
         return

@@ -1,5 +1,9 @@
 """The one exception that memojax raises on purpose."""
 
+import contextlib
+import zipfile
+from collections.abc import Iterator
+
 
 class UserError(Exception):
     """A fault that the user can mend. The command prints its message as one line and exits with status 2."""
@@ -14,3 +18,14 @@ def first_line(error: BaseException) -> str:
 def damaged(path: object, error: BaseException) -> UserError:
     """For a piece of a run folder that the same command makes again."""
     return UserError(f"{path} is damaged; delete it and run the command again ({first_line(error):.80})")
+
+
+@contextlib.contextmanager
+def reading(path: object) -> Iterator[None]:
+    """Around a library's reading of such a piece."""
+    try:
+        yield
+    except PermissionError:
+        raise
+    except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile) as error:
+        raise damaged(path, error) from error

@@ -4,9 +4,12 @@ import itertools
 import math
 import re
 
+import jax
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import erf, softmax
+
+from memojax.probe import direct
 
 
 def decoder(tensors, config, tokens):
@@ -139,6 +142,11 @@ class Network:
             for i, j in np.ndindex(kernel.shape[:2]):
                 gradient[:, i : i + spread.shape[1], j : j + spread.shape[2]] += np.tensordot(kernel[i, j], spread, 1)
         return gradient
+
+
+def direct_logits(cnn, maps, relu=jax.nn.relu):
+    """One CNN alone, without dropout."""
+    return cnn.after_conv1(direct.convolve(maps, cnn.conv1.kernel[...]), relu)
 
 
 def delta(cnns, attention, labels, classes, guided=True):

@@ -81,7 +81,9 @@ def test_dropout_keeps_half_and_differs_by_variant_and_layer():
 
 def test_the_hand_written_gradients_equal_those_of_the_plain_network():
     def plain(cnns):
-        outputs = [cnn(as_images(CELLS[:, POOLINGS.index(cnn.variant.pooling)])).T for cnn in cnns]
+        outputs = [
+            literal.direct_logits(cnn, as_images(CELLS[:, POOLINGS.index(cnn.variant.pooling)])).T for cnn in cnns
+        ]
         return sum(-jax.nn.log_softmax(output)[jnp.arange(4), LABELS].mean() for output in outputs)
 
     cnns = make(variants()[2:6])

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import tensorstore as ts
 from jaxtyping import Float16
 
-from memojax.errors import UserError, damaged, first_line
+from memojax.errors import UserError, first_line, reading
 from memojax.samples.table import token_lists, token_rows
 from memojax.shapes import CELLS, POOLINGS, SUFFIX, Rows, Suffixes, Windows
 
@@ -92,10 +92,8 @@ class Store:
         parts = np.searchsorted(self._starts, rows, side="right") - 1
         for index in np.unique(parts):
             here = np.flatnonzero(parts == index)
-            try:
+            with reading(self._parts[index]):
                 cells[here] = self._open(self._parts[index])[rows[here] - self._starts[index]].read().result()
-            except ValueError as error:
-                raise damaged(self._parts[index], error) from error
         return cells
 
     def _column(self, name: str, length: int) -> np.ndarray:
@@ -103,10 +101,8 @@ class Store:
 
     @staticmethod
     def _read_rows(part: Path) -> pa.Table:
-        try:
+        with reading(part):
             return pq.read_table(part / "rows.parquet")
-        except (OSError, pa.ArrowException) as error:
-            raise damaged(part, error) from error
 
 
 def part_name(number: int) -> str:

@@ -17,7 +17,7 @@ from memojax.errors import UserError, first_line
 from memojax.lm.torch_file import TorchFile
 
 # Old checkpoints hold constants that every implementation computes for itself.
-_BUFFERS = re.compile(r"\.(attention\.(masked_)?bias|rotary_emb\.inv_freq)$")
+_BUFFERS = re.compile(r"\.((attention|attn)\.(masked_)?bias|rotary_emb\.inv_freq)$")
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from memojax.devices import MODEL
 from memojax.lm.architecture import Architecture
@@ -23,11 +23,12 @@ _einsum = functools.partial(jnp.einsum, precision="highest", preferred_element_t
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": jax.nn.gelu,
+    "silu": jax.nn.silu,
 }
 
 Stream = Float[Array, "batch position width"]
 # One layer's keys and values.
-Cache = tuple[Float[Array, "batch head key size"], Float[Array, "batch head key size"]]
+Cache = tuple[Float[Array, "batch group key size"], Float[Array, "batch group key size"]]
 
 
 class Weight(NamedTuple):
@@ -48,6 +49,15 @@ class Trace(NamedTuple):
     hidden: Stream
     attention: list[Float[Array, "batch head query key"]]
     cache: list[Cache]
+    scores: list[Float[Array, "batch head query key"]]  # before the mask and the softmax
+
+
+class Knockout(NamedTuple):
+    """Heads whose output is replaced. These are values and not shapes, so one program serves every choice."""
+
+    heads: Bool[Any, "layer head"]
+    # False: the output is zero. True: it is the part of the head's values that the biases give, whatever the tokens.
+    keep_bias: Bool[Any, ""]
 
 
 class Dense(nnx.Module):
@@ -70,22 +80,36 @@ class Dense(nnx.Module):
 
 
 class Norm(nnx.Module):
+    """LayerNorm, or RMSNorm: that without the centring and the bias."""
+
     def __init__(self, provide: Provider, name: str, architecture: Architecture) -> None:
-        self.epsilon = architecture.epsilon
-        self.scale = nnx.Param(provide(Weight(f"{name}.scale", (architecture.width,), P())))
-        self.bias = nnx.Param(provide(Weight(f"{name}.bias", (architecture.width,), P())))
+        self.epsilon, shape = architecture.epsilon, (architecture.width,)
+        self.scale = nnx.Param(provide(Weight(f"{name}.scale", shape, P())))
+        self.bias = None if architecture.rms_norm else nnx.Param(provide(Weight(f"{name}.bias", shape, P())))
 
     def __call__(self, stream: Stream) -> Stream:
-        stream = stream - stream.mean(-1, keepdims=True)
-        stream = stream * jax.lax.rsqrt(jnp.square(stream).mean(-1, keepdims=True) + self.epsilon)
-        return stream * self.scale[...] + self.bias[...]
+        if self.bias is not None:
+            stream = stream - stream.mean(-1, keepdims=True)
+        stream = stream * jax.lax.rsqrt(jnp.square(stream).mean(-1, keepdims=True) + self.epsilon) * self.scale[...]
+        return stream if self.bias is None else stream + self.bias[...]
+
+
+def _rotary_rates(architecture: Architecture) -> np.ndarray:
+    rates = architecture.rotary_base ** -(np.arange(0, architecture.rotary_size, 2) / architecture.rotary_size)
+    if architecture.rotary_scaling:
+        # Slow waves are slowed further, fast ones are left, and those between get a blend.
+        factor, low, high, context = architecture.rotary_scaling
+        kept = np.clip((context * rates / (2 * np.pi) - low) / (high - low), 0, 1)
+        rates = rates * (kept + (1 - kept) / factor)
+    return rates.astype(np.float32)
 
 
 def _rotate(
-    vectors: Float[Array, "batch head position size"], positions: Int[Array, " position"], architecture: Architecture
+    vectors: Float[Array, "... position size"], positions: Int[Array, " position"], architecture: Architecture
 ) -> Array:
-    size = architecture.rotary_size
-    rates = (architecture.rotary_base ** -(np.arange(0, size, 2) / size)).astype(np.float32)
+    if not architecture.rotary_size:
+        return vectors
+    rates = _rotary_rates(architecture)
     angles = positions[:, None] * rates
     first, second, rest = jnp.split(vectors, [len(rates), 2 * len(rates)], axis=-1)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
@@ -94,73 +118,100 @@ def _rotate(
 
 
 class Block(nnx.Module):
-    def __init__(self, provide: Provider, name: str, architecture: Architecture) -> None:
-        width, hidden, bias = architecture.width, architecture.hidden, architecture.attention_bias
-        self.architecture = architecture
-        self.attention_norm = Norm(provide, f"{name}.attention_norm", architecture)
-        # Head by head: its query, key and value.
-        self.qkv = Dense(provide, f"{name}.qkv", (width, 3 * width), reduces=False, bias=bias)
-        self.out = Dense(provide, f"{name}.out", (width, width), reduces=True, bias=bias)
-        self.mlp_norm = Norm(provide, f"{name}.mlp_norm", architecture)
-        self.up = Dense(provide, f"{name}.up", (width, hidden), reduces=False)
-        self.down = Dense(provide, f"{name}.down", (hidden, width), reduces=True)
+    def __init__(self, provide: Provider, layer: int, architecture: Architecture) -> None:
+        a = self.architecture = architecture
+        self.layer = layer
+        self.attention_norm = Norm(provide, f"{layer}.attention_norm", a)
+        # Group by group: its queries, its key and its value.
+        fused = (a.heads + 2 * a.groups) * a.head_size
+        self.qkv = Dense(provide, f"{layer}.qkv", (a.width, fused), reduces=False, bias=a.attention_bias)
+        self.out = Dense(provide, f"{layer}.out", (a.heads * a.head_size, a.width), reduces=True, bias=a.out_bias)
+        self.mlp_norm = Norm(provide, f"{layer}.mlp_norm", a)
+        widening = functools.partial(Dense, provide, shape=(a.width, a.hidden), reduces=False, bias=a.mlp_bias)
+        self.gate = widening(f"{layer}.gate") if a.gated else None
+        self.up = widening(f"{layer}.up")
+        self.down = Dense(provide, f"{layer}.down", (a.hidden, a.width), reduces=True, bias=a.mlp_bias)
 
     def __call__(
-        self, stream: Stream, start: int | Array, cache: Cache | None, wanted: slice
-    ) -> tuple[Stream, Array, Cache]:
+        self, stream: Stream, start: int | Array, cache: Cache | None, wanted: Any, knockout: Knockout | None
+    ) -> tuple[Stream, Array, Cache, Array]:
         with jax.named_scope("attention"):
-            mixed, attention, cache = self._attend(self.attention_norm(stream), start, cache)
-            stream = stream[:, wanted]
-            attended = stream + self.out(mixed[:, wanted])
+            mixed, attention, cache, scores = self._attend(self.attention_norm(stream), start, cache)
+            stream, mixed = stream[:, wanted], mixed[:, wanted]
+            if knockout is not None:
+                mixed = self._knock_out(mixed, knockout)
+            attended = stream + self.out(mixed.reshape(*stream.shape[:2], -1))
         with jax.named_scope("mlp"):
             normed = self.mlp_norm(stream if self.architecture.parallel_residual else attended)
-            return attended + self.down(_ACTIVATIONS[self.architecture.activation](self.up(normed))), attention, cache
+            activation = _ACTIVATIONS[self.architecture.activation]
+            hidden = self.up(normed)
+            hidden = activation(hidden) if self.gate is None else activation(self.gate(normed)) * hidden
+            return attended + self.down(hidden), attention, cache, scores
 
-    def _attend(self, stream: Stream, start: int | Array, cache: Cache | None) -> tuple[Stream, Array, Cache]:
+    def by_group(self, fused: Float[Any, "... fused"]) -> Float[Any, "... group part size"]:
+        """The parts of a group are its queries, then its key, then its value."""
+        return fused.reshape(*fused.shape[:-1], -1, self.architecture.group_size + 2, self.architecture.head_size)
+
+    def _attend(
+        self, stream: Stream, start: int | Array, cache: Cache | None
+    ) -> tuple[Float[Array, "batch position head size"], Array, Cache, Array]:
         batch, length, _ = stream.shape
         size = self.architecture.head_size
         positions = start + jnp.arange(length)
-        queries, keys, values = self.qkv(stream).reshape(batch, length, -1, 3, size).transpose(3, 0, 2, 1, 4)
-        queries, keys = (_rotate(vectors, positions, self.architecture) for vectors in (queries, keys))
+        parts = self.by_group(self.qkv(stream)).transpose(0, 2, 3, 1, 4)
+        queries, keys = (_rotate(part, positions, self.architecture) for part in (parts[:, :, :-2], parts[:, :, -2]))
+        values = parts[:, :, -1]
         if cache is not None:
             keys = jax.lax.dynamic_update_slice_in_dim(cache[0], keys, start, axis=2)
             values = jax.lax.dynamic_update_slice_in_dim(cache[1], values, start, axis=2)
-        scores = _einsum("bhqd,bhkd->bhqk", queries, keys) * size**-0.5
+        groups, places = keys.shape[1:3]
+        # A group's heads go through the products as one head with more queries.
+        scores = _einsum("bgqd,bgkd->bgqk", queries.reshape(batch, groups, -1, size), keys) * size**-0.5
+        scores = scores.reshape(batch, -1, length, places)
+        behind = positions[:, None] - jnp.arange(places)
+        reach = self.architecture.reach[self.layer] if self.architecture.reach else places
         # Scores can be far below any finite mask.
-        attention = jax.nn.softmax(jnp.where(jnp.arange(keys.shape[2]) <= positions[:, None], scores, -jnp.inf))
-        mixed = _einsum("bhqk,bhkd->bhqd", attention, values).swapaxes(1, 2).reshape(batch, length, -1)
-        return mixed, attention, (keys, values)
+        attention = jax.nn.softmax(jnp.where((behind >= 0) & (behind < reach), scores, -jnp.inf))
+        mixed = _einsum("bgqk,bgkd->bgqd", attention.reshape(batch, groups, -1, places), values)
+        return mixed.reshape(batch, -1, length, size).swapaxes(1, 2), attention, (keys, values), scores
+
+    def _knock_out(self, mixed: Float[Array, "batch position head size"], knockout: Knockout) -> Array:
+        own = knockout.heads[self.layer].reshape(-1, mixed.shape[2])[jax.lax.axis_index(MODEL)]
+        blank = self.qkv(self.attention_norm(jnp.zeros(self.architecture.width)))
+        constant = self.by_group(blank)[:, -1].repeat(self.architecture.group_size, axis=0)
+        return jnp.where(own[:, None], constant * knockout.keep_bias, mixed)
 
 
 class Decoder(nnx.Module):
     def __init__(self, architecture: Architecture, provide: Provider) -> None:
-        vocab, width = architecture.vocab, architecture.width
+        def table(name: str, rows: int) -> nnx.Param:
+            return nnx.Param(provide(Weight(name, (rows, architecture.width), P())))
+
         self.architecture = architecture
-        self.embedding = nnx.Param(provide(Weight("embedding", (vocab, width), P())))
-        self.blocks = nnx.List(Block(provide, f"{layer}", architecture) for layer in range(architecture.layers))
+        self.embedding = table("embedding", architecture.vocab)
+        self.positions = table("positions", architecture.context) if architecture.learned_positions else None
+        self.blocks = nnx.List(Block(provide, layer, architecture) for layer in range(architecture.layers))
         self.final_norm = Norm(provide, "final_norm", architecture)
-        self.unembedding = nnx.Param(provide(Weight("unembedding", (width, vocab), P())))
+        self.unembedding = table("unembedding", architecture.vocab)
 
     def __call__(
         self,
         tokens: Int[Array, "batch position"],
-        wanted: slice = slice(None),
+        wanted: slice | np.ndarray = slice(None),
         start: int | Array = 0,
         cache: list[Cache] | None = None,
+        knockout: Knockout | None = None,
     ) -> Trace:
         """`hidden` holds only the `wanted` positions, which spares the last block the others.
 
         With a cache, the tokens sit at `start` and after, and attention has a column for each place in the cache.
         """
         stream = self.embedding[...][tokens]
-        attention, caches = [], []
+        if self.positions is not None:
+            stream += self.positions[...][start + jnp.arange(tokens.shape[1])]
+        seen = []
         for layer, block in enumerate(self.blocks):
-            last = layer == len(self.blocks) - 1
-            stream, maps, entry = block(stream, start, cache[layer] if cache else None, wanted if last else slice(None))
-            attention.append(maps)
-            caches.append(entry)
-        return Trace(self.final_norm(stream), attention, caches)
-
-    def logits(self, hidden: Float[Array, "... width"]) -> Float[Array, "... vocab"]:
-        with jax.named_scope("unembed"):
-            return _einsum("...w,wv->...v", hidden, self.unembedding[...])
+            kept = wanted if layer == len(self.blocks) - 1 else slice(None)
+            stream, *inner = block(stream, start, cache[layer] if cache else None, kept, knockout)
+            seen.append(inner)
+        return Trace(self.final_norm(stream), *map(list, zip(*seen, strict=True)))

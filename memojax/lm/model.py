@@ -1,14 +1,14 @@
 """A loaded model, as users and the study call it: NumPy in, NumPy out, any number of rows."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Float, Integer
+from jaxtyping import Bool, Float, Integer
 from numpy.typing import ArrayLike
 
 from memojax import devices
@@ -16,15 +16,18 @@ from memojax.errors import UserError
 from memojax.lm import passes
 from memojax.lm.architecture import Architecture
 from memojax.lm.checkpoint import Checkpoint
-from memojax.lm.decoder import Decoder
+from memojax.lm.decoder import Decoder, Knockout
 from memojax.lm.sizing import Sizing, size_model
 from memojax.lm.source import Source, find_model
 from memojax.lm.tokenizer import Tokenizer
+from memojax.lm.unembed import NOT_FINITE
 from memojax.lm.weights import load_decoder
 from memojax.shapes import PREFIX, WINDOW, Mask, Suffixes
 
 # The memorization check tries this many suffix tokens first. Few windows get past them.
 FIRST_TRY = 3
+# Tokens in a pass on a CPU. More gain nothing, and cost a page fault for each new page.
+_CPU_TOKENS = 1024
 
 Pooled = Float[np.ndarray, "window pooling layer query key"]
 
@@ -38,11 +41,18 @@ def default_batch(on_cpu: bool) -> int:
     return 128 if on_cpu else 256
 
 
-def compile_pass(function: Callable[..., Any], decoder: Decoder, mesh: Mesh) -> Any:
-    """One of `passes`, with the batch split over the mesh's data axis."""
-    specs = jax.tree.map(lambda weight: weight.sharding.spec, decoder)
-    data = P(devices.DATA)
-    return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=(specs, data), out_specs=data, check_vma=False))
+def compile_pass(function: Callable[..., Any], decoder: Decoder, mesh: Mesh, **constants: Any) -> Any:
+    """One of `passes`, with the batch split over the mesh's data axis. Every device gets its further arguments."""
+    specs, data = jax.tree.map(lambda weight: weight.sharding.spec, decoder), P(devices.DATA)
+
+    def program(decoder: Decoder, tokens: Any, *whole: Any) -> Any:
+        bound, inputs = functools.partial(function, **constants), (specs, data, *[P()] * len(whole))
+        return jax.shard_map(bound, mesh=mesh, in_specs=inputs, out_specs=data, check_vma=False)(
+            decoder, tokens, *whole
+        )
+
+    program.__name__ = function.__name__
+    return jax.jit(program)
 
 
 class LanguageModel:
@@ -62,6 +72,33 @@ class LanguageModel:
         """Every head's attention after the softmax, for sequences of any one length."""
         return self._run(passes.attention, self._checked(tokens), self._replicas)
 
+    def scores(self, tokens: ArrayLike) -> Float[np.ndarray, "batch layer head query key"]:
+        """What goes into the softmax, without the causal mask."""
+        return self._run(passes.scores, self._checked(tokens), self._replicas)
+
+    def losses(
+        self,
+        tokens: ArrayLike,
+        targets: Iterable[int] | None = None,
+        knock_out: ArrayLike | None = None,
+        keep_bias: bool = False,
+    ) -> tuple[Float[np.ndarray, "batch target"], Bool[np.ndarray, "batch target"]]:
+        """The loss in nats of the tokens at `targets` (default: all but the first), and whether each is the greedy one.
+
+        The heads in `knock_out`, a mask [layer, head], give zero or, with `keep_bias`, only their values' constant part.
+        """
+        tokens, shape = self._checked(tokens), (self.architecture.layers, self.architecture.heads)
+        places = tuple(map(int, range(1, tokens.shape[1]) if targets is None else targets))
+        heads = np.zeros(shape, bool) if knock_out is None else np.asarray(knock_out)
+        if heads.shape != shape or heads.dtype != bool:
+            raise UserError(f"knock_out must be a mask of booleans of shape {shape}, not {heads.dtype} {heads.shape}")
+        if not places or min(places) < 1 or max(places) >= tokens.shape[1]:
+            raise UserError(f"targets must be positions from 1 to {tokens.shape[1] - 1}")
+        knockout = devices.put(Knockout(heads, np.array(keep_bias)), self.mesh, P())
+        loss, greedy = self._run(passes.losses, tokens, self._batch(max(places)), knockout, targets=places)
+        self._require(np.isfinite(loss).all())
+        return loss, greedy
+
     def logits(self, tokens: ArrayLike) -> Float[np.ndarray, "batch position vocab"]:
         return self._run(passes.logits, self._checked(tokens), self._replicas)
 
@@ -69,12 +106,29 @@ class LanguageModel:
         """Whether greedy decoding from each window's prefix gives exactly its suffix."""
         tokens = self._checked(windows, WINDOW)
         alive = np.ones(len(tokens), bool)
-        # Few windows get to the second try, so its batches are small, to waste little on padding.
-        for end, batch in ((PREFIX + FIRST_TRY, self._batch(4)), (WINDOW, self._batch(16, 8))):
+        # Few windows get to the second try, so it takes batches for longer rows, to waste little on padding.
+        for end, batch in ((PREFIX + FIRST_TRY, self._batch(PREFIX)), (WINDOW, self._batch(2 * WINDOW))):
             if alive.any():
-                tried = tokens[alive, :end]
-                alive[alive] = (self._finite(self._run(passes.predict, tried, batch)) == tried[:, PREFIX:]).all(1)
+                alive[alive] = self._finite(self._run(passes.predict, tokens[alive, :end], batch)).all(1)
         return alive
+
+    def matches(self, windows: ArrayLike, prefix: int, least: int) -> Integer[np.ndarray, " window"]:
+        """How many suffix tokens greedy decoding gets right, or -1 where that is less than `least`."""
+        tokens = self._checked(windows)
+        suffixes = tokens[:, prefix:]
+        length = suffixes.shape[1]
+        spare = length - least
+        counts, alive = np.full(len(tokens), -1), np.arange(len(tokens))
+        # Once decoding has left the text it seldom finds its way back, so most windows are out after a few tokens.
+        batch = self._batch(tokens.shape[1], decoding=True)
+        for steps in sorted({min(length, spare + 4), min(length, 4 * spare + 4), length}):
+            if alive.size:
+                written = self._finite(self._run(passes.decode, tokens[alive, :prefix], batch, steps=steps))
+                wrong = (written != suffixes[alive, :steps]).sum(1)
+                alive, wrong = alive[wrong <= spare], wrong[wrong <= spare]
+                batch = max(1, batch // self._replicas // 2) * self._replicas
+        counts[alive] = length - wrong
+        return counts
 
     def greedy(self, prefixes: ArrayLike) -> Suffixes:
         """The 32 tokens that the model writes after each 32-token prefix."""
@@ -90,24 +144,31 @@ class LanguageModel:
         pooled = np.empty((len(tokens), 2, self.architecture.layers, WINDOW, WINDOW), np.float16)
         decode = ~likely_memorized
         if (rows := np.flatnonzero(likely_memorized)).size:
-            predicted, pooled[rows] = self._run(passes.teacher_forced, tokens[rows], self._batch(8))
-            decode[rows] = (predicted != suffixes[rows]).any(1)
+            confirmed, pooled[rows] = self._run(passes.teacher_forced, tokens[rows], self._batch(WINDOW))
+            decode[rows] = (confirmed != 1).any(1)
         if decode.any():
             suffixes[decode], pooled[decode] = self._run(passes.greedy, tokens[decode, :PREFIX], self.decoding_batch)
         return self._finite(suffixes), pooled
 
-    def _batch(self, cpu_divisor: int, divisor: int = 1) -> int:
-        """For whole passes. On a CPU a thousand tokens are enough, and more cost a page fault for each new page."""
-        own = self.decoding_batch // self._replicas // (cpu_divisor if devices.on_cpu() else divisor)
-        return max(1, own) * self._replicas
+    def _batch(self, length: int, decoding: bool = False) -> int:
+        """Rows of that length in a pass: no more than fit where a decoding batch of windows does."""
+        most = self.decoding_batch // self._replicas
+        rows = min(most, most * WINDOW // length)
+        if devices.on_cpu() and not decoding:
+            rows = min(rows, _CPU_TOKENS // length)
+        return max(1, rows) * self._replicas
 
-    def _run(self, function: Callable[..., Any], tokens: np.ndarray, batch: int, keep: int | None = None) -> Any:
+    def _run(
+        self, function: Callable[..., Any], tokens: np.ndarray, batch: int, *whole: Any, keep: Any = None, **fixed: Any
+    ) -> Any:
         """The last batch is padded, so each pass compiles once. `keep` picks one of several outputs."""
         padded = np.pad(tokens, ((0, -len(tokens) % batch), (0, 0)))
         results, waiting = [], None
         for part in np.split(padded, len(padded) // batch):
             # The next batch is queued before the last is fetched, so the device never waits for the host.
-            queued = self._program(function)(self.decoder, devices.put(part, self.mesh, P(devices.DATA)))
+            queued = self._program(function, **fixed)(
+                self.decoder, devices.put(part, self.mesh, P(devices.DATA)), *whole
+            )
             if waiting is not None:
                 results.append(devices.gather(waiting))
             waiting = queued if keep is None else queued[keep]
@@ -120,6 +181,10 @@ class LanguageModel:
             raise UserError(
                 f"expected token ids of shape [rows, {length or 'length'}], got {array.dtype} {array.shape}"
             )
+        if array.shape[1] > self.architecture.context:
+            raise UserError(
+                f"{self.source.name} takes at most {self.architecture.context} tokens, not {array.shape[1]}"
+            )
         # JAX would clamp a bad id, or fill with NaN.
         if (bad := np.argwhere((array < 0) | (array >= self.architecture.vocab))).size:
             raise UserError(
@@ -129,10 +194,13 @@ class LanguageModel:
         return array.astype(np.int32)
 
     def _finite(self, chosen: np.ndarray) -> np.ndarray:
-        if (chosen == passes.NO_TOKEN).any():
+        self._require((chosen != NOT_FINITE).all())
+        return chosen
+
+    def _require(self, finite: bool | np.bool_) -> None:
+        if not finite:
             advice = "try --precision=float32" if self.precision == "mixed" else "its weights may be damaged"
             raise UserError(f"{self.source.name} gives values that are not finite; {advice}")
-        return chosen
 
 
 def sizing_here(architecture: Architecture, precision: str, model_shards: int | None, batch_size: int | None) -> Sizing:

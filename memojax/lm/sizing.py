@@ -18,9 +18,9 @@ class Sizing(NamedTuple):
 def window_bytes(architecture: Architecture, model_shards: int) -> int:
     """An estimate from above of what one window takes on a device, in the largest of the passes."""
     a = architecture
-    cache = 2 * a.layers * WINDOW * a.width
+    cache = 2 * a.layers * WINDOW * a.groups * a.head_size
     attention = a.layers * a.heads * WINDOW**2
-    block = WINDOW * (8 * a.width + 2 * a.hidden)
+    block = WINDOW * (8 * a.width + (2 + a.gated) * a.hidden)
     pooled = 3 * a.layers * WINDOW**2
     return 4 * ((2 * cache + attention) // model_shards + block + pooled + SUFFIX * a.vocab)
 
@@ -35,11 +35,12 @@ def size_model(
 ) -> Sizing:
     """The fewest shards that leave room for a useful batch, and the largest batch that fits beside the weights."""
     possible = [
-        n for n in range(1, devices + 1) if not (devices % n or architecture.heads % n or architecture.hidden % n)
+        n for n in range(1, devices + 1) if not (devices % n or architecture.groups % n or architecture.hidden % n)
     ]
     if model_shards is not None and model_shards not in possible:
         raise UserError(
-            f"model_shards={model_shards} must divide the {devices} devices and the model's {architecture.heads} heads"
+            f"model_shards={model_shards} must divide the {devices} devices and the model's "
+            f"{architecture.groups} key and value heads"
         )
     for shards in [model_shards] if model_shards else possible:
         weights, window = weight_bytes(architecture, precision, shards), window_bytes(architecture, shards)

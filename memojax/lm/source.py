@@ -16,6 +16,7 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_ADAPTER = "adapter_config.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Source:
         if not (self._find("tokenizer.json") or (self._find("vocab.json") and self._find("merges.txt"))):
             return None
         self._find("tokenizer_config.json")
+        self._find("chat_template.jinja")
         return Tokenizer(self.folder, self.name)
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
@@ -43,6 +45,8 @@ class Source:
 
     @functools.cached_property
     def weight_files(self) -> list[Path]:
+        # Weights beside an adapter are those of the model before it was tuned.
+        _refuse_adapter(self.name, self._find(_ADAPTER) is not None)
         path = next(filter(None, map(self._find, _WEIGHT_FILES)), None)
         if path is None:
             raise UserError(f"{self.name} has no model.safetensors or pytorch_model.bin{self._offline_hint}")
@@ -77,17 +81,28 @@ def find_model(name: str, commit: str | None = None) -> Source:
     folder = Path(name).expanduser()
     if folder.is_dir():
         if not (folder / "config.json").is_file():
+            _refuse_adapter(name, (folder / _ADAPTER).is_file())
             raise UserError(f"{name} is not a model folder: it has no config.json")
         return Source(name, folder.resolve())
     if name.startswith(("/", ".", "~")):
         raise UserError(f"unknown model {name}: there is no such folder")
     config = _download(name, "config.json", commit or name.partition("@")[2] or None)
     if config is None:
+        _refuse_adapter(name, _download(name, _ADAPTER, name.partition("@")[2] or None) is not None)
         raise UserError(
             f"unknown model {name}: it is not a folder, not in the cache and not reachable on the Hub; "
             f"to work offline, first run `memojax fetch --model={name}` online"
         )
     return Source(name, config.parent, commit=config.parent.name)
+
+
+def _refuse_adapter(name: str, is_adapter: bool) -> None:
+    if is_adapter:
+        raise UserError(
+            f"{name} holds an adapter that is not merged into a model; merge it with "
+            "peft.AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload().save_pretrained(MERGED), "
+            "and save the tokenizer there too"
+        )
 
 
 def _download(name: str, filename: str, revision: str | None) -> Path | None:

@@ -18,7 +18,8 @@ class Tokenizer:
 
         self.name = name
         try:
-            self._backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
+            self._whole = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._backend = self._whole.backend_tokenizer
         except Exception as error:  # The Rust library raises plain Exception.
             raise UserError(f"{name}: cannot read its tokenizer: {first_line(error)}") from error
         self._backend.no_padding()
@@ -27,11 +28,28 @@ class Tokenizer:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Equal for two tokenizers that give each id the same meaning."""
-        return hashlib.sha256(json.dumps(sorted(self._backend.get_vocab().items())).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(sorted(self.vocabulary.items())).encode()).hexdigest()
+
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return self._backend.get_vocab()
+
+    def render_chat(self, messages: list[dict]) -> str:
+        """The text that the model's chat template makes. transformers runs the template in Jinja's sandbox."""
+        if not self._whole.chat_template:
+            raise UserError(f"the tokenizer of {self.name} has no chat template")
+        try:
+            return str(self._whole.apply_chat_template(messages, tokenize=False))
+        except Exception as error:  # A template may raise anything.
+            raise UserError(f"the chat template of {self.name} refuses it: {first_line(error)}") from error
+
+    def offsets(self, text: str) -> np.ndarray:
+        """The character at which each of the text's tokens starts."""
+        return np.array([start for start, _ in self._backend.encode(text, add_special_tokens=False).offsets], np.int64)
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
-    def decode(self, windows: Windows) -> list[str]:
-        return self._backend.decode_batch(windows.tolist(), skip_special_tokens=False)
+    def decode(self, windows: Windows | Sequence[np.ndarray]) -> list[str]:
+        return self._backend.decode_batch([np.asarray(row).tolist() for row in windows], skip_special_tokens=False)

@@ -9,20 +9,10 @@ from jax.sharding import Mesh, NamedSharding
 
 from memojax.devices import MODEL
 from memojax.errors import UserError
+from memojax.lm import layouts
 from memojax.lm.architecture import Architecture
 from memojax.lm.checkpoint import Checkpoint
 from memojax.lm.decoder import Decoder, Weight
-
-_BLOCK_PARTS = {
-    "attention_norm": "input_layernorm",
-    "qkv": "attention.query_key_value",
-    "out": "attention.dense",
-    "mlp_norm": "post_attention_layernorm",
-    "up": "mlp.dense_h_to_4h",
-    "down": "mlp.dense_4h_to_h",
-}
-_EMBEDDING = "gpt_neox.embed_in.weight"
-_UNEMBEDDINGS = ("embed_out.weight", "lm_head.weight")
 
 
 def describe(architecture: Architecture) -> list[Weight]:
@@ -54,18 +44,21 @@ def abstract_decoder(architecture: Architecture, precision: str, mesh: Mesh) -> 
 def load_decoder(name: str, architecture: Architecture, checkpoint: Checkpoint, precision: str, mesh: Mesh) -> Decoder:
     """The host holds one tensor at a time, and each device gets only its shard of it."""
     present = checkpoint.names
-    sources = {weight.name: _source(weight.name, architecture, present) for weight in describe(architecture)}
-    if missing := sorted(set(sources.values()) - present):
+    sources = {weight.name: layouts.sources(weight.name, architecture, present) for weight in describe(architecture)}
+    needed = {source for names in sources.values() for source in names}
+    if missing := sorted(needed - present):
         raise UserError(f"{name}: the checkpoint lacks the tensor {missing[0]}")
-    if spare := sorted(present - set(sources.values())):
+    if spare := sorted(present - needed):
         raise UserError(f"{name}: the checkpoint has a tensor that its config does not explain: {spare[0]}")
 
     def provide(weight: Weight) -> jax.Array:
-        tensor = checkpoint.read(sources[weight.name])
-        if weight.name != "embedding":
-            tensor = tensor.T
+        misfit = UserError(f"{name}: the shape of {' or '.join(sources[weight.name])} does not fit its config")
+        try:
+            tensor = layouts.arrange(weight.name, architecture, sources[weight.name], checkpoint.read)
+        except ValueError as error:
+            raise misfit from error
         if tensor.shape != weight.shape:
-            raise UserError(f"{name}: the shape of {sources[weight.name]} does not fit its config")
+            raise misfit
         dtype: np.dtype = np.dtype(np.float32)
         if weight.operand and precision == "mixed":
             dtype = tensor.dtype if tensor.dtype == jnp.bfloat16 else np.dtype(np.float16)
@@ -73,15 +66,3 @@ def load_decoder(name: str, architecture: Architecture, checkpoint: Checkpoint, 
         return jax.make_array_from_callback(weight.shape, sharding, lambda part: tensor[part].astype(dtype, order="C"))
 
     return Decoder(architecture, provide)
-
-
-def _source(ours: str, architecture: Architecture, present: set[str]) -> str:
-    """The checkpoint's name for one of our weights."""
-    if ours == "embedding":
-        return _EMBEDDING
-    if ours == "unembedding":
-        absent = _EMBEDDING if architecture.tied else _UNEMBEDDINGS[0]
-        return next((name for name in _UNEMBEDDINGS if name in present), absent)
-    *module, leaf = ours.split(".")
-    theirs = "final_layer_norm" if module == ["final_norm"] else f"layers.{module[0]}.{_BLOCK_PARTS[module[1]]}"
-    return f"gpt_neox.{theirs}.{'bias' if leaf == 'bias' else 'weight'}"

@@ -85,4 +85,4 @@ def delta(
             sums = _program(mesh, gradients)(weights, *devices.put(batch, mesh, P(devices.DATA)))
             total += devices.gather(sums).sum(0, dtype=np.float64)
             bar.update(len(part))
-    return (total / np.bincount(labels, minlength=len(total))[:, None, None, None]).astype(np.float32)
+    return (total / np.bincount(labels, minlength=len(total)).clip(1)[:, None, None, None]).astype(np.float32)

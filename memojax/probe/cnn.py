@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -71,12 +70,6 @@ class Cnn(nnx.Module):
         self.variant = variant
         shapes = _kernel_shapes(variant, layers, classes)
         self.conv1, self.conv2, self.dense1, self.dense2 = (Affine(shape, rng) for shape in shapes)
-
-    def __call__(
-        self, maps: Float[Array, "y x layer batch"], relu: Callable[[Array], Array] = jax.nn.relu
-    ) -> Float[Array, "class batch"]:
-        """The logits without dropout. Training goes through `ensemble.logits`, which computes the same."""
-        return self.after_conv1(direct.convolve(maps, self.conv1.kernel[...]), relu)
 
     def after_conv1(
         self, convolved: Float[Array, "y x channel batch"], relu: Callable[[Array], Array]

@@ -1,7 +1,6 @@
 """Trains the grid of taxonomies x variants, in as many waves as memory needs."""
 
 import dataclasses
-import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -71,8 +70,8 @@ def _steps(windows: int) -> int:
 
 
 def batch_order(task: Task, seed: int, epoch: int) -> Rows:
-    """Seeded by the taxonomy, so that its result depends neither on the others nor on the devices."""
-    return np.random.default_rng([seed, zlib.crc32(task.name.encode()), epoch]).permutation(len(task.train_rows))
+    """A result depends on a taxonomy's windows alone: not on its name, the other taxonomies or the devices."""
+    return np.random.default_rng([seed, epoch]).permutation(len(task.train_rows))
 
 
 def train_grid(

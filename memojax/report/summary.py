@@ -5,51 +5,40 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from memojax.report import findings
+from memojax.report.contents import Contents, Row
 from memojax.samples.table import CATEGORIES
 from memojax.taxonomy.taxonomy import parse_taxonomy
 
 _BEST_SHOWN = 5
-_SCAN = (
-    "Duplicate counts are over the scanned corpus, not the model's training data. The scan tried the likeliest windows "
-    "first, so its counts are not rates of memorization."
-)
-_QUICKSTART = (
-    "The corpus was this Python installation. The classes come from different kinds of file, so this run shows the "
-    "method and proves nothing about the model."
-)
 
 
-def describe(
-    path: Path,
-    record: dict[str, Any],
-    models: dict[str, dict[str, Any]],
-    ranking: list[dict[str, Any]],
-    profiles: dict[str, np.ndarray],
-) -> str:
-    """`profiles` has mean Delta [class, layer] for the models that are localized."""
-    kinds = {entry["input"]["kind"] for entry in models.values()}
-    caveats = [
-        f"{first} and {second} have equal weights."
-        for first, second in itertools.combinations(models, 2)
-        if models[first]["weights_sha256"] == models[second]["weights_sha256"]
+def describe(path: Path, contents: Contents) -> str:
+    record = contents.record
+    tabled = [
+        one for one in contents.models if "rows" in one.entry and ("audit" not in one.entry or "extracted" in one.entry)
     ]
-    if kinds - {"table"}:
-        caveats.append(_SCAN)
-    elif record["config"].get("corpus"):
-        caveats.append("Duplicate counts are over the corpus that was given.")
-    if "installation" in kinds:
-        caveats.append(_QUICKSTART)
     seconds = ", ".join(f"{stage} {taken:,.0f} s" for stage, taken in record["seconds"].items())
     paragraphs = [
-        *(_model(name, entry) for name, entry in models.items()),
-        _ranking(ranking, record["frozen"], len(models)),
-        *(_profile(name, models[name]["localized"], profile) for name, profile in profiles.items()),
-        *(textwrap.fill(caveat, 100) for caveat in caveats),
-        f"Results are in {path}" + (f" ({seconds})" if seconds else ""),
+        *(_model(one.name, one.entry) for one in tabled),
+        _ranking(contents.ranking, record["frozen"], len(tabled)),
+        *(
+            textwrap.fill(text, 100, break_on_hyphens=False)
+            for text in (*findings.findings(contents), *findings.caveats(contents))
+        ),
+        f"Results are in {path}"
+        + (f" ({seconds})" if seconds else "")
+        + ("; open report.html" if "report" in record["seconds"] else ""),
     ]
     return "\n\n".join(filter(None, paragraphs))
+
+
+def classified(row: Row) -> str:
+    """One window of `memojax classify`. Its text is quoted and escaped, so that it is one line and stays text."""
+    shares = ", ".join(f"{name} {share:.2f}" for name, share in row["probabilities"].items())
+    place = f"{row['model']} {row['sequence_id']!r} token {row['token_offset']} character {row['offset']}"
+    verdict = f"memorized ({row['category']})" if row["memorized"] else "not memorized (Non-Memo)"
+    return "\t".join(filter(None, [place, verdict, f"CNNs: {shares}", repr(row["suffix"][:60]), row["picture"]]))
 
 
 def _model(name: str, entry: dict[str, Any]) -> str:
@@ -57,15 +46,7 @@ def _model(name: str, entry: dict[str, Any]) -> str:
     parts = [f"{rows[category]:,} {category}" for category in CATEGORIES]
     if unlabelled := rows["all"] - sum(rows[category] for category in CATEGORIES):
         parts.append(f"{unlabelled:,} not needed and not labelled")
-    counts = {
-        **entry["input"]["counts"],
-        "labelled or checked by the model": rows["verified"],
-        "of the table's labels corrected": rows["corrected"],
-        "rows without a duplicate count, in no class that needs one": rows["without_duplicate_count"] % rows["all"],
-        "extracted": entry.get("extracted"),
-        "chosen windows failed the check and were replaced": entry.get("replaced"),
-    }
-    details = [f"  {count:>11,} {what}" for what, count in counts.items() if count]
+    details = [f"  {count:>11,} {what}" for what, count in findings.counts(entry).items()]
     return "\n".join([f"{name}: {rows['all']:,} windows ({', '.join(parts)})", *details])
 
 
@@ -91,11 +72,3 @@ def _ranking(ranking: list[dict[str, Any]], frozen: dict[str, Any], models: int)
     if skipped := [row for row in ranking if row["skipped"]]:
         lines.append(f"  {len(skipped)} of {len(ranking)} taxonomies were skipped; ranking.csv gives each one's reason")
     return "\n".join(lines)
-
-
-def _profile(name: str, taxonomy: str, profile: np.ndarray) -> str:
-    peaks = zip(parse_taxonomy(taxonomy).shown_classes, profile, strict=True)
-    places = [
-        f"{shown} at layer {layers.argmax() + 1}" if layers.any() else f"{shown} nowhere" for shown, layers in peaks
-    ]
-    return f"Delta in {name} ({profile.shape[1]} layers) peaks for {', '.join(places)}"

@@ -33,17 +33,22 @@ def is_text(column: pa.Array) -> bool:
     return column.type in (pa.string(), pa.large_string(), pa.string_view())
 
 
-def numbers(column: pa.Array, name: str, place: Place) -> np.ndarray:
-    """Floats, NaN for a blank. Flags become 0 and 1."""
-    counts = name == "sequence_duplicates"
+def as_floats(column: pa.Array, counts: bool = False) -> np.ndarray:
+    """NaN for a blank, 0 and 1 for flags, and infinity for what is not a number."""
     if is_text(column):
         distinct = column.cast(pa.large_string()).fill_null("").dictionary_encode()
         parsed = np.array([_number(cell, counts) for cell in distinct.dictionary.to_pylist()])
-        values = parsed[np.array(distinct.indices)]
-    elif pa.types.is_nested(column.type) or pa.types.is_temporal(column.type):
-        values = np.full(len(column), np.inf)
-    else:
-        values = np.array(column.cast(pa.float64(), safe=False))
+        return parsed[np.array(distinct.indices)]
+    try:
+        return np.array(column.cast(pa.float64(), safe=False))
+    except pa.ArrowException:
+        return np.full(len(column), np.inf)
+
+
+def numbers(column: pa.Array, name: str, place: Place) -> np.ndarray:
+    """`as_floats`, checked against what the column of that name may hold."""
+    counts = name == "sequence_duplicates"
+    values = as_floats(column, counts)
     if counts:
         values = np.where(values == -1, np.nan, values)  # EleutherAI's mark for "not counted"
         valid, expected = (values >= 0) & (values < 2**53) & (values == np.floor(values)), "a count, in plain digits"

@@ -1,11 +1,12 @@
 """A tokenized corpus, kept in a temporary file so that its size does not count against memory."""
 
 import hashlib
+import itertools
 import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -22,6 +23,14 @@ _BATCH = 1 << 20
 _SEGMENT = 1 << 18  # tokens hashed in one go
 # No token spans the place before a single space between two words.
 _SAFE_CUT = re.compile(r"(?<=[^\W_]) (?=[^\W_])")
+_WORD = "a"
+_WINDOWS = 8192  # read in one go
+
+
+class _Piece(NamedTuple):
+    content: str | np.ndarray
+    last: bool  # of its document
+    inside: bool = False  # It starts at a safe cut.
 
 
 class Corpus:
@@ -33,15 +42,14 @@ class Corpus:
         self.length = 0
         starts, digest = [0], hashlib.sha256()
         with progress.bar("Tokenizing", None, "token", quiet_for=1) as bar:
-            for batch in self._batches(documents):
-                for (_, last), ids in zip(batch, tokenizer.encode([text for text, _ in batch]), strict=True):
-                    ids = np.append(ids, np.int32(BREAK)) if last else ids
-                    self._file.write(ids.data)
-                    digest.update(ids.data)
-                    self.length += len(ids)
-                    if last:
-                        starts.append(self.length)
-                bar.update(self.length - bar.n)
+            for ids, last in _tokenize(self._pieces(documents), tokenizer):
+                ids = np.append(ids, np.int32(BREAK)) if last else ids
+                self._file.write(ids.data)
+                digest.update(ids.data)
+                self.length += len(ids)
+                bar.update(len(ids))
+                if last:
+                    starts.append(self.length)
         self._file.flush()
         self.starts, self.digest = np.array(starts), digest.hexdigest()
 
@@ -51,24 +59,21 @@ class Corpus:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
-    def _batches(self, documents: Iterable[Document]) -> Iterator[list[tuple[str, bool]]]:
-        """Pieces of text, each with whether it ends its document."""
-        batch, size = [], 0
-        for name, text in documents:
+    def _pieces(self, documents: Iterable[Document]) -> Iterator[_Piece]:
+        for name, content in documents:
             self.names.append(name)
-            start, last = 0, False
-            while not last:
-                cut = _SAFE_CUT.search(text, start + _PIECE, start + _BATCH)
-                end = cut.start() if cut else start + _BATCH
-                last = end >= len(text)
-                batch.append((text[start:end], last))
-                start, size = end, size + len(batch[-1][0]) + 1
-                if size >= _BATCH:
-                    yield batch
-                    batch, size = [], 0
-        yield batch
+            if isinstance(content, np.ndarray):
+                for start in range(0, max(1, len(content)), _BATCH):
+                    yield _Piece(content[start : start + _BATCH].astype(np.int32), start + _BATCH >= len(content))
+            else:
+                yield from _cut([content] if isinstance(content, str) else content)
 
-    def _read(self, position: int, count: int) -> np.ndarray:
+    @property
+    def lengths(self) -> np.ndarray:
+        """Of the documents."""
+        return np.diff(self.starts) - 1
+
+    def read(self, position: int, count: int) -> np.ndarray:
         return np.frombuffer(os.pread(self._file.fileno(), 4 * count, 4 * position), np.int32)
 
     def documents_at(self, positions: np.ndarray) -> np.ndarray:
@@ -79,31 +84,71 @@ class Corpus:
         inside = (positions >= 0) & (positions < self.length)
         return inside & (positions + WINDOW < self.starts[self.documents_at(np.where(inside, positions, 0)) + 1])
 
-    def positions(self, stride: int) -> np.ndarray:
-        """Where windows start, every `stride` tokens from the start of each document."""
-        ranges = [
-            np.arange(start, end - WINDOW, stride) for start, end in zip(self.starts, self.starts[1:], strict=False)
-        ]
-        return np.concatenate([np.empty(0, np.int64), *ranges])
+    def window_counts(self, stride: int, length: int = WINDOW) -> np.ndarray:
+        """In each document, if one starts every `stride` tokens from its start."""
+        return np.maximum(0, (self.lengths - length) // stride + 1)
 
-    def windows(self, positions: np.ndarray) -> Windows:
-        return np.array([self._read(position, WINDOW) for position in positions], np.int32).reshape(-1, WINDOW)
+    def positions(self, stride: int, length: int = WINDOW, numbers: np.ndarray | None = None) -> np.ndarray:
+        """Where those windows start: all of them, or the ones with these `numbers`."""
+        before = np.r_[0, self.window_counts(stride, length).cumsum()]
+        numbers = np.arange(before[-1]) if numbers is None else numbers
+        documents = np.searchsorted(before, numbers, side="right") - 1
+        return self.starts[documents] + stride * (numbers - before[documents])
 
-    def count_runs(self, hashes: np.ndarray) -> np.ndarray:
-        """How often each hashed run of 32 tokens occurs, at any offset."""
+    def windows(self, positions: np.ndarray, length: int = WINDOW) -> Windows:
+        return np.array([self.read(position, length) for position in positions], np.int32).reshape(-1, length)
+
+    def hashes(self, positions: np.ndarray, length: int) -> np.ndarray:
+        """Of the runs of tokens that start there."""
+        parts = np.split(positions, range(_WINDOWS, len(positions), _WINDOWS))
+        return np.concatenate([run_hashes(self.windows(part, length), length)[:, 0] for part in parts])
+
+    def count_runs(self, hashes: np.ndarray, length: int = SUFFIX) -> np.ndarray:
+        """How often each hashed run of tokens occurs, at any offset."""
         distinct, inverse = np.unique(hashes, return_inverse=True)
         counts = np.zeros(len(distinct), np.int64)
-        for start in range(0, self.length if len(distinct) else 0, _SEGMENT):
-            runs = np.sort(run_hashes(self._read(start, _SEGMENT + SUFFIX - 1)))
+        for start in range(0, self.length - length if len(distinct) else 0, _SEGMENT):
+            runs = np.sort(run_hashes(self.read(start, _SEGMENT + length - 1), length))
             places = np.minimum(np.searchsorted(distinct, runs), len(distinct) - 1)
             np.add.at(counts, places[distinct[places] == runs], 1)
         return counts[inverse]
 
     def duplicates(self, windows: Windows) -> np.ndarray:
         """How often each window's suffix occurs; at least 1, for the window itself."""
-        blocks = [suffix_hashes(windows[start : start + 8192]) for start in range(0, len(windows), 8192)]
+        blocks = [suffix_hashes(windows[start : start + _WINDOWS]) for start in range(0, len(windows), _WINDOWS)]
         return np.maximum(1, self.count_runs(np.concatenate([np.empty(0, np.uint64), *blocks])))
 
 
 def suffix_hashes(windows: Windows) -> np.ndarray:
     return run_hashes(windows[:, PREFIX:])[:, 0]
+
+
+def _cut(parts: Iterable[str]) -> Iterator[_Piece]:
+    """One document's text, in pieces that have the same tokens apart as together."""
+    text, inside = "", False
+    for part in itertools.chain(parts, [None]):
+        text, start = text + (part or ""), 0
+        while len(text) - start > (_PIECE if part is None else _BATCH):
+            cut = _SAFE_CUT.search(text, start + _PIECE, start + _BATCH)
+            if (end := cut.start() if cut else start + _BATCH) >= len(text):
+                break
+            yield _Piece(text[start:end], False, inside)
+            start, inside = end, cut is not None
+        text = text[start:]
+    yield _Piece(text, True, inside)
+
+
+def _tokenize(pieces: Iterable[_Piece], tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, bool]]:
+    """Some tokenizers add a space before a text, so a piece from inside one goes in behind a word that is then dropped."""
+    lead, waiting = len(tokenizer.encode([_WORD])[0]), iter(pieces)
+    while True:
+        batch, size = [], 0
+        for piece in waiting:
+            batch.append(piece)
+            if (size := size + len(piece.content) + 16) >= _BATCH:
+                break
+        if not batch:
+            return
+        encoded = iter(tokenizer.encode([_WORD * p.inside + p.content for p in batch if isinstance(p.content, str)]))
+        for content, last, inside in batch:
+            yield next(encoded)[lead * inside :] if isinstance(content, str) else content, last

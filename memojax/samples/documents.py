@@ -1,101 +1,135 @@
-"""The documents of a corpus: the user's files, or the Python installation that runs us."""
+"""The documents in a corpus's files."""
 
 import collections
-import os
-import random
-import re
-import sysconfig
+import dataclasses
 import zlib
-from collections.abc import Iterable, Iterator
-from importlib import metadata
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from memojax.errors import UserError, first_line
 from memojax.samples.cells import column_name
-from memojax.samples.files import json_records, open_text
+from memojax.samples.files import PYTHIA_ROW, json_records, open_text
 
-LICENCE = re.compile(r"licen[cs]e|copying|notice|copyright", re.IGNORECASE)
-LONGEST_FILE = 1 << 31  # characters
-# The quick start reads this much of the installed packages' sources, in files no larger than the second figure.
-_PACKAGE_BYTES, _LARGEST_SOURCE = 12_000_000, 300_000
+UNREADABLE = "corpus files that are binary or not UTF-8, left out"
+_PART = 1 << 20  # characters
 
 
 class Document(NamedTuple):
     name: str
-    text: str
+    content: str | Iterable[str] | np.ndarray  # text, whole or in parts, or token ids
 
 
-def list_files(paths: Iterable[str]) -> list[Path]:
-    """Each file once, in a fixed order. Links are followed, loops are not, and hidden files are passed over."""
-    files: dict[Path, Path] = {}
-    seen = set()
-    for path in map(Path, paths):
-        if not path.exists():
-            raise UserError(f"no such file or folder: {path}")
-        found = [path]
-        for folder, inner, names in os.walk(path, followlinks=True):
-            if (real := Path(folder).resolve()) in seen:
-                inner.clear()
-                continue
-            seen.add(real)
-            inner[:] = sorted(name for name in inner if not name.startswith("."))
-            found += [Path(folder, name) for name in sorted(names) if not name.startswith(".")]
-        for file in filter(Path.is_file, found):
-            files.setdefault(file.resolve(), file)
-    return list(files.values())
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """How to read a corpus for one model."""
+
+    vocab: int
+    field: str | None = None
+    render_chat: Callable[[list[dict]], str] | None = None
+    named: frozenset[Path] = frozenset()  # files that the user gave, as against those found in a folder
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return (self.field,) if self.field else ("messages",) if self.render_chat else ("text", "tokens")
+
+    def find_field(self, names: Iterable[str]) -> str | None:
+        spellings = {column_name(name): name for name in names} | {name: name for name in names}
+        return next((spellings[field] for field in self.fields if field in spellings), None)
 
 
-def own_installation() -> list[Path]:
-    """The standard library without its tests, every package's licences, and a fixed sample of the packages' sources."""
-    library = Path(sysconfig.get_path("stdlib"))
-    left_out = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
-    standard = [path for path in library.rglob("*.py") if not left_out & set(path.relative_to(library).parts)]
-    installed = {Path(str(file.locate())) for package in metadata.distributions() for file in package.files or ()}
-    licences = [p for p in installed if LICENCE.search(p.name) and p.suffix not in (".py", ".pyc", ".pyi", ".json")]
-    sources = sorted(path for path in installed if path.suffix == ".py" and path.is_file())
-    random.Random(0).shuffle(sources)
-    sample, room = [], _PACKAGE_BYTES
-    for path in sources:
-        if (size := path.stat().st_size) <= min(room, _LARGEST_SOURCE):
-            sample.append(path)
-            room -= size
-    return sorted(filter(Path.is_file, {*standard, *licences, *sample}))
-
-
-def read_documents(files: Iterable[Path], counts: collections.Counter[str]) -> Iterator[Document]:
-    """A JSON Lines file has a document a line, in `text`. Any other file is one. What is passed over is counted."""
+def read_documents(files: Iterable[Path], reading: Reading, counts: collections.Counter[str]) -> Iterator[Document]:
+    """JSON Lines and Parquet have a document a record, and arrays one a row. What is passed over is counted."""
     for path in files:
+        kind = Path(path.name.lower().removesuffix(".gz")).suffix
         try:
-            if path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson")):
-                yield from _json_documents(path)
-            elif (text := _plain_text(path)) is None:
-                counts["corpus files that are binary or not UTF-8, left out"] += 1
+            if kind in (".jsonl", ".ndjson"):
+                yield from (from_record(f"{path}:{n}", record, reading) for n, record in json_records(path))
+            elif kind == ".parquet":
+                yield from _parquet(path, reading, counts)
+            elif kind in (".npy", ".bin") and path in reading.named:
+                yield from _arrays(path, reading)
+            elif not _is_text(path):
+                counts[UNREADABLE] += 1
+            elif reading.field or reading.render_chat:
+                counts["corpus files that have no fields, left out"] += 1
             else:
-                yield Document(str(path), text)
-        except (OSError, EOFError, UnicodeDecodeError, zlib.error) as error:
+                yield Document(str(path), _parts(path))
+        except (OSError, EOFError, ValueError, zlib.error, pa.ArrowException) as error:
             raise UserError(f"cannot read {path}: {first_line(error)}") from error
 
 
-def _json_documents(path: Path) -> Iterator[Document]:
-    for number, record in json_records(path):
-        text = next((value for name, value in record.items() if column_name(name) == "text"), None)
-        if not isinstance(text, str):
-            raise UserError(f"{path}, line {number}: there is no `text` field that holds text")
-        # JSON can spell half of a surrogate pair, which no tokenizer takes.
-        yield Document(f"{path}:{number}", text.encode(errors="replace").decode())
-
-
-def _plain_text(path: Path) -> str | None:
-    parts: list[str] = []
-    with open_text(path) as file:
+def from_record(name: str, record: Mapping[str, Any], reading: Reading) -> Document:
+    if (field := reading.find_field(record)) is None or record[field] is None:
+        has = ", ".join(key for key, value in record.items() if value is not None)
+        advice = "--chat_template reads messages" if "messages" in record else "--text_field names another"
+        raise UserError(
+            f"{name}: there is no `{reading.fields[0]}` field that holds text (it has {has:.200}); {advice}"
+        )
+    value = record[field]
+    is_chat = isinstance(value, list) and bool(value) and all(isinstance(message, dict) for message in value)
+    if is_chat != (reading.render_chat is not None):
+        fault = "holds messages; give --chat_template" if is_chat else "is not a list of messages"
+        raise UserError(f"{name}: `{field}` {fault}")
+    if reading.render_chat:
         try:
-            while part := file.read(1 << 20):
-                if "\0" in part:
-                    return None
-                if len(parts) << 20 >= LONGEST_FILE:
-                    raise UserError(f"{path} has more than {LONGEST_FILE:,} characters; split it")
-                parts.append(part)
-        except UnicodeDecodeError:
-            return None
-    return "".join(parts)
+            value = reading.render_chat(value)
+        except UserError as error:
+            raise UserError(f"{name}: {error}") from error
+    if isinstance(value, str):
+        # JSON can spell half of a surrogate pair, which no tokenizer takes.
+        return Document(name, value.encode(errors="replace").decode())
+    if not isinstance(value, list) or any(type(id_) is not int for id_ in value):
+        raise UserError(f"{name}: `{field}` holds neither text nor token ids")
+    return _ids(name, np.array(value), reading)
+
+
+def _ids(name: str, ids: np.ndarray, reading: Reading) -> Document:
+    if ids.size and not 0 <= ids.min() <= ids.max() < reading.vocab:
+        bad = ids.min() if ids.min() < 0 else ids.max()
+        raise UserError(f"{name}: token id {bad} is out of the model's range 0 to {reading.vocab - 1}")
+    return Document(name, ids)
+
+
+def _parquet(path: Path, reading: Reading, counts: collections.Counter[str]) -> Iterator[Document]:
+    with pq.ParquetFile(path) as file:
+        field = reading.find_field(file.schema_arrow.names)
+        if field is None and path not in reading.named:
+            counts[f"Parquet files without a `{reading.fields[0]}` column, left out"] += 1
+            return
+        batches = file.iter_batches(256, columns=field and [field])
+        for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
+            yield from_record(f"{path}:{number}", record, reading)
+
+
+def _arrays(path: Path, reading: Reading) -> Iterator[Document]:
+    if path.suffix.lower() == ".npy":
+        ids = np.lib.format.open_memmap(path, mode="r")
+    elif reading.vocab > 1 << 16:
+        raise UserError(f"{path}: a .bin corpus holds uint16 ids, too small for this model; save it as .npy")
+    else:
+        ids = np.memmap(path, "<u2", mode="r")
+        ids = ids if len(ids) % PYTHIA_ROW else ids.reshape(-1, PYTHIA_ROW)
+    if ids.dtype.kind not in "iu" or ids.ndim not in (1, 2):
+        raise UserError(f"{path} must hold integer token ids in one or two dimensions, not {ids.dtype} {ids.shape}")
+    if ids.ndim == 1:
+        yield _ids(str(path), ids, reading)
+    else:
+        yield from (_ids(f"{path}:{number}", row, reading) for number, row in enumerate(ids, 1))
+
+
+def _parts(path: Path) -> Iterator[str]:
+    with open_text(path) as file:
+        while part := file.read(_PART):
+            yield part
+
+
+def _is_text(path: Path) -> bool:
+    try:
+        return not any("\0" in part for part in _parts(path))
+    except UnicodeDecodeError:
+        return False

@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Integer, UInt64
 
-from memojax.shapes import SUFFIX, WINDOW, Windows
+from memojax.shapes import SUFFIX, Windows
 
 _BASE = 0x9E3779B97F4A7C15
 _BLOCK = 8192
@@ -17,16 +17,16 @@ def scramble(values: np.ndarray, seed: int = 0) -> np.ndarray:
     return values ^ (values >> 31)
 
 
-def run_hashes(tokens: Integer[np.ndarray, "... position"]) -> UInt64[np.ndarray, "... run"]:
-    """A hash of the 32 tokens from each position on: a polynomial, built by doubling the run's length."""
-    hashes, length = scramble(tokens), 1
-    while length < SUFFIX:
-        hashes = hashes[..., :-length] * np.uint64(pow(_BASE, length, 2**64)) + hashes[..., length:]
-        length *= 2
+def run_hashes(tokens: Integer[np.ndarray, "... position"], length: int = SUFFIX) -> UInt64[np.ndarray, "... run"]:
+    """A hash of the `length` tokens from each position on: a polynomial, built by doubling the run's length."""
+    hashes, covered = scramble(tokens), 1
+    while shift := min(covered, length - covered):
+        hashes = hashes[..., :-shift] * np.uint64(pow(_BASE, covered, 2**64)) + hashes[..., shift:]
+        covered += shift
     return hashes
 
 
 def window_hashes(windows: Windows) -> UInt64[np.ndarray, " window"]:
-    weights = scramble(np.arange(WINDOW)) | np.uint64(1)
+    weights = scramble(np.arange(windows.shape[1])) | np.uint64(1)
     blocks = [windows[start : start + _BLOCK].astype(np.uint64) @ weights for start in range(0, len(windows), _BLOCK)]
     return scramble(np.concatenate([np.empty(0, np.uint64), *blocks]))

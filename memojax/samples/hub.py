@@ -1,4 +1,4 @@
-"""Tables named `hf:DATASET:SPLIT[+SPLIT]`, read through `datasets`."""
+"""Tables named `hf:DATASET[:CONFIG]:SPLIT[+SPLIT]`, read through `datasets`."""
 
 import itertools
 import re
@@ -33,16 +33,16 @@ def fill_size(spec: str, model: str) -> str:
 def parse(spec: str) -> tuple[str, list[str]]:
     dataset, _, splits = spec.removeprefix(HUB_PREFIX).rpartition(":")
     if not dataset or not all(splits.split("+")):
-        raise UserError(f"{spec} is not of the form hf:DATASET:SPLIT[+SPLIT]")
+        raise UserError(f"{spec} is not of the form hf:DATASET[:CONFIG]:SPLIT[+SPLIT]")
     return dataset, splits.split("+")
 
 
-def read_dataset(spec: str) -> Iterator[pa.Table]:
+def read_dataset(spec: str, block: int = BLOCK) -> Iterator[pa.Table]:
     """Only the splits named, and of them only the columns that we use. A fetched copy comes before the Hub."""
     dataset, splits = parse(spec)
     for split in splits:
         copy = _copy_path(dataset, split)
-        yield from read_file(copy) if copy.exists() else _stream(dataset, split)
+        yield from read_file(copy) if copy.exists() else _stream(dataset, split, block)
 
 
 def fetch_dataset(spec: str) -> None:
@@ -65,9 +65,9 @@ def _copy_path(dataset: str, split: str) -> Path:
     return cache_folder() / "datasets" / f"{quote(f'{dataset}:{split}', safe='')}.parquet"
 
 
-def _stream(dataset: str, split: str) -> Iterator[pa.Table]:
+def _stream(dataset: str, split: str, block: int = BLOCK) -> Iterator[pa.Table]:
     try:
-        yield from _read_split(dataset, split)
+        yield from _read_split(dataset, split, block)
     except (OSError, ValueError, KeyError, RuntimeError) as error:
         raise UserError(
             f"cannot read the split {split} of {dataset} (to work offline, first run `memojax fetch`): "
@@ -75,18 +75,19 @@ def _stream(dataset: str, split: str) -> Iterator[pa.Table]:
         ) from error
 
 
-def _read_split(dataset: str, split: str) -> Iterator[pa.Table]:
+def _read_split(dataset: str, split: str, size: int) -> Iterator[pa.Table]:
     import datasets
 
     # Without streaming, `datasets` downloads and converts every split, whichever is asked for.
-    rows = datasets.load_dataset(dataset, split=split, streaming=True)
+    path = dataset.split(":", 1)  # with the name of one of its configs, if that was given
+    rows = datasets.load_dataset(*path, split=split, streaming=True)
     evals = dataset.rstrip("/").endswith(_MEMORIZED_EVALS)
     present = rows.column_names or list(next(iter(rows), ()))
     names = {name: "sequence_id" if evals and name == "index" else column_name(name) for name in present}
     unused = {"text"} if "tokens" in names.values() else set()
     needed = [name for name in present if names[name] in READ - unused]
-    if datasets.load_dataset_builder(dataset).name == "parquet":
-        rows = datasets.load_dataset(dataset, split=split, streaming=True, columns=needed)
-    for block in rows.with_format("arrow").iter(BLOCK):
+    if datasets.load_dataset_builder(*path).name == "parquet":
+        rows = datasets.load_dataset(*path, split=split, streaming=True, columns=needed)
+    for block in rows.with_format("arrow").iter(size):
         block = block.select(needed).rename_columns([names[name] for name in needed])
         yield block.append_column("memorized", pa.repeat(True, len(block))) if evals else block

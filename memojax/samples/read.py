@@ -12,7 +12,7 @@ from memojax import progress
 from memojax.errors import UserError
 from memojax.lm.source import Source
 from memojax.samples import cells
-from memojax.samples.table import CATEGORIES, KNOWN, Samples, memory_type, token_type
+from memojax.samples.table import CATEGORIES, KNOWN, LOSSES, Samples, memory_type, token_type
 from memojax.shapes import WINDOW, Windows
 
 MOST_ROWS = 20_000_000
@@ -78,9 +78,10 @@ def _convert(
 
     ids = given.pop("sequence_id", pa.array(np.arange(first_id, first_id + len(block))))
     known = _known_columns(given, name, place, detector, ours=bool(stamp))
-    if stamp and stamp.get("weights_sha256") != source.digest and "claimed_memorized" in known:
-        counts["rows labelled by another model, and labelled anew"] += len(block)
-        del known["claimed_memorized"]
+    if stamp and stamp.get("weights_sha256") != source.digest:
+        given = {name: column for name, column in given.items() if name not in LOSSES}
+        if known.pop("claimed_memorized", None) is not None:
+            counts["rows labelled by another model, and labelled anew"] += len(block)
     table = pa.table({"sequence_id": cells.sequence_ids(ids, place), **known, **given})
     return tokens[kept].astype(token_type(vocab)), table.filter(kept)
 

@@ -3,38 +3,40 @@
 import numpy as np
 from jaxtyping import Float
 
-from memojax.shapes import PREFIX, SUFFIX, Windows
+from memojax.shapes import PREFIX, Windows
 
 _BLOCK = 4096  # windows at a time, so that the bit sets stay in the cache
 
 
-def rouge(windows: Windows) -> tuple[Float[np.ndarray, " window"], Float[np.ndarray, " window"]]:
-    """ROUGE-L and ROUGE-3. Both sides are equally long, so precision, recall and F1 are one number."""
+def rouge(windows: Windows, prefix: int = PREFIX) -> tuple[Float[np.ndarray, " window"], Float[np.ndarray, " window"]]:
+    """The F1 of ROUGE-L and of ROUGE-3."""
+    suffix = windows.shape[1] - prefix
+    bits: type = np.uint32 if prefix <= 32 else object  # Python's integers have any width.
     rouge_l, rouge_3 = np.empty((2, len(windows)))
     for start in range(0, len(windows), _BLOCK):
         rows = slice(start, start + _BLOCK)
         tokens = np.ascontiguousarray(windows[rows].T)
         # Bit i of matches[j] says that prefix token i equals suffix token j.
-        matches = np.zeros((SUFFIX, tokens.shape[1]), np.uint32)
-        for i in range(PREFIX):
-            matches |= (tokens[PREFIX:] == tokens[i]) * np.uint32(1 << i)
-        rouge_l[rows] = _longest_common_subsequence(matches) / SUFFIX
-        rouge_3[rows] = _shared_trigrams(matches) / (SUFFIX - 2)
+        matches: np.ndarray = np.zeros((suffix, tokens.shape[1]), bits)
+        for i in range(prefix):
+            matches |= (tokens[prefix:] == tokens[i]) * np.array(1 << i, bits)
+        rouge_l[rows] = _longest_common_subsequence(matches, prefix) / ((prefix + suffix) / 2)
+        rouge_3[rows] = _shared_trigrams(matches) / ((max(0, prefix - 2) + suffix - 2) / 2)
     return rouge_l, rouge_3
 
 
-def _longest_common_subsequence(matches: np.ndarray) -> np.ndarray:
+def _longest_common_subsequence(matches: np.ndarray, prefix: int) -> np.ndarray:
     """The bit-parallel recurrence: a row of the usual table is kept as the places where it does not step up."""
-    flat = np.full(matches.shape[1], 0xFFFFFFFF, np.uint32)
+    flat = ones = np.full(matches.shape[1], (1 << prefix) - 1, matches.dtype)
     for match in matches:
         hit = flat & match
         flat = (flat + hit) | (flat - hit)
-    return np.bitwise_count(~flat)
+    return np.bitwise_count(~flat & ones)
 
 
 def _shared_trigrams(matches: np.ndarray) -> np.ndarray:
     """Each suffix trigram uses up the first equal prefix trigram still free, which clips the counts."""
-    used = np.zeros(matches.shape[1], np.uint32)
+    used = np.zeros(matches.shape[1], matches.dtype)
     for equal in matches[:-2] & (matches[1:-1] >> 1) & (matches[2:] >> 2):
         free = equal & ~used
         used |= free & -free

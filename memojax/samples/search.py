@@ -12,8 +12,8 @@ import numpy as np
 from memojax.lm.tokenizer import Tokenizer
 from memojax.samples import templates
 from memojax.samples.corpus import Corpus, suffix_hashes
-from memojax.samples.documents import LICENCE
 from memojax.samples.hashing import scramble, window_hashes
+from memojax.samples.listing import LICENCE
 from memojax.samples.rouge import rouge
 from memojax.shapes import Mask, Windows
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from memojax.errors import UserError, reading
 from memojax.shapes import WINDOW, Windows
 
 # The columns that memojax reads or computes. In memory each is a float array, with NaN where a value is not known.
@@ -25,6 +26,8 @@ KNOWN = {
     "sequence_duplicates": pa.int64(),
 }
 CATEGORIES = ("Non-Memo", "Guess", "Recall")
+# The model's mean loss over each part of a window. They are among the carried columns, once computed.
+LOSSES = ("prefix_loss", "suffix_loss")
 BLOCK = 1 << 16
 
 Columns = dict[str, np.ndarray]
@@ -45,13 +48,37 @@ class Samples:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def rows_of(self, ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    def rows_of(self, named: list) -> np.ndarray:
+        ids = pa.array(named, self.ids.type)
         # The hash table is built on the few ids asked for, not on the millions that the table may have.
         wanted = pc.unique(ids)
         place = pc.index_in(self.ids, wanted)
         rows = np.empty(len(wanted), np.int64)
         rows[np.array(place.drop_null(), np.int64)] = np.flatnonzero(place.is_valid())
         return rows[np.array(pc.index_in(ids, wanted), np.int64)]
+
+    def arrow(self, rows: slice | np.ndarray) -> dict[str, pa.Array | pa.ChunkedArray]:
+        """Those rows of every column but the tokens."""
+        known = {name: pa.array(self.columns[name][rows], from_pandas=True).cast(KNOWN[name]) for name in KNOWN}
+        others = {"sequence_id": self.ids, **self.carried}
+        others = {name: part[rows] if isinstance(rows, slice) else part.take(rows) for name, part in others.items()}
+        return {"sequence_id": others.pop("sequence_id"), **known, **others}
+
+    def column(self, name: str) -> pa.Array:
+        """One column that the user has named."""
+        if name in KNOWN:
+            return pa.array(self.columns[name], from_pandas=True)
+        if name not in ("sequence_id", *self.carried):
+            advice = "`memojax label` computes it" if name in LOSSES else f"it has {', '.join([*KNOWN, *self.carried])}"
+            raise UserError(f"the table has no `{name}` column; {advice:.400}")
+        return self.ids if name == "sequence_id" else self.carried[name].combine_chunks()
+
+    def require_values(self, name: str, missing: np.ndarray) -> None:
+        if missing.any():
+            raise UserError(
+                f"`{name}` has no value in {missing.sum():,} rows that need one, "
+                f"such as the sequence_id {self.ids[int(missing.argmax())].as_py()!r}"
+            )
 
     def record_verdicts(self, rows: np.ndarray, memorized: np.ndarray) -> None:
         self.columns["memorized"][rows] = memorized
@@ -90,14 +117,13 @@ def write_samples(path: Path, samples: Samples, categories: np.ndarray, stamp: d
 
     def block(start: int) -> pa.Table:
         rows = slice(start, start + BLOCK)
-        known = {name: pa.array(samples.columns[name][rows], from_pandas=True).cast(KNOWN[name]) for name in KNOWN}
+        known = samples.arrow(rows)
         columns = {
-            "sequence_id": samples.ids[rows],
+            "sequence_id": known.pop("sequence_id"),
             "tokens": token_lists(samples.tokens[rows]),
             "memorized": known.pop("memorized"),
             "category": pa.array(CATEGORIES).take(pa.array(categories[rows], mask=categories[rows] < 0)),
             **known,
-            **{name: column[rows] for name, column in samples.carried.items()},
         }
         return pa.table(columns, metadata={"memojax": json.dumps(stamp)})
 
@@ -108,7 +134,7 @@ def write_samples(path: Path, samples: Samples, categories: np.ndarray, stamp: d
 
 def read_stored_samples(path: Path, vocab: int) -> Samples:
     """What `write_samples` wrote."""
-    with pq.ParquetFile(path) as file:
+    with reading(path), pq.ParquetFile(path) as file:
         tokens = np.empty((file.metadata.num_rows, WINDOW), token_type(vocab))
         start = 0
         for batch in file.iter_batches(BLOCK, columns=["tokens"]):

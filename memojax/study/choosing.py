@@ -1,9 +1,9 @@
 """The second stage: chooses each taxonomy's windows, has them extracted, and replaces those whose label was wrong."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 from tqdm import tqdm
 
@@ -11,11 +11,11 @@ from memojax import progress
 from memojax.errors import UserError
 from memojax.samples.table import Samples
 from memojax.shapes import Rows
-from memojax.study import inputs, tables
+from memojax.study import columns, inputs, tables
 from memojax.study.extraction import Extractor
 from memojax.study.footprint import disk_bytes
 from memojax.study.job import Job, Model
-from memojax.study.labeller import Labeller
+from memojax.study.journal import labeller
 from memojax.study.selections import Selections
 from memojax.taxonomy.selection import (
     SMALLEST_SIZES,
@@ -31,10 +31,21 @@ from memojax.taxonomy.taxonomy import Taxonomy
 Choices = dict[Taxonomy, Selection | Shortfall]
 
 
-def refuse_hopeless(job: Job, model: Model, samples: Samples) -> None:
+def _selector(job: Job, samples: Samples, label: Callable[[Rows], None]) -> Selector:
+    return Selector(samples, job.option("seed"), job.option("split"), label, job.config.match_on)
+
+
+def _fills(selector: Selector, taxonomy: Taxonomy, sizes: Sizes) -> bool:
+    return isinstance(selector.select(taxonomy, sizes), Selection)
+
+
+def refuse_hopeless(job: Job, model: Model, samples: Samples, nodes: columns.PythonNodes) -> None:
     """Before a table is stored or a model loaded: can any taxonomy be filled at all?"""
-    inputs.require_columns(samples, job.taxonomies)
-    selector = Selector(samples, job.option("seed"), job.option("split"), label=lambda _: None)
+    ready = columns.ready(samples, job.taxonomies, nodes)
+    inputs.require_columns(samples, ready)
+    selector = _selector(job, samples, label=lambda _: None)
+    if len(ready) < len(job.taxonomies):
+        return
     sizes = asked_sizes(job.config.train_per_class, job.config.eval_per_class) or SMALLEST_SIZES
     shortfalls: Choices = {}
     for taxonomy in job.taxonomies:
@@ -60,10 +71,10 @@ class _Chooser:
     def __init__(self, job: Job, model: Model, stored: Selections, taxonomies: list[Taxonomy]) -> None:
         self._job, self.model, self.stored, self.taxonomies = job, model, stored, taxonomies
         self.samples = tables.load_samples(model)
-        inputs.require_columns(self.samples, taxonomies)
-        self._labeller = Labeller(job, model)
+        columns.prepare(job, model, taxonomies)
+        self._labeller = labeller(job, model)
         self._bar: tqdm | None = None
-        self.selector = Selector(self.samples, job.option("seed"), job.option("split"), self._label)
+        self.selector = _selector(job, self.samples, self._label)
         self.extractor = Extractor(job, model, self.selector.guide)
         self.choices: Choices = {}
 
@@ -72,8 +83,10 @@ class _Chooser:
             self._bar = progress.bar("Labelling", None)
         tables.label_rows(self._labeller, self.samples, rows, self._bar.update)
 
-    def fills(self, taxonomy: Taxonomy, sizes: Sizes) -> bool:
-        return isinstance(self.selector.select(taxonomy, sizes), Selection)
+    def largest_sizes(self) -> Sizes:
+        """That every repeat can fill."""
+        selectors = [self.selector, *(_selector(job, self.samples, self._label) for job in self._job.repeats()[1:])]
+        return largest_sizes(lambda *asked: all(_fills(selector, *asked) for selector in selectors), self.taxonomies)
 
     def choose(self, sizes: Sizes) -> None:
         self.choices = {taxonomy: self.selector.select(taxonomy, sizes) for taxonomy in self.taxonomies}
@@ -88,7 +101,7 @@ class _Chooser:
 
     def rows(self) -> Rows:
         """All that the store must hold, old selections included, in case a damaged part was deleted."""
-        old = self.samples.rows_of(pa.array(self.stored.ids(), self.samples.ids.type))
+        old = self.samples.rows_of(self.stored.ids())
         return np.unique(np.concatenate([old, *(selection.rows for selection in self.selections.values())]))
 
     def verify(self, sizes: Sizes) -> None:
@@ -106,7 +119,7 @@ class _Chooser:
                 self.choices[taxonomy] = self.selector.select(taxonomy, sizes, barred[taxonomy])
 
     def require_one_filled(self) -> None:
-        if not self.stored.ids():
+        if not self.stored.ids() and not self._job.repeat:
             _require_one_filled(self.model, self.choices)
 
 
@@ -114,14 +127,14 @@ def select_and_extract(job: Job) -> None:
     choosers = []
     for model in job.models:
         stored = Selections(model.paths.selection)
-        pending = [t for t in job.taxonomies if t not in stored and t.name not in model.entry.get("skipped", {})]
+        pending = [t for t in job.taxonomies if t not in stored and t.name not in model.skipped]
         if pending or (model.store().find(stored.ids()) < 0).any():
             choosers.append(_Chooser(job, model, stored, pending))
     if not choosers:
         return
 
     asked = asked_sizes(job.config.train_per_class, job.config.eval_per_class)
-    sizes = asked or min(largest_sizes(chooser.fills, chooser.taxonomies) for chooser in choosers)
+    sizes = asked or min(chooser.largest_sizes() for chooser in choosers)
     while True:
         for chooser in choosers:
             chooser.choose(sizes)
@@ -139,7 +152,7 @@ def select_and_extract(job: Job) -> None:
         chooser.require_one_filled()
     job.set(train_per_class=sizes.train, eval_per_class=sizes.eval)
     job.freeze("extract")
-    job.remember(*job.config.given())
+    job.remember_study()
     for chooser in choosers:
         _store(job, chooser)
 
@@ -155,7 +168,7 @@ def _store(job: Job, chooser: _Chooser) -> None:
     skipped = {
         taxonomy.name: choice.reason for taxonomy, choice in chooser.choices.items() if isinstance(choice, Shortfall)
     }
-    model.entry["skipped"] = model.entry.get("skipped", {}) | skipped
+    model.skip(skipped)
     rows, memorized = chooser.extractor.verdicts()
     model.entry["extracted"] = len(rows)
     model.entry["replaced"] = len(chooser.extractor.ensure(rows))

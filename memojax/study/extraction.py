@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 
 import numpy as np
-import pyarrow as pa
 
 from memojax import progress
 from memojax.attention.extract import extract
@@ -13,7 +12,7 @@ from memojax.errors import UserError
 from memojax.shapes import PREFIX, Mask, Rows, Suffixes
 from memojax.study import tables
 from memojax.study.folder import RunFolder
-from memojax.study.job import Job, Model
+from memojax.study.job import Job, Model, same_model
 
 # If more than this share of a label's windows fail the check, the labels are another model's.
 _MOST_REFUTED = 0.2
@@ -29,7 +28,7 @@ class Extractor:
         store = model.store()
         self._next_part = store.next_part
         self._verdicts = np.full(len(self._samples), np.nan, np.float32)
-        rows = self._samples.rows_of(pa.array(store.ids, self._samples.ids.type))
+        rows = self._samples.rows_of(store.ids)
         self._verdicts[rows] = (store.greedy_suffixes == store.windows[:, PREFIX:]).all(1)
 
     def verdicts(self) -> tuple[Rows, Mask]:
@@ -92,15 +91,15 @@ class Extractor:
         return [
             Store(old.model(name).attention, ours["layers"])
             for name, entry in old.record["models"].items()
-            if all(entry[key] == ours[key] for key in ("weights_sha256", "architecture"))
+            if same_model(entry, ours)
         ]
 
 
 def check_reuse(job: Job) -> None:
     if job.config.reuse:
         old = RunFolder(job.config.reuse)
-        if not old.exists:
-            raise UserError(f"reuse: {old.root} is not a run folder")
+        if "label" not in old.record["frozen"]:
+            raise UserError(f"reuse: {old.root} is not a run folder of a study")
         if (theirs := old.record["frozen"]["label"]["precision"]) != job.config.precision:
             raise UserError(
                 f"reuse: the precision of {old.root} is {theirs}, and this study's is {job.config.precision}"

@@ -13,10 +13,10 @@ def fetch(config: Config) -> str:
     record = RunFolder(settings.run_folder_path(config)).record
     config = settings.resolve(config, record)
     commits = {entry["id"]: entry["commit"] for entry in record["models"].values()}
-    sources = [find_model(model, commits.get(model)) for model in config.model]
+    sources = [find_model(model, commits.get(model)) for model in filter(None, (*config.model, config.reference_model))]
     specs = dict.fromkeys(spec for model in config.model for spec in inputs.table_specs(config, model))
     lines = []
-    for spec in specs:
+    for spec in (*specs, *config.documents):
         if spec.startswith(HUB_PREFIX):
             fetch_dataset(spec)
             lines.append(spec)

@@ -10,45 +10,66 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 
 from memojax import devices
-from memojax.errors import UserError
+from memojax.errors import UserError, first_line
 from memojax.taxonomy.taxonomy import Taxonomy
 
 FORMAT_VERSION = 1
-RECORD, RANKING, FIGURES, _WORK = "run.json", "ranking.csv", "figures", ".memojax"
-RESERVED = (RECORD, RANKING, FIGURES, "report.html", _WORK)
+RECORD, RANKING, FIGURES, PAGE, _WORK = "run.json", "ranking.csv", "figures", "report.html", ".memojax"
+RESERVED = (RECORD, RANKING, FIGURES, PAGE, _WORK)
 
 
 class ModelPaths:
-    def __init__(self, root: Path, name: str) -> None:
+    def __init__(self, root: Path, name: str, repeat: int = 0) -> None:
         self.root = root / name
         self.samples = self.root / "samples.parquet"
-        self.selection = self.root / "selection.parquet"
         self.attention = self.root / "attention"
-        self.predictions = self.root / "predictions.parquet"
+        # What depends on the seed. Repeats count from 0, and the first is the study itself.
+        self._seeded = self.root / "repeats" / str(repeat) if repeat else self.root
+        self.selection = self._seeded / "selection.parquet"
+        self.predictions = self._seeded / "predictions.parquet"
         self.ranking = self.root / RANKING
-        self.localization = self.root / "localization"
-        self._figures = root / FIGURES / name
+        self.controls = self.root / "controls.csv"
+        self.examples = self.root / "examples.json"
+        self.heads = self.root / "heads.csv"
+        self.pattern = self.root / "pattern.npz"
+        self.icl = self.root / "icl.csv"
+        self.ablation = self.root / "ablation.csv"
+        self.figures = root / FIGURES / name
 
     def checkpoint(self, taxonomy: Taxonomy, epoch: int) -> Path:
-        return self.root / "checkpoints" / taxonomy.slug / f"epoch-{epoch}"
+        return self._seeded / "checkpoints" / taxonomy.slug / f"epoch-{epoch}"
 
     def epochs_saved(self, taxonomy: Taxonomy) -> list[int]:
         found = self.checkpoint(taxonomy, 0).parent.glob("epoch-*")
         return sorted(int(path.name.removeprefix("epoch-")) for path in found)
 
-    def delta(self, taxonomy: Taxonomy) -> Path:
-        return self.localization / f"{taxonomy.slug}.npz"
+    def delta(self, taxonomy: Taxonomy, control: str = "") -> Path:
+        return self.root / "localization" / control / f"{taxonomy.slug}.npz"
 
-    def figure(self, taxonomy: Taxonomy, kind: str) -> Path:
-        return self._figures / f"{taxonomy.slug}_{kind}.png"
+    def knockout(self, taxonomy: Taxonomy, target: str) -> Path:
+        name = target.replace(" ", "-") if len(target) < 60 else hashlib.sha256(target.encode()).hexdigest()[:16]
+        return self.root / "ablation" / taxonomy.slug / f"{name}.npz"
+
+    def knockouts(self) -> list[Path]:
+        return sorted(self.root.glob("ablation/*/*.npz"))
+
+    def audit(self, table: str) -> Path:
+        return self.root / "audit" / f"{table}.parquet"
+
+
+def _fingerprint(values: Any) -> str:
+    return hashlib.sha256(np.asarray(values).tobytes()).hexdigest()
 
 
 class RunFolder:
     def __init__(self, root: str | Path) -> None:
         self.root = Path(root).expanduser()
         self.ranking = self.root / RANKING
+        self.figures, self.page = self.root / FIGURES, self.root / PAGE
+        self.confusions = self.figures / "confusions.json"
         self._work = self.root / _WORK
         self.writes = 0
         self.record = self._read_record()
@@ -57,11 +78,11 @@ class RunFolder:
     def exists(self) -> bool:
         return (self.root / RECORD).exists()
 
-    def model(self, name: str) -> ModelPaths:
-        return ModelPaths(self.root, name)
+    def model(self, name: str, repeat: int = 0) -> ModelPaths:
+        return ModelPaths(self.root, name, repeat)
 
     def journal(self, key: str) -> Path:
-        """Where labels wait until their table is written."""
+        """Where a model's answers wait until their table is written."""
         return self._work / "labels" / key
 
     def _read_record(self) -> dict[str, Any]:
@@ -102,13 +123,15 @@ class RunFolder:
         lock, was_there = filelock.FileLock(self._work / "lock"), self.root.exists()
 
         def acquire() -> None:
-            self._work.mkdir(parents=True, exist_ok=True)
             try:
+                self._work.mkdir(parents=True, exist_ok=True)
                 lock.acquire(blocking=False)
             except filelock.Timeout:
                 raise UserError(
                     f"another memojax job is working in {self.root}; wait for it, or choose another --out"
                 ) from None
+            except OSError as error:
+                raise UserError(f"cannot write in {self.root}: {error.strerror}; choose another --out") from error
             shutil.rmtree(self._work / "partial", ignore_errors=True)
 
         devices.on_leader(acquire)
@@ -143,9 +166,15 @@ class RunFolder:
             path.parent.mkdir(parents=True, exist_ok=True)
             partial.replace(path)
 
-        if together:
-            writer(partial)
-        devices.on_leader(finish)
+        try:
+            if together:
+                writer(partial)
+            devices.on_leader(finish)
+        except OSError as error:
+            raise UserError(
+                f"cannot write {path}: {os.strerror(error.errno) if error.errno else first_line(error)}. "
+                "Finished work is kept, and the same command goes on from there"
+            ) from error
         self.writes += 1
 
     def remove(self, folder: Path) -> None:
@@ -155,14 +184,16 @@ class RunFolder:
         text = json.dumps(self.record, indent=2) + "\n"
         self.write(self.root / RECORD, lambda path: path.write_text(text, encoding="utf-8"))
 
-    def derive(self, path: Path, source: object, writer: Callable[[Path], object], load: Callable[[], object]) -> None:
+    def derive(
+        self, path: Path, source: object, writer: Callable[[Path], object], load: Callable[[], object] = bool
+    ) -> None:
         """Write an output that follows from stored results, unless it was already made from this `source`.
 
         All processes first call `load`, as none can read a checkpoint alone.
         """
         key, digest = (
             path.relative_to(self.root).as_posix(),
-            hashlib.sha256(json.dumps(source).encode()).hexdigest()[:16],
+            hashlib.sha256(json.dumps(source, default=_fingerprint).encode()).hexdigest()[:16],
         )
         if not path.exists() or self.record["outputs"].get(key) != digest:
             load()

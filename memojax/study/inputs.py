@@ -1,6 +1,7 @@
 """The study's input: reading it, and noticing that it has changed."""
 
 import collections
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,13 +10,14 @@ import numpy as np
 from memojax.config import HUB_PREFIX, Config
 from memojax.errors import UserError
 from memojax.lm.source import Source
-from memojax.samples import documents, hub
+from memojax.samples import documents, hub, listing
 from memojax.samples.corpus import Corpus
 from memojax.samples.features import complete_features
 from memojax.samples.files import read_file
 from memojax.samples.read import read_samples
 from memojax.samples.table import Samples
 from memojax.study.job import file_signature
+from memojax.taxonomy.conditions import bind
 from memojax.taxonomy.taxonomy import Taxonomy
 
 
@@ -41,14 +43,23 @@ def signature(config: Config, model: str) -> list[str]:
         if not file.is_file():
             raise UserError(f"{file} is a folder; give a table's file" if file.is_dir() else f"no such file: {file}")
     datasets = [spec for spec in specs if spec.startswith(HUB_PREFIX) and hub.parse(spec)]
-    return [file_signature(files), file_signature(documents.list_files(config.corpus)), *datasets]
+    return [file_signature(files), file_signature(listing.list_files(config.corpus)), *datasets]
 
 
-def open_corpus(config: Config, source: Source, counts: collections.Counter[str]) -> Corpus:
-    files = documents.list_files(config.corpus) if config.corpus else documents.own_installation()
-    corpus = Corpus(documents.read_documents(files, counts), source.need_tokenizer("read a corpus"))
+def reading(config: Config, source: Source, paths: Iterable[str]) -> documents.Reading:
+    render = source.need_tokenizer("apply a chat template").render_chat if config.chat_template else None
+    return documents.Reading(source.architecture.vocab, config.text_field, render, frozenset(map(Path, paths)))
+
+
+def open_corpus(config: Config, source: Source, counts: collections.Counter[str], paths: Sequence[str] = ()) -> Corpus:
+    """The config's, unless other `paths` are given."""
+    paths = paths or config.corpus
+    files = listing.list_files(paths) if paths else listing.own_installation()
+    found = documents.read_documents(files, reading(config, source, paths), counts)
+    corpus = Corpus(found, source.need_tokenizer("read a corpus"))
     if not corpus.names:
-        raise UserError(f"the corpus {', '.join(config.corpus)} holds no UTF-8 text")
+        left_out = "".join(f"; {count:,} {what}" for what, count in counts.items())
+        raise UserError(f"the corpus {', '.join(paths)} holds no UTF-8 text{left_out}")
     return corpus
 
 
@@ -67,13 +78,6 @@ def read_table(config: Config, source: Source) -> Input:
     return Input(samples, samples.digest(), counts)
 
 
-def digest(config: Config, source: Source) -> str:
-    if config.samples:
-        return read_table(config, source).digest
-    with open_corpus(config, source, collections.Counter()) as corpus:
-        return corpus.digest
-
-
 def add_features(samples: Samples, source: Source, config: Config, every_row: bool = False) -> None:
     """Nodes apply to memorized windows only, so a row known not to be one needs no text features."""
     complete_features(
@@ -84,7 +88,13 @@ def add_features(samples: Samples, source: Source, config: Config, every_row: bo
     )
 
 
+def named_columns(taxonomies: Iterable[Taxonomy]) -> set[str]:
+    return {condition.column for taxonomy in taxonomies for condition in taxonomy.conditions}
+
+
 def require_columns(samples: Samples, taxonomies: list[Taxonomy]) -> None:
+    """Also settles the taxonomies' conditions on the table's columns."""
+    bind(samples, (condition for taxonomy in taxonomies for condition in taxonomy.conditions))
     needing = [taxonomy for taxonomy in taxonomies if "sequence_duplicates" in taxonomy.needs]
     if needing and np.isnan(samples.columns["sequence_duplicates"]).all():
         raise UserError(

@@ -1,6 +1,7 @@
 """What the stages of one job share: its settings, its folder and its models."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -16,7 +17,7 @@ import jax
 
 from memojax import devices, progress
 from memojax.attention.store import Store
-from memojax.config import Config
+from memojax.config import OPTIONS, Config
 from memojax.errors import UserError
 from memojax.lm.model import LanguageModel, default_precision, load_model
 from memojax.lm.source import Source, find_model
@@ -34,23 +35,38 @@ def file_signature(paths: Iterable[Path]) -> str:
     return hashlib.sha256(repr(stats).encode()).hexdigest()[:16]
 
 
-class Model:
-    """One model of a study. `entry` is what run.json says of it; it is empty until the model's table is stored."""
+def same_model(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Of two entries in run.json, on the fields of their architectures that both have."""
+    fields = one["architecture"].keys() & other["architecture"].keys()
+    same = all(one["architecture"][name] == other["architecture"][name] for name in fields)
+    return same and one["weights_sha256"] == other["weights_sha256"]
 
-    def __init__(self, id_: str, name: str, folder: RunFolder) -> None:
-        self.id, self.name = id_, name
-        self.paths = folder.model(name)
-        self.entry: dict[str, Any] = folder.record["models"].get(name, {})
+
+class Model:
+    """One model of a study. `entry` is what run.json says of it; it is empty until the model has a result."""
+
+    def __init__(self, id_: str, name: str, folder: RunFolder, entry: dict[str, Any], repeat: int = 0) -> None:
+        self.id, self.name, self.entry = id_, name, entry
+        self.paths = folder.model(name, repeat)
+        self._skipped = f"skipped_in_repeat_{repeat}" if repeat else "skipped"
         self.samples: Samples | None = None  # once a stage has needed them
 
     @functools.cached_property
     def source(self) -> Source:
         return find_model(self.id, self.entry.get("commit"))
 
+    @property
+    def skipped(self) -> dict[str, str]:
+        """The taxonomies that could not be filled, and why."""
+        return self.entry.get(self._skipped, {})
+
+    def skip(self, reasons: dict[str, str]) -> None:
+        self.entry[self._skipped] = self.skipped | reasons
+
     def store(self) -> Store:
         return Store(self.paths.attention, self.entry["layers"])
 
-    def _signature(self) -> str | None:
+    def signature(self) -> str | None:
         return (
             None
             if self.source.commit
@@ -66,16 +82,16 @@ class Model:
             "tokenizer_sha256": tokenizer and tokenizer.fingerprint,
             "architecture": json_form(dataclasses.asdict(architecture)),
             "layers": architecture.layers,
-            "file_signature": self._signature(),
+            "file_signature": self.signature(),
         }
 
     def require_unchanged(self) -> None:
         """A Hub model is pinned by its commit, but a folder may have been written to."""
         if not self.entry or self.entry["commit"] or not Path(self.id).is_dir():
             return
-        if self._signature() != self.entry["file_signature"]:
+        if self.signature() != self.entry["file_signature"]:
             now = self.describe()
-            if any(now[key] != self.entry[key] for key in ("weights_sha256", "tokenizer_sha256", "architecture")):
+            if not same_model(now, self.entry) or now["tokenizer_sha256"] != self.entry["tokenizer_sha256"]:
                 raise UserError(
                     f"the model in {self.id} has changed since {self.paths.root} was made; choose another --out"
                 )
@@ -93,8 +109,25 @@ class Job:
         self.taxonomies = list(map(parse_taxonomy, self.config.taxonomies))
         self.models: list[Model] = []
         for id_ in self.config.model:
-            self.models.append(Model(id_, self._name(id_), folder))
-        self._loaded: tuple[Model, LanguageModel] | None = None
+            name = self._name(id_)
+            self.models.append(Model(id_, name, folder, self.record["models"].get(name, {})))
+        self.repeat = 0
+        self._loaded: dict[str, LanguageModel] = {}
+
+    def named_models(self) -> list[Model]:
+        """Those that this job was asked for or, if none was, all."""
+        named = set(map(settings.model_id, self.asked.model))
+        return [model for model in self.models if model.id in named or not named]
+
+    def repeats(self) -> list["Job"]:
+        """This job, and the same with each of the next seeds."""
+        jobs = [self]
+        for number in range(1, self.option("repeats")):
+            jobs.append(job := copy.copy(self))
+            job.repeat = number
+            job.set(seed=(self.option("seed") + number) % 2**31)
+            job.models = [Model(one.id, one.name, self.folder, one.entry, number) for one in self.models]
+        return jobs
 
     def _name(self, id_: str) -> str:
         recorded = {entry["id"]: name for name, entry in self.record["models"].items()}
@@ -116,26 +149,33 @@ class Job:
 
     def language_model(self, model: Model) -> LanguageModel:
         """Only one is in memory at a time."""
-        if self._loaded is None or self._loaded[0] is not model:
+        if model.id not in self._loaded:
             self.unload()
             progress.note(f"Loading {model.id}")
             config = self.config
-            self._loaded = model, load_model(model.source, config.precision, config.model_shards, config.batch_size)
-        return self._loaded[1]
+            self._loaded[model.id] = load_model(model.source, config.precision, config.model_shards, config.batch_size)
+        return self._loaded[model.id]
 
     def unload(self) -> None:
-        self._loaded = None
+        self._loaded.clear()
 
     def register(self, model: Model) -> None:
         if not model.entry:
             model.entry = self.record["models"][model.name] = model.describe()
 
     def freeze(self, stage: str, **constants: Any) -> None:
-        self.record["frozen"][stage] = {name: getattr(self.config, name) for name in settings.FROZEN[stage]} | constants
+        if not self.repeat:
+            self.record["frozen"][stage] = {
+                name: getattr(self.config, name) for name in settings.FROZEN[stage]
+            } | constants
 
     def remember(self, *names: str) -> None:
         """Later jobs in this folder inherit these options. Call it once they have proved good, and then `save`."""
-        self.record["config"] |= json_form({name: getattr(self.config, name) for name in names})
+        if not self.repeat:
+            self.record["config"] |= json_form({name: getattr(self.config, name) for name in names})
+
+    def remember_study(self) -> None:
+        self.remember(*(name for name in self.config.given() if not OPTIONS[name].verbs))
 
     def save(self) -> None:
         self.record["libraries"] = {"python": platform.python_version()} | {name: _version(name) for name in _LIBRARIES}

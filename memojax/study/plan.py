@@ -37,7 +37,7 @@ class Hardware(NamedTuple):
 class ModelPlan:
     model: str
     exact: bool  # False if windows have yet to be labelled: `windows` is then a bound, and more classes may be short
-    windows: int
+    windows: int  # with repeats, a bound
     windows_unshared: int  # what one extraction a taxonomy would take
     skipped: dict[str, str]
     disk: dict[str, int]
@@ -101,10 +101,10 @@ class _Table:
 
     def __init__(self, config: Config, source: Source, taxonomies: list[Taxonomy]) -> None:
         samples = inputs.read_table(config, source).samples
-        inputs.require_columns(samples, taxonomies)
         inputs.add_features(samples, source, config)
+        inputs.require_columns(samples, taxonomies)
         self.rows = len(samples)
-        self.selector = Selector(samples, config.seed or 0, str(config.split), label=lambda _: None)
+        self.selector = Selector(samples, config.seed or 0, str(config.split), lambda _: None, config.match_on)
         self.exact = not np.isnan(self.selector.guide()).any()
 
     def choose(self, taxonomy: Taxonomy, sizes: Sizes) -> Selection | Shortfall | None:
@@ -159,13 +159,15 @@ def _plan_model(
     else:
         windows = min(unshared, table.rows) if table else unshared
 
+    repeats = config.repeats or 1
+    windows = min(repeats * windows, table.rows) if table else repeats * windows
     layers = source.architecture.layers
     most_alike = max(map(classes.count, classes), default=1)
     at_once = min(taxonomies_per_device(layers, hardware.memory, hardware.on_cpu), -(-most_alike // hardware.devices))
     data = min(windows, at_once * max(classes, default=0) * sum(sizes)) * window_bytes(layers)
     streamed = 2 * at_once * CALL_STEPS * BATCH * window_bytes(layers)
     data = min(data, max(streamed, data_bytes(config, hardware.memory, hardware.on_cpu)))
-    disk = disk_bytes(layers, windows, classes, sizes, config.epochs)
+    disk = disk_bytes(layers, windows, repeats * classes, sizes, config.epochs)
     exact = bool(table and table.exact)
     return ModelPlan(
         source.name, exact, windows, unshared, skipped, disk, sizing, at_once, at_once * taxonomy_bytes(layers) + data

@@ -7,18 +7,21 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
 import pyarrow.parquet as pq
 from jaxtyping import Float
 
 from memojax.attention.store import Store
 from memojax.attention.triangle import unpack
-from memojax.errors import UserError
+from memojax.errors import UserError, reading
+from memojax.heads import across
 from memojax.report import summary
+from memojax.report.contents import Contents, ModelContents
 from memojax.shapes import Suffixes
+from memojax.study import sheets
 from memojax.study.folder import ModelPaths, RunFolder
-from memojax.study.scoring import RANKING_COLUMNS
 from memojax.taxonomy.taxonomy import parse_taxonomy
+
+_LISTED = 50  # rows of an audit's tables that a report shows
 
 
 class Study:
@@ -36,24 +39,40 @@ class Study:
     def models(self) -> list[str]:
         """The names of the models' folders."""
         names = {entry["id"]: name for name, entry in self.record["models"].items()}
-        return [names[id_] for id_ in self.record["config"].get("model", names)]
+        return [names[id_] for id_ in dict.fromkeys([*self.record["config"].get("model", ()), *names]) if id_ in names]
 
     @property
     def ranking(self) -> pa.Table:
         """Pooled over the models."""
-        return _read_ranking(self._folder.ranking)
+        return sheets.read_csv(_made_by("train", self._folder.ranking))
 
     def model_ranking(self, model: str | None = None) -> pa.Table:
-        return _read_ranking(self._paths(model).ranking)
+        return sheets.read_csv(_made_by("train", self._paths(model).ranking))
 
     def samples(self, model: str | None = None) -> pa.Table:
-        return pq.read_table(_made_by("label", self._paths(model).samples))
+        return _read_table(_made_by("label", self._paths(model).samples))
 
-    def selection(self, model: str | None = None) -> pa.Table:
-        return pq.read_table(_made_by("extract", self._paths(model).selection))
+    def selection(self, model: str | None = None, repeat: int = 0) -> pa.Table:
+        return _read_table(_made_by("extract", self._paths(model, repeat).selection))
 
-    def predictions(self, model: str | None = None) -> pa.Table:
-        return pq.read_table(_made_by("train", self._paths(model).predictions))
+    def predictions(self, model: str | None = None, repeat: int = 0) -> pa.Table:
+        return _read_table(_made_by("train", self._paths(model, repeat).predictions))
+
+    def controls(self, model: str | None = None) -> pa.Table:
+        return sheets.read_csv(_made_by("run --controls", self._paths(model).controls))
+
+    def heads(self, model: str | None = None) -> pa.Table:
+        return sheets.read_csv(_made_by("heads", self._paths(model).heads))
+
+    def icl(self, model: str | None = None) -> pa.Table:
+        return sheets.read_csv(_made_by("heads --documents=PATH", self._paths(model).icl))
+
+    def ablation(self, model: str | None = None) -> pa.Table:
+        return sheets.read_csv(_made_by("ablate", self._paths(model).ablation))
+
+    def audit(self, model: str | None = None, table: str = "passages") -> pa.Table:
+        """`passages`, `near_misses`, `documents` or `windows`."""
+        return _read_table(_made_by("scan --corpus=PATH", self._paths(model).audit(table)))
 
     def attention(
         self, model: str | None, sequence_ids: Iterable
@@ -68,30 +87,58 @@ class Study:
         return store.greedy_suffixes[store.rows(_plain(sequence_ids))]
 
     def delta(
-        self, model: str | None = None, taxonomy: str | None = None
+        self, model: str | None = None, taxonomy: str | None = None, control: str = ""
     ) -> Float[np.ndarray, "class layer query key"]:
         """Classes are in the order of the taxonomy's name. The default taxonomy is the one localized last."""
         name = taxonomy or self.record["models"][self._name(model)].get("localized", "Non-Memo, Guess, Others")
-        with np.load(_made_by("localize", self._paths(model).delta(parse_taxonomy(name)))) as stored:
-            return stored["delta"]
+        return read_arrays(_made_by("localize", self._paths(model).delta(parse_taxonomy(name), control)))["delta"]
 
     def summary(self) -> str:
         """What the command prints at its end."""
-        models = {name: self.record["models"][name] for name in self.models}
-        profiles = {
-            name: self.delta(name).mean((2, 3))
-            for name, entry in models.items()
-            if "localized" in entry and self._paths(name).delta(parse_taxonomy(entry["localized"])).exists()
-        }
-        ranking = self.ranking.to_pylist() if self._folder.ranking.exists() else []
-        return summary.describe(self.path, self.record, models, ranking, profiles)
+        return summary.describe(self.path, self.contents())
 
-    def _paths(self, model: str | None) -> ModelPaths:
-        return self._folder.model(self._name(model))
+    def contents(self) -> Contents:
+        """All that the summary and the report show."""
+        models = list(map(self._model_contents, self.models))
+        snapshots = [
+            across.Snapshot(one.entry["id"], one.name, one.heads, one.entry["heads"]["prompt_loss"])
+            for one in models
+            if one.heads is not None
+        ]
+        runs, confusions = across.training_runs(snapshots), self._folder.confusions
+        return Contents(
+            self.record,
+            models,
+            _rows(self._folder.ranking),
+            sheets.read_json(confusions) if confusions.exists() else {"pooled": {}, "models": {}},
+            across.by_depth(runs),
+            across.followed(runs) if runs else [],
+        )
+
+    def _model_contents(self, name: str) -> ModelContents:
+        entry, paths = self.record["models"][name], self._paths(name)
+        found = ModelContents(name, entry, _rows(paths.controls), _rows(paths.icl), _rows(paths.ablation))
+        if "localized" in entry and paths.delta(taxonomy := parse_taxonomy(entry["localized"])).exists():
+            found.taxonomy = taxonomy
+            kinds = {self.record["frozen"]["localize"]["gradients"]: ""}
+            kinds |= {kind: kind for kind in ("guided", "plain", "random") if paths.delta(taxonomy, kind).exists()}
+            found.deltas = {kind: self.delta(name, control=control) for kind, control in kinds.items()}
+        if paths.examples.exists():
+            stored = sheets.read_json(paths.examples)
+            found.examples, found.flow = stored["examples"], stored["flow"]
+        if paths.heads.exists() and paths.pattern.exists():
+            found.heads, found.pattern = self.heads(name), read_arrays(paths.pattern)["pattern"]
+        for table in ("passages", "near_misses", "documents") if "audit" in entry else ():
+            found.listings[table] = self.audit(name, table)[:_LISTED].to_pylist()
+        return found
+
+    def _paths(self, model: str | None, repeat: int = 0) -> ModelPaths:
+        return self._folder.model(self._name(model), repeat)
 
     def _name(self, model: str | Path | None) -> str:
-        if model is None and len(self.models) == 1:
-            return self.models[0]
+        studied = [name for name in self.models if "rows" in self.record["models"][name]] or self.models
+        if model is None and len(studied) == 1:
+            return studied[0]
         for name, entry in self.record["models"].items():
             if model is not None and (str(model) in (name, entry["id"]) or str(Path(model).resolve()) == entry["id"]):
                 return name
@@ -108,9 +155,18 @@ def _made_by(verb: str, path: Path) -> Path:
     return path
 
 
-def _read_ranking(path: Path) -> pa.Table:
-    options = pyarrow.csv.ConvertOptions(column_types=RANKING_COLUMNS, strings_can_be_null=True)
-    return pyarrow.csv.read_csv(_made_by("train", path), convert_options=options)
+def _rows(path: Path) -> list[dict[str, Any]]:
+    return sheets.read_csv(path).to_pylist() if path.exists() else []
+
+
+def _read_table(path: Path) -> pa.Table:
+    with reading(path):
+        return pq.read_table(path)
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    with reading(path), np.load(path) as stored:
+        return dict(stored)
 
 
 def open_run(path: str | Path) -> Study:

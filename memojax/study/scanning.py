@@ -13,11 +13,12 @@ from memojax.lm.source import Source
 from memojax.samples.corpus import Corpus
 from memojax.samples.search import Search
 from memojax.samples.table import Samples, token_type
-from memojax.shapes import WINDOW
+from memojax.shapes import WINDOW, Mask
 from memojax.study import inputs
 from memojax.study.job import Job, Model
-from memojax.study.labeller import Labeller
+from memojax.study.journal import labeller
 from memojax.taxonomy.selection import PAPER_SIZES, Selection, Selector, Sizes, asked_sizes
+from memojax.taxonomy.taxonomy import GUESS_RECALL
 
 QUICKSTART_SIZES = Sizes(120, 60)
 QUICKSTART_LIMIT = 30_000
@@ -35,19 +36,26 @@ def scan(job: Job, model: Model) -> inputs.Input:
     counts: collections.Counter[str] = collections.Counter()
     progress.note(f"Scanning {', '.join(config.corpus) or 'this Python installation'} for memorized windows")
     with inputs.open_corpus(config, source, counts) as corpus:
-        if np.diff(corpus.starts).max() <= WINDOW:
+        if corpus.lengths.max() < WINDOW:
             raise UserError(f"no document of the corpus is as long as a window of {WINDOW} tokens")
-        search = Search(corpus, source.need_tokenizer("read a corpus"), Labeller(job, model), job.option("seed"))
+        search = Search(corpus, source.need_tokenizer("read a corpus"), labeller(job, model), job.option("seed"))
+
+        def table(with_counts: bool) -> Samples:
+            positions, memorized = np.array(sorted(search.found.items()), np.int64).reshape(-1, 2).T
+            samples = table_at(corpus, source, config, positions, memorized == 1)
+            if with_counts:
+                samples.columns["sequence_duplicates"][:] = corpus.duplicates(samples.tokens)
+            return samples
 
         def enough() -> bool:
-            needs_counts = any("sequence_duplicates" in taxonomy.needs for taxonomy in job.taxonomies)
-            samples = _table(search, corpus, source, config, needs_counts)
+            # The columns that a user's nodes read come only once the table is stored.
+            taxonomies = [taxonomy for taxonomy in job.taxonomies if not taxonomy.conditions] or [GUESS_RECALL]
+            samples = table(any("sequence_duplicates" in taxonomy.needs for taxonomy in taxonomies))
             selector = Selector(samples, job.option("seed"), job.option("split"), label=lambda _: None)
-            return all(isinstance(selector.select(taxonomy, sizes), Selection) for taxonomy in job.taxonomies)
+            return all(isinstance(selector.select(taxonomy, sizes), Selection) for taxonomy in taxonomies)
 
         next_check = sum(sizes)
         background = search.draw_background(int(1.5 * sum(sizes)), np.ceil(limit / 2))
-        job.language_model(model)
         with progress.bar("Scanning", None) as bar:
             for _ in itertools.chain(background, search.rounds()):
                 hits = sum(search.found.values())
@@ -60,15 +68,8 @@ def scan(job: Job, model: Model) -> inputs.Input:
                         break
                     next_check = int(1.05 * hits) + 1
 
-        samples = _table(search, corpus, source, config, with_counts=True)
-        positions = np.array(samples.ids)
-        documents = corpus.documents_at(positions)
-        described = {
-            "source": [corpus.names[document] for document in documents],
-            "token_offset": positions - corpus.starts[documents],
-            "text": source.need_tokenizer("read a corpus").decode(samples.tokens),
-        }
-        samples.carried = {name: pa.chunked_array([values]) for name, values in described.items()}
+        samples = table(with_counts=True)
+        describe(samples, corpus, source)
         totals = {
             "documents in the corpus": len(corpus.names),
             "tokens in the corpus": corpus.length - len(corpus.names),
@@ -76,12 +77,21 @@ def scan(job: Job, model: Model) -> inputs.Input:
         return inputs.Input(samples, corpus.digest, {**totals, "windows tried": search.tried, **counts})
 
 
-def _table(search: Search, corpus: Corpus, source: Source, config: Config, with_counts: bool) -> Samples:
+def table_at(corpus: Corpus, source: Source, config: Config, positions: np.ndarray, memorized: Mask) -> Samples:
     """A window's id is its position in the corpus."""
-    positions = np.array(sorted(search.found), np.int64)
     samples = Samples(pa.array(positions), corpus.windows(positions).astype(token_type(source.architecture.vocab)))
-    samples.record_verdicts(np.arange(len(samples)), np.array([search.found[position] for position in positions]))
-    if with_counts:
-        samples.columns["sequence_duplicates"][:] = corpus.duplicates(samples.tokens)
+    samples.record_verdicts(np.arange(len(samples)), memorized)
     inputs.add_features(samples, source, config, every_row=True)
     return samples
+
+
+def describe(samples: Samples, corpus: Corpus, source: Source) -> None:
+    """Adds where each window stands, and its text."""
+    positions = np.array(samples.ids)
+    documents = corpus.documents_at(positions)
+    described = {
+        "source": [corpus.names[document] for document in documents],
+        "token_offset": positions - corpus.starts[documents],
+        "text": source.need_tokenizer("read a corpus").decode(samples.tokens),
+    }
+    samples.carried = {name: pa.chunked_array([values]) for name, values in described.items()}

@@ -1,7 +1,8 @@
 """From the finished checkpoints to predictions.parquet and the rankings."""
 
-import csv
 import functools
+import itertools
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,46 +10,52 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from memojax.probe import metrics
+from memojax.probe import intervals, metrics
 from memojax.probe.cnn import variants
+from memojax.shapes import Windows
+from memojax.study import sheets
 from memojax.study.job import Job, Model
 from memojax.study.selections import Selections, Side
 from memojax.study.training import restore
+from memojax.taxonomy.split import overlap_groups, shared_runs
 from memojax.taxonomy.taxonomy import Taxonomy
 
-RANKING_COLUMNS = {"taxonomy": pa.string(), "classes": pa.int64()}
-RANKING_COLUMNS |= dict.fromkeys(metrics.SCORES, pa.float64()) | {"skipped": pa.string()}
+_COLUMNS = ("taxonomy", "classes", *metrics.SCORES, "skipped", *intervals.COLUMNS, "repeats", "min_f1_seed_sd")
 
 
-class Scores:
-    """One model's results, each read at most once."""
+class _Results:
+    """One model's results with one seed, each read at most once."""
 
     def __init__(self, job: Job, model: Model) -> None:
         self._job, self.model = job, model
         self._selections = Selections(model.paths.selection)
         self.trained = [taxonomy for taxonomy in job.taxonomies if taxonomy in self._selections]
+        self._side = functools.cache(lambda taxonomy: self._selections.side(taxonomy, "eval"))
+        self._store = functools.cache(model.store)
         self._log_probabilities: dict[Taxonomy, np.ndarray] = {}
 
-    def load(self, *taxonomies: Taxonomy) -> None:
-        """Those named, or else all."""
-        for taxonomy in taxonomies or self.trained:
+    def load(self) -> None:
+        for taxonomy in self.trained:
             if taxonomy not in self._log_probabilities:
                 self._log_probabilities[taxonomy] = restore(self._job, self.model, taxonomy).log_probabilities
 
-    def tally(self, taxonomy: Taxonomy) -> metrics.Tally:
-        return metrics.tally(self._log_probabilities[taxonomy], self._selections.side(taxonomy, "eval").labels)
+    def evaluated(self, taxonomy: Taxonomy) -> intervals.Evaluated:
+        return intervals.Evaluated(self._log_probabilities[taxonomy], self._side(taxonomy).labels)
+
+    def windows(self, taxonomy: Taxonomy) -> Windows:
+        return self._store().windows[self._store().rows(self._side(taxonomy).ids)]
 
     def write_predictions(self, path: Path) -> None:
         names = [variant.name for variant in variants(self._job.option("pooling"))]
-        tables = (
-            _predictions(taxonomy, names, self._selections.side(taxonomy, "eval"), self._log_probabilities[taxonomy])
-            for taxonomy in self.trained
-        )
+        tables = (_predictions(t, names, self._side(t), self._log_probabilities[t]) for t in self.trained)
         first = next(tables)
         with pq.ParquetWriter(path, first.schema, compression="zstd") as writer:
             writer.write_table(first)
             for table in tables:
                 writer.write_table(table)
+
+
+Pool = list[list[_Results]]  # [repeat][model]
 
 
 def _predictions(taxonomy: Taxonomy, names: list[str], side: Side, log_probabilities: np.ndarray) -> pa.Table:
@@ -69,35 +76,56 @@ def _predictions(taxonomy: Taxonomy, names: list[str], side: Side, log_probabili
 
 
 def score(job: Job) -> None:
-    names = list(job.config.taxonomies)
-    everyone = [Scores(job, model) for model in job.models]
+    everyone = [[_Results(repeat, model) for model in repeat.models] for repeat in job.repeats()]
+    alone = {model.name: [[repeat[index]] for repeat in everyone] for index, model in enumerate(job.models)}
 
-    def rank(path: Path, pooled: list[Scores]) -> None:
-        writer = functools.partial(_write_ranking, job.taxonomies, pooled)
-        source = [names, [scores.model.name for scores in pooled]]
-        job.folder.derive(path, source, writer, lambda: list(map(Scores.load, pooled)))
+    def derive(path: Path, pool: Pool, writer: Callable[[Path], object]) -> None:
+        source = [job.config.taxonomies, [[results.model.name for results in repeat] for repeat in pool]]
+        job.folder.derive(path, source, writer, lambda: [results.load() for repeat in pool for results in repeat])
 
-    for scores in everyone:
-        trained = [taxonomy.name for taxonomy in scores.trained]
-        job.folder.derive(scores.model.paths.predictions, trained, scores.write_predictions, scores.load)
-        rank(scores.model.paths.ranking, [scores])
-    rank(job.folder.ranking, everyone)
+    for results in itertools.chain(*everyone):
+        if trained := [taxonomy.name for taxonomy in results.trained]:
+            job.folder.derive(results.model.paths.predictions, trained, results.write_predictions, results.load)
+    for model in job.models:
+        derive(model.paths.ranking, alone[model.name], functools.partial(_write_ranking, job, alone[model.name]))
+    derive(job.folder.ranking, everyone, functools.partial(_write_ranking, job, everyone))
+
+    def write_confusions(path: Path) -> None:
+        models = {name: _confusions(job, pool) for name, pool in alone.items()}
+        sheets.write_json({"pooled": _confusions(job, everyone), "models": models}, path)
+
+    derive(job.folder.confusions, everyone, write_confusions)
 
 
-def _write_ranking(taxonomies: list[Taxonomy], pooled: list[Scores], path: Path) -> None:
-    """A taxonomy is scored only if every model filled it. Best first among those with as many classes."""
-    rows: list[dict[str, Any]] = []
-    for taxonomy in taxonomies:
-        row: dict[str, Any] = {"taxonomy": taxonomy.name, "classes": len(taxonomy.classes)}
-        if lacking := [scores.model for scores in pooled if taxonomy not in scores.trained]:
-            row["skipped"] = lacking[0].entry["skipped"][taxonomy.name] + (
-                f" ({lacking[0].name})" if len(pooled) > 1 else ""
-            )
-        else:
-            row |= metrics.scores(metrics.pool([scores.tally(taxonomy) for scores in pooled]))
-        rows.append(row)
-    rows.sort(key=lambda row: (row["classes"], -row.get("min_f1", -1)))
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(RANKING_COLUMNS), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
+def _filled(pool: Pool, taxonomy: Taxonomy) -> Pool:
+    """The repeats in which every model filled it; none unless the first is one."""
+    filled = [repeat for repeat in pool if all(taxonomy in results.trained for results in repeat)]
+    return filled if filled[:1] == pool[:1] else []
+
+
+def _tally(pooled: Iterable[_Results], taxonomy: Taxonomy) -> metrics.Tally:
+    return metrics.pool([metrics.tally(*results.evaluated(taxonomy)) for results in pooled])
+
+
+def _confusions(job: Job, pool: Pool) -> dict[str, list]:
+    filled = {taxonomy: repeats for taxonomy in job.taxonomies if (repeats := _filled(pool, taxonomy))}
+    return {t.name: _tally(itertools.chain(*repeats), t).confusion.sum(0).tolist() for t, repeats in filled.items()}
+
+
+def _row(job: Job, pool: Pool, taxonomy: Taxonomy) -> dict[str, Any]:
+    row = {"taxonomy": taxonomy.name, "classes": len(taxonomy.classes)}
+    if not (repeats := _filled(pool, taxonomy)):
+        lacking = next(results.model for results in pool[0] if taxonomy not in results.trained)
+        return row | {"skipped": lacking.skipped[taxonomy.name] + (f" ({lacking.name})" if len(pool[0]) > 1 else "")}
+    pooled = list(itertools.chain(*repeats))
+    groups = overlap_groups(shared_runs(np.concatenate([results.windows(taxonomy) for results in pooled])))
+    poolings = [variant.pooling for variant in variants(job.option("pooling"))]
+    row |= intervals.scores_with_intervals([results.evaluated(taxonomy) for results in pooled], groups, poolings)
+    by_seed = [metrics.scores(_tally(repeat, taxonomy))["min_f1"] for repeat in repeats]
+    return row | {"repeats": len(repeats), "min_f1_seed_sd": np.std(by_seed, ddof=1) if len(repeats) > 1 else None}
+
+
+def _write_ranking(job: Job, pool: Pool, path: Path) -> None:
+    """Best first among those with as many classes."""
+    rows = [_row(job, pool, taxonomy) for taxonomy in job.taxonomies]
+    sheets.write_csv(sorted(rows, key=lambda row: (row["classes"], -row.get("min_f1", -1))), path, _COLUMNS)

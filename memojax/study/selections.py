@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from memojax.errors import reading
 from memojax.samples.table import Samples
 from memojax.taxonomy.selection import SIDES, Selection
 from memojax.taxonomy.taxonomy import Taxonomy
@@ -20,7 +21,8 @@ class Side(NamedTuple):
 
 class Selections:
     def __init__(self, path: Path) -> None:
-        self._table = pq.read_table(path) if path.exists() else None
+        with reading(path):
+            self._table = pq.read_table(path) if path.exists() else None
         self._names = set() if self._table is None else set(pc.unique(self._table["taxonomy"]).to_pylist())
 
     def __contains__(self, taxonomy: Taxonomy) -> bool:

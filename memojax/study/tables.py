@@ -1,8 +1,8 @@
 """The first stage: each model's samples.parquet, from a table or a scan."""
 
+import collections
 from collections.abc import Callable
 
-import jax
 import numpy as np
 
 from memojax import progress
@@ -10,7 +10,7 @@ from memojax.errors import UserError
 from memojax.samples.table import CATEGORIES, Samples, read_stored_samples, write_samples
 from memojax.study import inputs
 from memojax.study.job import Job, Model
-from memojax.study.labeller import BLOCK, Labeller
+from memojax.study.journal import Journal, blocks, labeller
 from memojax.study.scanning import scan
 from memojax.taxonomy.taxonomy import GUESS_RECALL
 
@@ -21,14 +21,7 @@ def check_inputs(job: Job) -> None:
     if new or job.asked.samples or job.asked.corpus:
         for model in job.models:
             signature, stored = inputs.signature(job.config, model.id), model.entry.get("input")
-            if (
-                stored
-                and stored["signature"] != signature
-                and (
-                    stored["kind"] != inputs.kind(job.config)
-                    or stored["sha256"] != inputs.digest(job.config, model.source)
-                )
-            ):
+            if stored and stored["signature"] != signature and not _same_content(job, model):
                 what = "samples" if job.config.samples else "corpus"
                 raise UserError(
                     f"{what}: the input is not the one that {job.folder.root} was made from; choose another --out "
@@ -38,6 +31,27 @@ def check_inputs(job: Job) -> None:
         model.require_unchanged()
     for model in new:
         _ = model.source.architecture
+
+
+def _same_content(job: Job, model: Model) -> bool:
+    """A column that the job names must be as it was. If it is new in the table, it is taken in."""
+    stored = model.entry["input"]
+    if stored["kind"] != inputs.kind(job.config):
+        return False
+    if not job.config.samples:
+        with inputs.open_corpus(job.config, model.source, collections.Counter()) as corpus:
+            return corpus.digest == stored["sha256"]
+    now = inputs.read_table(job.config, model.source)
+    named = now.samples.carried.keys() & {*inputs.named_columns(job.taxonomies), job.config.match_on}
+    if now.digest != stored["sha256"] or not named or not model.paths.samples.exists():
+        return now.digest == stored["sha256"]
+    before, after = load_samples(model).carried, now.samples.carried
+    if any(repr(before[name].to_pylist()) != repr(after[name].to_pylist()) for name in named & before.keys()):
+        return False
+    if added := named - before.keys():
+        before |= {name: after[name] for name in sorted(added)}
+        save_samples(job, model)
+    return True
 
 
 def prepare(job: Job, check: Callable[[Model, Samples], None] = lambda *_: None) -> None:
@@ -50,19 +64,23 @@ def prepare(job: Job, check: Callable[[Model, Samples], None] = lambda *_: None)
         check(model, read[model].samples)
     for model in new:
         found = read.pop(model) if job.config.samples else scan(job, model)
-        job.register(model)
-        model.samples = found.samples
-        model.entry["input"] = {
-            "kind": inputs.kind(job.config),
-            "signature": inputs.signature(job.config, model.id),
-            "sha256": found.digest,
-            "counts": found.counts,
-        }
-        job.freeze("label")
         if not job.config.samples:
             job.freeze("scan")
-        job.remember("samples", "corpus")
-        save_samples(job, model)
+        store(job, model, found)
+
+
+def store(job: Job, model: Model, found: inputs.Input) -> None:
+    job.register(model)
+    model.samples = found.samples
+    model.entry["input"] = {
+        "kind": inputs.kind(job.config),
+        "signature": inputs.signature(job.config, model.id),
+        "sha256": found.digest,
+        "counts": found.counts,
+    }
+    job.freeze("label")
+    job.remember("samples", "corpus")
+    save_samples(job, model)
 
 
 def load_samples(model: Model) -> Samples:
@@ -87,23 +105,19 @@ def save_samples(job: Job, model: Model) -> None:
         key: entry[key] for key in ("weights_sha256", "tokenizer_sha256")
     }
     job.folder.write(model.paths.samples, lambda path: write_samples(path, samples, categories, stamp))
-    Labeller(job, model).forget()
+    labeller(job, model).forget()
 
 
-def label_rows(labeller: Labeller, samples: Samples, rows: np.ndarray, advance: Callable[[int], object]) -> None:
-    size = BLOCK * jax.device_count()
-    for part in np.split(rows, range(size, len(rows), size)):
-        samples.record_verdicts(part, labeller(samples.tokens[part]))
+def label_rows(journal: Journal, samples: Samples, rows: np.ndarray, advance: Callable[[int], object]) -> None:
+    for part in blocks(rows):
+        samples.record_verdicts(part, journal(samples.tokens[part]))
         advance(len(part))
 
 
-def label_every_row(job: Job) -> None:
-    for model in job.models:
-        samples = load_samples(model)
-        rows = np.flatnonzero(samples.columns["verified"] == 0)
-        if rows.size:
-            inputs.add_features(samples, model.source, job.config, every_row=True)
-            with progress.bar("Labelling", len(rows)) as bar:
-                label_rows(Labeller(job, model), samples, rows, bar.update)
-            save_samples(job, model)
-        model.samples = None
+def label_every_row(job: Job, model: Model) -> None:
+    samples = load_samples(model)
+    if (rows := np.flatnonzero(samples.columns["verified"] == 0)).size:
+        inputs.add_features(samples, model.source, job.config, every_row=True)
+        with progress.bar("Labelling", len(rows)) as bar:
+            label_rows(labeller(job, model), samples, rows, bar.update)
+        save_samples(job, model)

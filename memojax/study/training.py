@@ -39,9 +39,9 @@ def train(job: Job) -> None:
             _train_model(job, model, selections, unfinished)
 
 
-def _train_model(job: Job, model: Model, selections: Selections, unfinished: dict[Taxonomy, int]) -> None:
-    layers, memory, on_cpu = model.entry["layers"], devices.memory(), devices.on_cpu()
-    settings = grid.Settings(
+def grid_settings(job: Job, layers: int) -> grid.Settings:
+    memory, on_cpu = devices.memory(), devices.on_cpu()
+    return grid.Settings(
         layers=layers,
         epochs=job.option("epochs"),
         seed=job.option("seed"),
@@ -50,6 +50,10 @@ def _train_model(job: Job, model: Model, selections: Selections, unfinished: dic
         per_device=grid.taxonomies_per_device(layers, memory, on_cpu),
         data_bytes=data_bytes(job.config, memory, on_cpu),
     )
+
+
+def _train_model(job: Job, model: Model, selections: Selections, unfinished: dict[Taxonomy, int]) -> None:
+    settings = grid_settings(job, model.entry["layers"])
     job.freeze(
         "train",
         variants=[variant.name for variant in cnn.variants(settings.pooling)],
@@ -63,21 +67,21 @@ def _train_model(job: Job, model: Model, selections: Selections, unfinished: dic
     job.record["outputs"].clear()
     job.save()
 
-    def save(task: grid.Task, trained: grid.Trained) -> None:
-        taxonomy, epoch = parse_taxonomy(task.name), len(trained.log_probabilities)
+    def save(done: grid.Task, trained: grid.Trained) -> None:
+        taxonomy, epoch = parse_taxonomy(done.name), len(trained.log_probabilities)
         writer = functools.partial(save_checkpoint, trained=trained, finished=epoch == settings.epochs)
         job.folder.write(model.paths.checkpoint(taxonomy, epoch), writer, together=True)
         for earlier in model.paths.epochs_saved(taxonomy)[:-1]:
             job.folder.remove(model.paths.checkpoint(taxonomy, earlier))
 
     store = model.store()
-    tasks = [_task(taxonomy, epochs, selections, store) for taxonomy, epochs in unfinished.items()]
+    tasks = [task(taxonomy, epochs, selections, store) for taxonomy, epochs in unfinished.items()]
     grid.train_grid(
         tasks, store.read, settings, lambda t: restore(job, model, parse_taxonomy(t.name), t.epochs_done), save
     )
 
 
-def _task(taxonomy: Taxonomy, epochs_done: int, selections: Selections, store: Store) -> grid.Task:
+def task(taxonomy: Taxonomy, epochs_done: int, selections: Selections, store: Store) -> grid.Task:
     training, evaluation = selections.side(taxonomy, "train"), selections.side(taxonomy, "eval")
     rows = store.rows(training.ids), store.rows(evaluation.ids)
     return grid.Task(taxonomy.name, len(taxonomy.classes), rows[0], training.labels, rows[1], epochs_done)

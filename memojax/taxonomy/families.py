@@ -5,6 +5,13 @@ from collections.abc import Iterable, Sequence
 from memojax.taxonomy.nodes import CODE, RECONSTRUCT, Node, either, guess, recite, recollect
 from memojax.taxonomy.taxonomy import Taxonomy, parse_taxonomy
 
+_THRESHOLDS = [tenths / 10 for tenths in range(1, 10)]
+SWEEP = {
+    "Both": {t: Taxonomy((guess(t, t),)) for t in _THRESHOLDS},
+    "ROUGE-L alone": {t: Taxonomy((guess(t, 1),)) for t in _THRESHOLDS},
+    "ROUGE-3 alone": {t: Taxonomy((guess(1, t),)) for t in _THRESHOLDS},
+}
+
 
 def paper(thresholds: Sequence[int]) -> list[Taxonomy]:
     """The paper's 54, for its three duplicate thresholds."""
@@ -21,9 +28,7 @@ def paper(thresholds: Sequence[int]) -> list[Taxonomy]:
 
 
 def rouge_sweep() -> list[Taxonomy]:
-    """Guess at nine thresholds: on both ROUGE scores, on ROUGE-L alone and on ROUGE-3 alone."""
-    thresholds = [tenths / 10 for tenths in range(1, 10)]
-    return [Taxonomy((guess(*pair),)) for t in thresholds for pair in ((t, t), (t, 1), (1, t))]
+    return [line[threshold] for threshold in _THRESHOLDS for line in SWEEP.values()]
 
 
 def expand(names: Iterable[str], thresholds: Sequence[int]) -> list[Taxonomy]:

@@ -9,10 +9,13 @@ import numpy as np
 from memojax.errors import UserError
 from memojax.samples.table import Columns
 from memojax.shapes import Mask
+from memojax.taxonomy.conditions import Condition, parse_condition
 
 _TEMPLATES = ("is_incrementing", "is_repeating")
 # ROUGE is a multiple of 1/32 or 1/30, but a table may hold it rounded, or as float32.
 _ROUNDING = 1e-6
+LABEL = "[A-Za-z][A-Za-z0-9_]*"
+RESERVED = ("recite", "recollect", "reconstruct", "code", "guess", "recall", "others")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +23,7 @@ class Node:
     name: str
     needs: tuple[str, ...] = dataclasses.field(compare=False)
     holds: Callable[[Columns], Mask] = dataclasses.field(compare=False, repr=False)
+    conditions: tuple[Condition, ...] = dataclasses.field(default=(), compare=False)  # on the table's own columns
 
 
 def _reconstruct(columns: Columns) -> Mask:
@@ -56,7 +60,17 @@ def guess(rouge_l: float = 0.5, rouge_3: float = 0.5) -> Node:
 def either(*nodes: Node) -> Node:
     needs = tuple(dict.fromkeys(name for node in nodes for name in node.needs))
     name = "-or-".join(node.name for node in nodes)
-    return Node(name, needs, lambda columns: np.any([node.holds(columns) for node in nodes], axis=0))
+    conditions = tuple(condition for node in nodes for condition in node.conditions)
+    return Node(name, needs, lambda columns: np.any([node.holds(columns) for node in nodes], axis=0), conditions)
+
+
+def column_node(label: str, condition: Condition) -> Node:
+    """It reads the condition's outcome, which `conditions.bind` puts among the columns."""
+    return Node(f"{label}[{condition}]", (condition.key,), lambda columns: columns[condition.key] == 1, (condition,))
+
+
+def split_outside_brackets(text: str, separator: str) -> list[str]:
+    return re.split(rf"{separator}(?![^\[\]]*\])", text, flags=re.IGNORECASE)
 
 
 def _count(duplicates: int) -> str:
@@ -64,17 +78,19 @@ def _count(duplicates: int) -> str:
 
 
 def parse_node(text: str) -> Node:
-    """Letter case and spaces don't matter."""
+    """Letter case and spaces don't matter, but for the names and values of columns."""
     plain = "".join(text.lower().split())
-    if "-or-" in plain:
-        return either(*map(parse_node, re.split("-or-", "".join(text.split()), flags=re.IGNORECASE)))
+    if len(parts := split_outside_brackets(text, r"-\s*or\s*-")) > 1:
+        return either(*map(parse_node, parts))
     if plain in (fixed := {"reconstruct": RECONSTRUCT, "code": CODE, "guess": guess()}):
         return fixed[plain]
     if match := re.fullmatch(r"(recite|recollect)\[(\d{1,12})(k?)\]", plain):
         return (recite if match[1] == "recite" else recollect)(int(match[2]) * (1000 if match[3] else 1))
     if match := re.fullmatch(r"guess\[(0?\.\d+|[01]|1\.0+)-(0?\.\d+|[01]|1\.0+)\]", plain):
         return guess(float(match[1]), float(match[2]))
+    if (match := re.fullmatch(rf"({LABEL})\s*\[([^\[\]]*)\]", text.strip())) and match[1].lower() not in RESERVED:
+        return column_node(match[1], parse_condition(match[2]))
     raise UserError(
         f"unknown node {text.strip()!r}; the nodes are Recite[N], Recollect[N], Reconstruct, Code, Guess, "
-        "Guess[L-G] with thresholds from 0 to 1, and A-or-B"
+        "Guess[L-G] with thresholds from 0 to 1, Column[COLUMN], NAME[COLUMN<VALUE], and A-or-B"
     )

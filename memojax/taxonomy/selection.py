@@ -13,6 +13,7 @@ from scipy import sparse
 from memojax.samples.hashing import scramble, window_hashes
 from memojax.samples.table import Samples
 from memojax.shapes import Mask, Rows
+from memojax.taxonomy import matching
 from memojax.taxonomy.split import EVAL, TRAIN, deal, shared_runs
 from memojax.taxonomy.taxonomy import Taxonomy
 
@@ -44,8 +45,14 @@ class Shortfall(NamedTuple):
 
 
 class Selector:
-    def __init__(self, samples: Samples, seed: int, split: str, label: Callable[[Rows], None]) -> None:
-        """`label(rows)` must record the model's verdict on those rows in `samples`. It is called only as needed."""
+    def __init__(
+        self, samples: Samples, seed: int, split: str, label: Callable[[Rows], None], match_on: str | None = None
+    ) -> None:
+        """`label(rows)` must record the model's verdict on those rows in `samples`. It is called only as needed.
+
+        With `match_on`, the rows that have no label yet are taken to be in every class that they might be in.
+        """
+        self._strata = None if match_on is None else matching.strata(samples, match_on)
         self._samples, self._split, self._label = samples, split, label
         disjoint = split == "disjoint"
         self._priority = scramble(window_hashes(samples.tokens) if disjoint else np.arange(len(samples)), seed)
@@ -79,6 +86,8 @@ class Selector:
         candidates = self.candidates(taxonomy, barred)
         if shortfall := self.sure_shortfall(taxonomy, sizes, candidates):
             return shortfall
+        if self._strata is not None:
+            return self._matched(candidates, self._strata, sizes)
         needs = np.array([sizes] * len(candidates))
         looks = needs.sum(1)
         while True:
@@ -99,6 +108,15 @@ class Selector:
                 )
             looks[widen] += looks[widen] // 3 + 1
 
+    def _matched(self, candidates: list[Rows], strata: np.ndarray, sizes: Sizes) -> Selection | Shortfall:
+        for look in (1, 2, 4, 10, _WIDEST_LOOK):
+            rows, cells, needs = matching.pools(candidates, strata, sizes, look)
+            sides = self._sides(rows, cells, needs) if rows.size else rows
+            chosen, fewest = matching.balance(cells, sides, len(candidates), len(needs) // len(candidates), sizes)
+            if fewest == sum(sizes):
+                return Selection(rows[chosen], cells[chosen] % len(candidates), sides[chosen])
+        return Shortfall(f"matching leaves {fewest:,} windows a class, and each needs {sum(sizes):,}")
+
     def _first(self, candidates: Rows, memorized: bool, count: int) -> Rows:
         """The first `count` candidates with that label, however many were labelled before."""
         reach = count
@@ -115,12 +133,15 @@ class Selector:
             else:
                 return candidates[possible[:count]]
 
-    def _deal(self, rows: Rows, counts: np.ndarray, needs: np.ndarray) -> Selection:
-        classes = np.arange(len(counts)).repeat(counts)
+    def _sides(self, rows: Rows, classes: np.ndarray, needs: np.ndarray) -> np.ndarray:
         runs = (
             shared_runs(self._samples.tokens[rows]) if self._split == "disjoint" else sparse.csr_array((len(rows), 1))
         )
-        sides = deal(runs, classes, scramble(self._priority[rows]) / 2.0**64, needs)
+        return deal(runs, classes, scramble(self._priority[rows]) / 2.0**64, needs)
+
+    def _deal(self, rows: Rows, counts: np.ndarray, needs: np.ndarray) -> Selection:
+        classes = np.arange(len(counts)).repeat(counts)
+        sides = self._sides(rows, classes, needs)
         chosen = np.concatenate(
             [
                 np.flatnonzero((classes == index) & (sides == side))[: needs[index, side]]

@@ -43,7 +43,7 @@ def deal(
     """
     groups = overlap_groups(runs)
     sizes = np.bincount(groups)
-    eval_share = needs[0, EVAL] / needs[0].sum()
+    eval_share = needs[:, EVAL].sum() / needs.sum()
     sides = (coins < eval_share).astype(np.int8)
     lacking = needs.copy()
 

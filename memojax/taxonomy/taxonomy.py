@@ -1,6 +1,7 @@
 """A taxonomy: Non-Memo, then some nodes in order, then Others."""
 
 import dataclasses
+import hashlib
 import re
 
 import numpy as np
@@ -8,10 +9,12 @@ from jaxtyping import Int8
 
 from memojax.errors import UserError
 from memojax.samples.table import Columns
-from memojax.taxonomy.nodes import Node, guess, parse_node
+from memojax.taxonomy.conditions import Condition
+from memojax.taxonomy.nodes import Node, guess, parse_node, split_outside_brackets
 
 UNKNOWN = -1
 MOST_NODES = 14
+_LONGEST_NAME = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +37,14 @@ class Taxonomy:
     @property
     def slug(self) -> str:
         """The name as a file name."""
-        return "_".join(re.sub(r"\[(.*?)\]", r"-\1", name).lower() for name in self.classes)
+        slug = "_".join(re.sub(r"\[(.*?)\]", r"-\1", name).lower() for name in self.classes)
+        if not self.conditions:
+            return slug
+        return f"{re.sub(r'[^a-z0-9_.-]+', '-', slug):.100}_{hashlib.sha256(self.name.encode()).hexdigest()[:8]}"
+
+    @property
+    def conditions(self) -> list[Condition]:
+        return [condition for node in self.nodes for condition in node.conditions]
 
     @property
     def needs(self) -> set[str]:
@@ -59,7 +69,9 @@ GUESS_RECALL = Taxonomy((guess(),))
 
 
 def parse_taxonomy(name: str) -> Taxonomy:
-    parts = [part.strip() for part in name.split(",")]
+    if len(name) > _LONGEST_NAME:
+        raise UserError(f"the taxonomy {name!r:.60} is too long: at most {_LONGEST_NAME:,} characters")
+    parts = [part.strip() for part in split_outside_brackets(name, ",")]
     if len(parts) < 2 or parts[0].lower() != "non-memo" or parts[-1].lower() not in ("others", "recall"):
         raise UserError(f'unknown taxonomy {name!r}; give paper, rouge, or a name such as "Non-Memo, Guess, Others"')
     try:

@@ -55,7 +55,9 @@ def test_guided_gradients_match_hooks_on_relu_modules(index):
         net = baselines.network(cnn).eval()
         pooled = baselines.pool_heads(HEADS, cnn.variant.pooling).requires_grad_()
         (baselines.guide(net) if kind == "guided" else net)(pooled)[:, 1].sum().backward()
-        ours[kind] = jax.grad(lambda maps, relu=relu: cnn(maps, relu)[1].sum())(maps).transpose(3, 2, 0, 1)
+        ours[kind] = jax.grad(lambda maps, relu=relu: literal.direct_logits(cnn, maps, relu)[1].sum())(maps).transpose(
+            3, 2, 0, 1
+        )
         np.testing.assert_allclose(ours[kind], pooled.grad.cpu(), atol=1e-5 * float(pooled.grad.abs().max()))
     assert np.abs(ours["guided"] - ours["plain"]).max() > 0.3 * np.abs(ours["plain"]).max()
 

@@ -1,0 +1,1 @@
+"""What a model has memorized of a corpus, as rates and passages."""

@@ -1,0 +1,53 @@
+"""What a head does on the repeated prompt, and what its weights would copy."""
+
+import numpy as np
+from jaxtyping import Float
+
+from memojax import devices
+from memojax.cmr import LAGS
+from memojax.heads.prompt import WORDS
+from memojax.lm.decoder import Decoder
+
+# Places in the first list whose every lag is inside it, so that each lag is a mean over the same queries.
+_CUES = np.arange(LAGS[-1] + 1, WORDS - LAGS[-1] + 1)
+
+
+def matching(attention: Float[np.ndarray, "... query key"]) -> Float[np.ndarray, "..."]:
+    """Of the attention that does not go to the first token, the share on the token after the query's earlier copy."""
+    second = np.arange(WORDS + 1, 2 * WORDS + 1)
+    total = attention[..., 1:].sum((-2, -1), dtype=np.float64)
+    return attention[..., second, second - WORDS + 1].sum(-1, dtype=np.float64) / np.where(total > 0, total, 1)
+
+
+def lag_scores(scores: Float[np.ndarray, "... query key"]) -> Float[np.ndarray, "... lag cue"]:
+    """The scores from a word of the second list to the neighbours of its earlier copy."""
+    return scores[..., _CUES + WORDS, _CUES + LAGS[:, None]].astype(np.float64)
+
+
+def copying(decoder: Decoder) -> Float[np.ndarray, "layer head"]:
+    """Of the eigenvalues of each head's circuit from token to logits, their sum over the sum of their sizes.
+
+    The norms' gains and centring are folded into the weights, and biases left out. A head that writes nothing gets 0.
+    """
+    architecture = decoder.architecture
+
+    def read(parameter: object) -> np.ndarray:
+        return devices.gather(parameter[...]).astype(np.float32)  # type: ignore[index]
+
+    def centred(array: np.ndarray, axis: int) -> np.ndarray:
+        return array if architecture.rms_norm else array - array.mean(axis, keepdims=True)
+
+    unembedding = centred(read(decoder.unembedding) * read(decoder.final_norm.scale), 1)
+    # What raises every logit alike copies nothing.
+    circuit = (unembedding - unembedding.mean(0, dtype=np.float64).astype(np.float32)).T @ centred(
+        read(decoder.embedding), 1
+    )
+    scores = []
+    for block in decoder.blocks:
+        values = block.by_group(read(block.qkv.kernel))[:, :, -1] * read(block.attention_norm.scale)[:, None, None]
+        values = centred(values, 0).swapaxes(0, 1).repeat(architecture.group_size, axis=0)
+        outputs = (centred(read(block.out.kernel), 1) @ circuit).reshape(architecture.heads, architecture.head_size, -1)
+        eigenvalues = np.linalg.eigvals((outputs @ values).astype(np.float64))
+        sizes = np.abs(eigenvalues).sum(1)
+        scores.append(eigenvalues.real.sum(1) / np.where(sizes > 0, sizes, 1))
+    return np.array(scores)

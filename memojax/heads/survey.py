@@ -1,0 +1,111 @@
+"""Every head's scores and fits: the rows of heads.csv."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from jaxtyping import Float
+from scipy import stats
+
+from memojax import cmr, progress
+from memojax.cmr.fitting import FIT_LAGS, is_flat
+from memojax.heads import measures
+from memojax.heads.prompt import WORDS, choose_words, prompt
+from memojax.lm.model import LanguageModel
+
+PARAMETERS = ("beta_enc", "beta_rec", "gamma_ft", "inverse_temperature")
+FLAT = "flat lag curve: nothing to fit"
+_FITTED = np.isin(cmr.LAGS, FIT_LAGS)
+
+
+class Survey(NamedTuple):
+    table: pa.Table
+    facts: dict[str, Any]
+    prompt: np.ndarray  # the first
+    pattern: Float[np.ndarray, "query key"]  # on it, of the head with the highest matching score
+
+
+def head_label(layer: int, head: int) -> str:
+    """Both count from 0, as in the CMR paper."""
+    return f"L{layer}H{head}"
+
+
+def top_count(heads: int) -> int:
+    """A tenth."""
+    return max(1, heads // 10)
+
+
+def ranked(table: pa.Table, by: str) -> np.ndarray:
+    """Rows from the best on, by `matching` or by `cmr_distance`. Heads without a fit are left out."""
+    values = np.array(table[by], np.float64) * (-1 if by == "matching" else 1)
+    return np.argsort(values, kind="stable")[: np.isfinite(values).sum()]
+
+
+def curves_of(table: pa.Table, kind: str = "mean") -> Float[np.ndarray, "head lag"]:
+    """At the lags that are fitted. `kind` is `mean` or `sem`."""
+    return np.stack([np.array(table[f"{kind}_{lag}"], np.float64) for lag in FIT_LAGS], axis=1)
+
+
+def _fits(curves: Float[np.ndarray, "head lag"]) -> dict[str, np.ndarray]:
+    """NaN for flat curves."""
+    columns = {name: np.full(len(curves), np.nan) for name in ("cmr_distance", *PARAMETERS, "gaussian_distance")}
+    if (shaped := ~is_flat(curves)).any():
+        for name, values in zip(
+            columns, (*cmr.fit(curves[shaped])[:5], cmr.gaussian_distance(curves[shaped])), strict=True
+        ):
+            columns[name][shaped] = values
+    return columns
+
+
+def _stability(name: str, values: Float[np.ndarray, "prompt head"]) -> tuple[dict[str, np.ndarray], float]:
+    """Columns on the heads' ranks, 1 being the lowest value; and the share of its top heads that two prompts share."""
+    values = np.nan_to_num(values, nan=np.inf)
+    ranks = stats.rankdata(values, axis=1)
+    top = stats.rankdata(values, "ordinal", axis=1) <= top_count(values.shape[1])
+    shared = (top.astype(float) @ top.T)[np.triu_indices(len(top), 1)].mean() / top[0].sum()
+    columns = {"rank_mean": ranks.mean(0), "rank_sd": ranks.std(0, ddof=1), "top_share": top.mean(0)}
+    return {f"{name}_{kind}": column for kind, column in columns.items()}, float(shared)
+
+
+def survey(lm: LanguageModel, prompts: int = 1) -> Survey:
+    """Scores and curves are means over the prompts, and the fit is to the mean curve."""
+    words, rule = choose_words(lm)
+    layers, heads = lm.architecture.layers, lm.architecture.heads
+    tokens = np.array([prompt(words, lm.architecture.beginning_of_text, seed) for seed in range(prompts)])
+    losses = lm.losses(tokens)[0]
+    matchings, means, variances = [], [], []
+    with progress.bar("Scoring heads", prompts, "prompt", quiet_for=2) as bar:
+        for row in tokens[:, None]:
+            matchings.append(measures.matching(lm.attention(row)).ravel())
+            scores = measures.lag_scores(lm.scores(row)).reshape(layers * heads, len(cmr.LAGS), -1)
+            means.append(scores.mean(-1))
+            variances.append(scores.var(-1))
+            bar.update()
+    curves = np.mean(means, axis=0)
+    errors = np.sqrt((np.mean(variances, axis=0) + np.var(means, axis=0)) / (prompts * scores.shape[-1]))
+    places = np.indices((layers, heads)).reshape(2, -1)
+    columns: dict[str, Any] = {
+        "label": list(map(head_label, *places)),
+        "layer": places[0],
+        "head": places[1],
+        "matching": np.mean(matchings, axis=0),
+        "copying": measures.copying(lm.decoder).ravel(),
+        **_fits(curves[:, _FITTED]),
+        "note": pa.array([FLAT if flat else None for flat in is_flat(curves[:, _FITTED])], pa.string()),
+    }
+    facts: dict[str, Any] = {
+        "prompts": prompts,
+        "prompt_rule": rule,
+        "prompt_loss": float(losses.mean()),
+        "second_list_loss": float(losses[:, WORDS + 1 :].mean()),
+    }
+    if prompts > 1:
+        distances = np.array([_fits(mean[:, _FITTED])["cmr_distance"] for mean in means])
+        for name, values in {"cmr": distances, "matching": -np.array(matchings)}.items():
+            ranks, facts[f"{name}_top_overlap"] = _stability(name, values)
+            columns |= ranks
+    for kind, values in {"mean": curves, "sem": errors}.items():
+        columns |= {f"{kind}_{lag}": column for lag, column in zip(cmr.LAGS, values.T, strict=True)}
+    table = pa.table({name: pa.array(column, from_pandas=True) for name, column in columns.items()})
+    pattern = lm.attention(tokens[:1]).reshape(layers * heads, *[tokens.shape[1]] * 2)[ranked(table, "matching")[0]]
+    return Survey(table, facts, tokens[0], pattern.copy())

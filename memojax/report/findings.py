@@ -1,0 +1,227 @@
+"""The results in sentences, for the closing summary and the top of the report."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from memojax.cmr.fitting import CMR_LIKE
+from memojax.heads.survey import ranked, top_count
+from memojax.probe.intervals import BY_POOLING, lead_is_real
+from memojax.report.contents import Contents, ModelContents, Row, grouped
+from memojax.taxonomy.taxonomy import parse_taxonomy
+
+_SCAN = (
+    "Duplicate counts are over the scanned corpus, not the model's training data. The scan tried the likeliest windows "
+    "first, so its counts are not rates of memorization."
+)
+_QUICKSTART = (
+    "The corpus was this Python installation. The classes come from different kinds of file, so this run shows the "
+    "method and proves nothing about the model."
+)
+_FEW_GROUPS = 10
+
+
+def shown(taxonomy: str) -> str:
+    return ", ".join(parse_taxonomy(taxonomy).shown_classes)
+
+
+def score(row: Row, name: str = "min_f1") -> str:
+    low, high = row.get(f"{name}_low"), row.get(f"{name}_high")
+    return f"{row[name]:.3f}" + ("" if low is None else f" ({low:.3f} to {high:.3f})")
+
+
+def percent(share: float) -> str:
+    """Never 0% for something, nor 100% for less than all."""
+    return (
+        "over 99.9%"
+        if 0.999 < share < 1
+        else f"{np.format_float_positional(100 * share, 3, fractional=False, trim='-')}%"
+    )
+
+
+def rate(one: dict[str, Any]) -> str:
+    return percent(one["share"]) + (
+        "" if one["low"] is None else f" (95% interval {percent(one['low'])} to {percent(one['high'])})"
+    )
+
+
+def counts(entry: dict[str, Any]) -> dict[str, int]:
+    """What was done to a model's input."""
+    rows = entry["rows"]
+    found = {
+        **entry["input"]["counts"],
+        "labelled or checked by the model": rows["verified"],
+        "of the table's labels corrected": rows["corrected"],
+        "rows without a duplicate count, in no class that needs one": rows["without_duplicate_count"],
+        "extracted": entry.get("extracted"),
+        "chosen windows failed the check and were replaced": entry.get("replaced"),
+    }
+    return {what: count for what, count in found.items() if count}
+
+
+def findings(contents: Contents) -> Iterator[str]:
+    for rows in grouped(contents.scored, "classes").values():
+        yield _leader(rows)
+    if contents.scored and all(contents.scored[0].get(name) is not None for name in BY_POOLING):
+        row = contents.scored[0]
+        yield f'On "{shown(row["taxonomy"])}", max pooling scores {score(row, BY_POOLING[0])} and mean pooling {score(row, BY_POOLING[1])}.'
+    last = {row["run"] for row in contents.by_depth}
+    for model in contents.models:
+        yield from (*_audit(model), *_delta(model), *_controls(model), *_ablation(model))
+        if model.name in last or model.icl:
+            yield from _heads(model)
+
+
+def caveats(contents: Contents) -> Iterator[str]:
+    for first, second in itertools.combinations(contents.models, 2):
+        if first.entry["weights_sha256"] == second.entry["weights_sha256"]:
+            yield f"{first.name} and {second.name} have equal weights."
+    if thin := [row for row in contents.scored if (row.get("groups") or _FEW_GROUPS) < _FEW_GROUPS]:
+        yield (
+            f"In {len(thin)} of the taxonomies, a class's evaluation windows overlap so much, or are so few, that they "
+            f"count as under {_FEW_GROUPS} independent ones. Their intervals are wide and rough, or missing."
+        )
+    if short := [
+        row for row in contents.scored if 0 < (row.get("repeats") or 0) < contents.record["config"].get("repeats", 1)
+    ]:
+        yield f"{len(short)} of the taxonomies could not be filled with every seed; `repeats` in ranking.csv has the counts."
+    if "scan" in contents.record["frozen"]:
+        yield _SCAN
+    elif contents.record["config"].get("corpus"):
+        yield "Duplicate counts are over the corpus that was given."
+    if any(model.entry.get("input", {}).get("kind") == "installation" for model in contents.models):
+        yield _QUICKSTART
+
+
+def _leader(rows: list[Row]) -> str:
+    best, classes = rows[0], rows[0]["classes"]
+    result = f"a minimum F1 of {score(best)}, where chance is {1 / classes:.3f}."
+    if len(rows) == 1:
+        return f'"{shown(best["taxonomy"])}" has {result}'
+    verdict = {
+        None: "That may be noise: the intervals leave out selection and training, and it takes --repeats to tell.",
+        False: f"Over {best.get('repeats')} seeds, that is within noise.",
+        True: f"Over {best.get('repeats')} seeds, that lead is real.",
+    }[lead_is_real(best, rows[1])]
+    return (
+        f'Of {len(rows)} taxonomies with {classes} classes, "{shown(best["taxonomy"])}" scores highest, with {result} '
+        f'It leads "{shown(rows[1]["taxonomy"])}" by {best["min_f1"] - rows[1]["min_f1"]:.3f}. {verdict}'
+    )
+
+
+def _delta(model: ModelContents) -> Iterator[str]:
+    if model.taxonomy:
+        profiles = next(iter(model.deltas.values())).mean((2, 3))
+        peaks = zip(model.taxonomy.shown_classes, profiles, strict=True)
+        places = [
+            f"{name} at layer {layers.argmax() + 1}" if layers.any() else f"{name} nowhere" for name, layers in peaks
+        ]
+        text = f"Delta in {model.name} ({profiles.shape[1]} layers) peaks for {', '.join(places)}."
+        if "random" in model.deltas:
+            layers = ", ".join(str(layer + 1) for layer in model.deltas["random"].mean((2, 3)).argmax(1))
+            text += f" From CNNs with random weights, it peaks at layers {layers}."
+        yield text
+
+
+def _controls(model: ModelContents) -> Iterator[str]:
+    for taxonomy, rows in grouped(model.controls, "taxonomy").items():
+        scores = "; ".join(f"{row['control']} {score(row)}" for row in rows)
+        yield f'Minimum F1 of the controls for "{shown(taxonomy)}" in {model.name}: {scores}.'
+
+
+def _ablation(model: ModelContents) -> Iterator[str]:
+    facts = model.entry.get("ablation", {"guess_less_recall": {}, "delta_agreement": {}})
+    for taxonomy, rows in grouped(model.ablation, "taxonomy").items():
+        for target, classes in grouped(rows, "target").items():
+            if target == "intact" or target.startswith("layer "):
+                continue
+            kept = " and ".join(
+                f"{row['still_memorized']:.0%} of {row['category']} (random heads: {row['still_memorized_random']:.0%})"
+                for row in classes[1:]
+            )
+            text = f"Without the {target} heads of {model.name}, {kept} stay memorized."
+            gap = facts["guess_less_recall"].get(target)
+            if gap and gap["low"] is not None and [row["category"] for row in classes[1:]] == ["Guess", "Recall"]:
+                verdict = (
+                    "Guess depends on them more"
+                    if gap["high"] < 0
+                    else "Recall depends on them more"
+                    if gap["low"] > 0
+                    else "no difference is shown"
+                )
+                text += f" Against the random heads, Guess less Recall is {gap['difference']:+.2f} ({gap['low']:+.2f} to {gap['high']:+.2f}): {verdict}."
+            yield text
+        if agreement := facts["delta_agreement"].get(taxonomy):
+            parts = [
+                f"{name} {one['spearman']:+.2f} (p = {one['p']:.2g})" if one else f"{name} not defined"
+                for name, one in agreement.items()
+            ]
+            yield f"Rank correlation over the layers of {model.name}, between Delta and the loss without that layer's attention: {', '.join(parts)}."
+
+
+def _heads(model: ModelContents) -> Iterator[str]:
+    assert model.heads is not None
+    heads, facts = model.heads.to_pylist(), model.entry["heads"]
+    fitted = [head for head in heads if head["cmr_distance"] is not None]
+    top = [heads[row] for row in ranked(model.heads, "matching")[: top_count(len(heads))]]
+    text = (
+        f"{sum(head['cmr_distance'] < CMR_LIKE for head in fitted)} of the {len(heads)} heads of {model.name} are "
+        f"CMR-like (distance under {CMR_LIKE}). The highest matching score is {top[0]['matching']:.3f}, of {top[0]['label']}."
+    )
+    if top := [head for head in top if head["cmr_distance"] is not None]:
+        ours, gaussian = (np.mean([head[f"{kind}_distance"] for head in top]) for kind in ("cmr", "gaussian"))
+        text += f" On the top {len(top)} by that score, CMR's mean distance is {ours:.3f} and the best Gaussian's {gaussian:.3f}."
+    if len(fitted) < len(heads):
+        text += f" {len(heads) - len(fitted)} have a flat lag curve, and so no fit."
+    if facts["prompts"] > 1:
+        text += f" Two of the {facts['prompts']} prompts share on average {facts['cmr_top_overlap']:.0%} of their top tenth by distance, and {facts['matching_top_overlap']:.0%} by matching score."
+    yield f"{text} The prompt is {facts['prompt_rule']}."
+    if model.icl:
+        intact, ablated, random = (f"{row['mean']:+.2f} \u00b1 {row['sem']:.2f}" for row in model.icl[:3])
+        chance, left_out = model.icl[2]["p_vs_cmr"], model.entry["icl"]["counts"]
+        yield (
+            f"On {model.icl[0]['documents']:,} documents, the in-context score of {model.name} (lower is better) is {intact} "
+            f"intact, {ablated} without its {model.entry['icl']['heads']} most CMR-like heads, and {random} without as "
+            f"many random ones, over {len(model.icl) - 3} draws. "
+            + ("The last two do not differ." if chance is None else f"For the last two, the paired p is {chance:.2g}.")
+            + _left_out(left_out)
+        )
+
+
+def _left_out(what: dict[str, int]) -> str:
+    return "".join(f" {count:,} {reason}." for reason, count in what.items() if count)
+
+
+def _audit(model: ModelContents) -> Iterator[str]:
+    if not (audit := model.entry.get("audit")):
+        return
+    rates, shape = audit["rates"], audit["shape"]
+    tested = f"a uniform sample of {audit['tested']:,} of the" if audit["tested"] < audit["windows"] else "all"
+    yield (
+        f"Of {tested} {audit['windows']:,} windows, {model.name} has memorized {rates['memorized']['count']:,}, or "
+        f"{rate(rates['memorized'])}: Recall {rate(rates['Recall'])} and Guess {rate(rates['Guess'])}. They make "
+        f"{audit['passages']:,} passages. {rates['near misses']['count']:,} more are near misses, with at least "
+        f"{shape['near']} of {shape['suffix']} tokens right."
+    )
+    if "reference_model" in audit:
+        changes = ", ".join(f"{rates[name]['count']:,} {name}" for name in rates if name.endswith(" memorized"))
+        yield f"Against {audit['reference_model']}, windows are: {changes}."
+    if heldout := audit.get("heldout"):
+        leak = (
+            f" {heldout['also_in_corpus']:,} of their suffixes also stand in the corpus."
+            if heldout["also_in_corpus"]
+            else ""
+        )
+        yield (
+            f"On held-out text it reproduces {rate(heldout['rates']['memorized'])} of {heldout['tested']:,} windows: Recall "
+            f"{rate(heldout['rates']['Recall'])} and Guess {rate(heldout['rates']['Guess'])}.{leak}{_left_out(heldout['counts'])}"
+        )
+    yield (
+        f"Not tested: {percent(1 - audit['tokens_tested'] / audit['tokens'])} of the corpus's {audit['tokens']:,} tokens "
+        f"are in no tested suffix. That includes {audit['short_documents']:,} of its {audit['documents']:,} documents "
+        f"({audit['short_tokens']:,} tokens) that are shorter than a window of {shape['prefix'] + shape['suffix']}, and "
+        f"the first {shape['prefix']} tokens of the others.{_left_out(audit['counts'])} Only verbatim greedy "
+        f"continuations were tried, every {shape['stride']} tokens."
+    )

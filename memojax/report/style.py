@@ -1,0 +1,68 @@
+"""What all figures share. A drawing is a function from plain values to a Matplotlib figure."""
+
+import functools
+import io
+from collections.abc import Callable
+from typing import Any
+
+import matplotlib
+from matplotlib import font_manager
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+FORMATS = ("png", "pdf")
+# Okabe and Ito's colours, which most colour-blind readers can tell apart.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
+_STYLE: Any = {
+    "text.parse_math": False,  # Dollar signs in a user's text are dollar signs.
+    "figure.constrained_layout.use": True,
+    "font.size": 10,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.prop_cycle": matplotlib.cycler(color=COLOURS),
+    "legend.frameon": False,
+    "pdf.fonttype": 42,  # Journals refuse Type 3.
+}
+
+
+def render(drawing: Callable[..., Figure], *arguments: Any) -> dict[str, bytes]:
+    """The figure in each format, whatever the user's own Matplotlib settings."""
+    files = {}
+    with matplotlib.rc_context():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_STYLE)
+        figure = drawing(*arguments)
+        for kind in FORMATS:
+            figure.savefig(file := io.BytesIO(), format=kind, dpi=160)
+            figure.set_layout_engine("none")
+            files[kind] = file.getvalue()
+    return files
+
+
+def panels(count: int, width: float, height: float, columns: int = 3, **shared: Any) -> tuple[Figure, list[Axes]]:
+    columns = min(count, columns)
+    rows = -(-count // columns)
+    figure = Figure(figsize=(width * columns, height * rows))
+    grid = figure.subplots(rows, columns, squeeze=False, **shared).ravel()
+    for spare in grid[count:]:
+        spare.remove()
+    return figure, list(grid[:count])
+
+
+def plain_logarithms(axis: Any) -> None:
+    """Matplotlib's own labels for a logarithmic axis are mathematics."""
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter("")
+
+
+@functools.cache
+def _drawable() -> set[int]:
+    return set(font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap())
+
+
+def visible(text: str) -> str:
+    """Control characters, and those that the font lacks, as their escapes."""
+    return "".join(
+        c if c.isprintable() and ord(c) in _drawable() else c.encode("unicode_escape").decode() for c in text
+    )

@@ -1,0 +1,82 @@
+"""`--controls`: what the localized taxonomy scores without attention or without labels, and Delta's baselines."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from memojax.probe import baselines, grid, steps
+from memojax.probe.feed import Reader
+from memojax.probe.intervals import COLUMNS, Evaluated, scores_with_intervals
+from memojax.probe.metrics import SCORES
+from memojax.shapes import PREFIX
+from memojax.study import sheets, tables, training
+from memojax.study.job import Job, Model
+from memojax.study.localizing import localized_taxonomy, store_delta
+from memojax.study.selections import Selections
+from memojax.taxonomy.split import overlap_groups, shared_runs
+from memojax.taxonomy.taxonomy import Taxonomy
+
+SOURCE = "source"
+
+
+def score_controls(job: Job) -> None:
+    for model in job.models:
+        selections = Selections(model.paths.selection)
+        taxonomy = localized_taxonomy(job, model, selections)
+        rows = sheets.read_csv(model.paths.controls).to_pylist() if model.paths.controls.exists() else []
+        if taxonomy.name not in [row["taxonomy"] for row in rows]:
+            rows += _controls(job, model, taxonomy, selections)
+            columns = ("taxonomy", "control", *SCORES, *COLUMNS)
+            job.folder.write(model.paths.controls, functools.partial(sheets.write_csv, rows, columns=columns))
+
+
+def _train(job: Job, task: grid.Task, read: Reader, layers: int) -> np.ndarray:
+    results: list[grid.Trained] = []
+    grid.train_grid(
+        [task], read, training.grid_settings(job, layers), lambda _: results[-1], lambda _, one: results.append(one)
+    )
+    return results[-1].log_probabilities
+
+
+def _controls(job: Job, model: Model, taxonomy: Taxonomy, selections: Selections) -> list[dict[str, Any]]:
+    store, sides = model.store(), [selections.side(taxonomy, side) for side in ("train", "eval")]
+    task, labels = training.task(taxonomy, 0, selections, store), sides[1].labels
+    seen = np.hstack([store.windows[:, :PREFIX], store.greedy_suffixes])
+
+    def repetition(rows: np.ndarray, out: np.ndarray) -> None:
+        out[:] = baselines.repetition_cells(seen[rows])
+
+    rng = np.random.default_rng(job.option("seed"))
+    shuffled = task._replace(train_labels=rng.permutation(task.train_labels))
+    results = {
+        "attention": Evaluated(training.restore(job, model, taxonomy).log_probabilities, labels),
+        "shuffled labels": Evaluated(_train(job, shuffled, store.read, store.layers), rng.permutation(labels)),
+        "repetition pattern": Evaluated(_train(job, task, repetition, 1), labels),
+    }
+    samples = tables.load_samples(model)
+    if column := next((name for name in samples.carried if name.strip().lower() == SOURCE), None):
+        cells = samples.column(column).take(samples.rows_of([*sides[0].ids, *sides[1].ids])).to_pylist()
+        train, evaluation = np.split(np.unique(list(map(repr, cells)), return_inverse=True)[1], [len(sides[0].ids)])
+        results[SOURCE] = Evaluated(baselines.from_value(train, task.train_labels, evaluation), labels)
+    model.samples = None
+    groups = overlap_groups(shared_runs(store.windows[task.eval_rows]))
+    return [
+        {"taxonomy": taxonomy.name, "control": name} | scores_with_intervals([one], groups)
+        for name, one in results.items()
+    ]
+
+
+def localize_controls(job: Job) -> None:
+    """The other kind of gradient, and the same kind in CNNs that were never trained."""
+    for model in job.models:
+        selections = Selections(model.paths.selection)
+        taxonomy, own = localized_taxonomy(job, model, selections), job.option("gradients")
+        other = "plain" if own == "guided" else "guided"
+        if not model.paths.delta(taxonomy, other).exists():
+            store_delta(job, model, taxonomy, training.restore(job, model, taxonomy).state.cnns, other, other)
+        if not model.paths.delta(taxonomy, "random").exists():
+            untrained = steps.initial_state(
+                job.option("pooling"), model.entry["layers"], len(taxonomy.classes), job.option("seed")
+            )
+            store_delta(job, model, taxonomy, untrained.cnns, own, "random")

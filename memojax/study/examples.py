@@ -1,0 +1,99 @@
+"""examples.json: the windows that the report shows, and how the older classes flow into Guess and Recall."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from memojax.errors import UserError, reading
+from memojax.lm.tokenizer import Tokenizer
+from memojax.samples.table import KNOWN
+from memojax.shapes import PREFIX
+from memojax.study import sheets
+from memojax.study.job import Job, Model
+from memojax.study.results import read_arrays
+from memojax.study.selections import Selections
+from memojax.study.training import restore
+from memojax.taxonomy.nodes import RECONSTRUCT, recite
+from memojax.taxonomy.taxonomy import GUESS_RECALL, Taxonomy, parse_taxonomy
+
+_OF_EACH_CLASS, _MISCLASSIFIED = 2, 3
+# Prashanth and others' three classes, as "Guess or Recall?" writes them.
+_OLDER = Taxonomy((recite(5), RECONSTRUCT))
+
+
+def write_examples(job: Job, model: Model) -> None:
+    taxonomy, found = parse_taxonomy(model.entry["localized"]), {}
+
+    def load() -> None:
+        found.update(examples=_examples(job, model, taxonomy), flow=_flow(model))
+
+    job.folder.derive(
+        model.paths.examples, [taxonomy.name, model.entry["rows"]], functools.partial(sheets.write_json, found), load
+    )
+
+
+def _flow(model: Model) -> list[list[int]]:
+    """[Recite, Reconstruct, Recollect] x [Guess, Recall], of the windows known to be memorized."""
+    with reading(model.paths.samples):
+        table = pq.read_table(model.paths.samples, columns=list(KNOWN), filters=[("memorized", "=", True)])
+    columns = {name: np.array(table[name].cast(pa.float64())) for name in KNOWN}
+    older, newer = _OLDER.classify(columns), GUESS_RECALL.classify(columns)
+    known = (older > 0) & (newer > 0)
+    return np.bincount((2 * older + newer - 3)[known], minlength=6).reshape(3, 2).tolist()
+
+
+def _tokenizer(model: Model) -> Tokenizer | None:
+    """A run folder may have travelled without its model. The report then shows ids."""
+    try:
+        return model.source.tokenizer
+    except UserError:
+        return None
+
+
+def _examples(job: Job, model: Model, taxonomy: Taxonomy) -> list[dict[str, Any]]:
+    """Each class's first evaluation windows, and not its clearest; then the most confidently misclassified."""
+    side, store = Selections(model.paths.selection).side(taxonomy, "eval"), model.store()
+    shares = np.exp(restore(job, model, taxonomy).log_probabilities[-1]).mean(0)
+    classes, predicted = taxonomy.shown_classes, shares.argmax(1)
+    peaks = read_arrays(model.paths.delta(taxonomy))["delta"].mean((2, 3)).argmax(1)
+    chosen = [
+        ("example", row)
+        for index in range(len(classes))
+        for row in np.flatnonzero(side.labels == index)[:_OF_EACH_CLASS]
+    ]
+    wrong = np.flatnonzero(predicted != side.labels)
+    chosen += [
+        ("misclassified", row) for row in wrong[np.argsort(-shares[wrong].max(1), kind="stable")][:_MISCLASSIFIED]
+    ]
+    tokenizer = _tokenizer(model)
+
+    def decode(rows: Any) -> list[str]:
+        return tokenizer.decode(rows) if tokenizer else [" ".join(map(str, row)) for row in rows]
+
+    examples = []
+    for kind, row in chosen:
+        stored, layer = store.rows([side.ids[row]]), int(peaks[side.labels[row]])
+        window, greedy = store.windows[stored[0]], store.greedy_suffixes[stored[0]]
+        examples.append(
+            {
+                "kind": kind,
+                "sequence_id": side.ids[row],
+                "class": classes[side.labels[row]],
+                "predicted": classes[predicted[row]],
+                "probability": float(shares[row].max()),
+                **dict(
+                    zip(
+                        ("prefix", "suffix", "continuation"),
+                        decode([window[:PREFIX], window[PREFIX:], greedy]),
+                        strict=True,
+                    )
+                ),
+                "tokens": decode(np.r_[window[:PREFIX], greedy][:, None]),
+                "layer": layer + 1,
+                "attention": store.read(stored)[0, 0, layer].astype(np.float64).round(4).tolist(),
+            }
+        )
+    return examples
