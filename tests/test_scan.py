@@ -45,7 +45,7 @@ def test_a_folder_as_people_have_it(tmp_path):
     (tmp_path / "same.txt").symlink_to(tmp_path / "a.txt")
     (tmp_path / "broken").symlink_to(tmp_path / "nowhere")
     counts = collections.Counter()
-    found = documents.read_documents(documents.list_files([tmp_path, tmp_path / "a.txt"]), counts)
+    found = documents.read_documents(listing.list_files([tmp_path, tmp_path / "a.txt"]), READING, counts)
     assert [document.text for document in found] == ["one\ntwo", "three\r\n", "four"]
     assert list(counts.values()) == [2]
 
@@ -53,11 +53,11 @@ def test_a_folder_as_people_have_it(tmp_path):
 def test_json_lines_without_text_is_refused(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "a"}\n{"body": "b"}\n')
     with pytest.raises(UserError, match="line 2: there is no `text` field"):
-        list(documents.read_documents([tmp_path / "a.jsonl"], collections.Counter()))
+        list(documents.read_documents([tmp_path / "a.jsonl"], READING, collections.Counter()))
 
 
 def test_the_default_corpus_has_the_standard_library_and_licences():
-    files = documents.own_installation()
+    files = listing.own_installation()
     assert any(path.name == "argparse.py" for path in files)
     assert any(path.name.startswith("LICENSE") for path in files)
     assert sum(path.stat().st_size for path in files) < 60e6

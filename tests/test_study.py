@@ -12,7 +12,7 @@ from memojax import Config, UserError
 from memojax.lm.model import LanguageModel
 from memojax.samples.table import token_rows
 from memojax.study import folder as folder_module
-from memojax.study import labeller
+from memojax.study import journal
 from tests import literal, tiny
 from tests.conftest import SMALL, snapshot
 
@@ -251,8 +251,8 @@ def test_labelling_goes_on_from_its_journal(model, table, tmp_path, monkeypatch)
         return real(self, windows)
 
     monkeypatch.setattr(LanguageModel, "memorized", stops_once)
-    monkeypatch.setattr(memojax.study.tables, "BLOCK", 50)
-    monkeypatch.setattr(labeller, "_JOURNAL_EVERY", 50)
+    monkeypatch.setattr(journal, "BLOCK", 50)
+    monkeypatch.setattr(journal, "_JOURNAL_EVERY", 50)
     config = Config(model=model, samples=table, out=tmp_path)
     with pytest.raises(KeyboardInterrupt):
         memojax.run(config, "label")

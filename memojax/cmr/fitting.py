@@ -60,8 +60,8 @@ def known_part(values: Curves) -> np.ndarray:
 def fit(curves: ArrayLike, lags: ArrayLike | None = None, table: ArrayLike | None = None) -> Fit:
     """Fit CMR to a curve [lag], or to each of [curve, lag]: a head's scores, or a CRP of your own.
 
-    `lags` default to those centred on 0. A lag whose value is NaN, as 0 is in human CRPs, is left out. The CRP is shifted
-    and scaled to the curve's range. `table` is another `Table.mean`.
+    `lags` default to those centred on 0. A lag whose value is NaN, as 0 is in human CRPs, is left out. The CRP is
+    shifted and scaled to the curve's range. `table` is another `Table.mean`.
     """
     values, places = checked(curves, lags)
     known = known_part(values)

@@ -119,5 +119,5 @@ def crp_by_start(
 def crp(
     beta_enc: float, beta_rec: float, gamma_ft: float, runs: int = RUNS, seed: int = 0
 ) -> Float[np.ndarray, " lag"]:
-    """The CRP at lags -8 to 8, which sums to 1: the mean over the first 20 items as cues, with `runs` runs from each."""
+    """The CRP at lags -8 to 8, which sums to 1: the mean over the first 20 items as cues, each with `runs` runs."""
     return crp_by_start(beta_enc, beta_rec, gamma_ft, runs, seed).mean(0)

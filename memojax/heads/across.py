@@ -1,5 +1,6 @@
 """Heads across model sizes and across training."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -103,6 +104,6 @@ def followed(runs: list[list[Snapshot]]) -> list[Row]:
         order = ranked(pooled, by)
         for count in [count for count in TOP_COUNTS if count <= len(order)] or [len(order)]:
             top = order[:count]
-            chosen = [top[(top >= start) & (top < end)] - start for start, end in zip(starts, starts[1:], strict=False)]
+            chosen = [top[(top >= start) & (top < end)] - start for start, end in itertools.pairwise(starts)]
             rows += _follow(f"top {count} by {by}", runs, chosen)
     return rows

@@ -85,7 +85,7 @@ class LanguageModel:
     ) -> tuple[Float[np.ndarray, "batch target"], Bool[np.ndarray, "batch target"]]:
         """The loss in nats of the tokens at `targets` (default: all but the first), and whether each is the greedy one.
 
-        The heads in `knock_out`, a mask [layer, head], give zero or, with `keep_bias`, only their values' constant part.
+        The heads in `knock_out`, a mask [layer, head], give zero or, with `keep_bias`, their values' constant part.
         """
         tokens, shape = self._checked(tokens), (self.architecture.layers, self.architecture.heads)
         places = tuple(map(int, range(1, tokens.shape[1]) if targets is None else targets))

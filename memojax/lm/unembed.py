@@ -26,7 +26,7 @@ def all_logits(decoder: Decoder, hidden: Hidden) -> Float[Array, "... vocab"]:
 
 
 def _over_bands(decoder: Decoder, hidden: Hidden, summarize: Callable[[Band, Array, Array], Any]) -> Any:
-    """`summarize(logits, ids, fresh)` for each band. The last overlaps the one before, and those ids are not `fresh`."""
+    """`summarize(logits, ids, fresh)` for each band. Ids that the band before had too are not `fresh`."""
     vocab, columns = decoder.architecture.vocab, hidden.reshape(-1, hidden.shape[-1]).T
     count = -(-vocab // max(256, (_CPU_BAND if devices.on_cpu() else _BAND) // columns.shape[1]))
     size = -(-vocab // count)

@@ -95,7 +95,7 @@ def scores_with_intervals(
 
 
 def lead_is_real(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool | None:
-    """Of two rows of a ranking: Welch's test at 5%, on the noise of seeds and of windows together. None without both."""
+    """Of two rows of a ranking: Welch's test at 5%, on the noise of seeds and of windows. None without both."""
     rows = (first, second)
     if any(row.get("min_f1_seed_sd") is None or row.get("min_f1_low") is None for row in rows):
         return None

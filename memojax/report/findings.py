@@ -10,7 +10,7 @@ from memojax.cmr.fitting import CMR_LIKE
 from memojax.heads.survey import ranked, top_count
 from memojax.probe.intervals import BY_POOLING, lead_is_real
 from memojax.report.contents import Contents, ModelContents, Row, grouped
-from memojax.taxonomy.taxonomy import parse_taxonomy
+from memojax.taxonomy.taxonomy import GUESS_RECALL, parse_taxonomy
 
 _SCAN = (
     "Duplicate counts are over the scanned corpus, not the model's training data. The scan tried the likeliest windows "
@@ -66,27 +66,26 @@ def findings(contents: Contents) -> Iterator[str]:
         yield _leader(rows)
     if contents.scored and all(contents.scored[0].get(name) is not None for name in BY_POOLING):
         row = contents.scored[0]
-        yield f'On "{shown(row["taxonomy"])}", max pooling scores {score(row, BY_POOLING[0])} and mean pooling {score(row, BY_POOLING[1])}.'
+        most, mean = (score(row, name) for name in BY_POOLING)
+        yield f'On "{shown(row["taxonomy"])}", max pooling scores {most} and mean pooling {mean}.'
     last = {row["run"] for row in contents.by_depth}
     for model in contents.models:
         yield from (*_audit(model), *_delta(model), *_controls(model), *_ablation(model))
-        if model.name in last or model.icl:
-            yield from _heads(model)
+        yield from (*(_heads(model) if model.name in last else ()), *_in_context(model))
 
 
 def caveats(contents: Contents) -> Iterator[str]:
     for first, second in itertools.combinations(contents.models, 2):
         if first.entry["weights_sha256"] == second.entry["weights_sha256"]:
             yield f"{first.name} and {second.name} have equal weights."
-    if thin := [row for row in contents.scored if (row.get("groups") or _FEW_GROUPS) < _FEW_GROUPS]:
+    if thin := sum((row.get("groups") or _FEW_GROUPS) < _FEW_GROUPS for row in contents.scored):
         yield (
-            f"In {len(thin)} of the taxonomies, a class's evaluation windows overlap so much, or are so few, that they "
+            f"In {thin} of the taxonomies, a class's evaluation windows overlap so much, or are so few, that they "
             f"count as under {_FEW_GROUPS} independent ones. Their intervals are wide and rough, or missing."
         )
-    if short := [
-        row for row in contents.scored if 0 < (row.get("repeats") or 0) < contents.record["config"].get("repeats", 1)
-    ]:
-        yield f"{len(short)} of the taxonomies could not be filled with every seed; `repeats` in ranking.csv has the counts."
+    asked = contents.record["config"].get("repeats", 1)
+    if short := sum((row.get("repeats") or asked) < asked for row in contents.scored):
+        yield f"{short} of the taxonomies could not be filled with every seed; see `repeats` in ranking.csv."
     if "scan" in contents.record["frozen"]:
         yield _SCAN
     elif contents.record["config"].get("corpus"):
@@ -141,24 +140,27 @@ def _ablation(model: ModelContents) -> Iterator[str]:
                 f"{row['still_memorized']:.0%} of {row['category']} (random heads: {row['still_memorized_random']:.0%})"
                 for row in classes[1:]
             )
-            text = f"Without the {target} heads of {model.name}, {kept} stay memorized."
-            gap = facts["guess_less_recall"].get(target)
-            if gap and gap["low"] is not None and [row["category"] for row in classes[1:]] == ["Guess", "Recall"]:
-                verdict = (
-                    "Guess depends on them more"
-                    if gap["high"] < 0
-                    else "Recall depends on them more"
-                    if gap["low"] > 0
-                    else "no difference is shown"
-                )
-                text += f" Against the random heads, Guess less Recall is {gap['difference']:+.2f} ({gap['low']:+.2f} to {gap['high']:+.2f}): {verdict}."
-            yield text
+            gap = facts["guess_less_recall"].get(target) if taxonomy == GUESS_RECALL.name else None
+            yield f"Without the {target} heads of {model.name}, {kept} stay memorized.{_contrast(gap)}"
         if agreement := facts["delta_agreement"].get(taxonomy):
-            parts = [
+            parts = ", ".join(
                 f"{name} {one['spearman']:+.2f} (p = {one['p']:.2g})" if one else f"{name} not defined"
                 for name, one in agreement.items()
-            ]
-            yield f"Rank correlation over the layers of {model.name}, between Delta and the loss without that layer's attention: {', '.join(parts)}."
+            )
+            yield (
+                f"Rank correlation over the layers of {model.name}, between Delta and the loss without that layer's "
+                f"attention: {parts}."
+            )
+
+
+def _contrast(gap: dict[str, Any] | None) -> str:
+    if not gap or gap["low"] is None:
+        return ""
+    loser = "Guess" if gap["high"] < 0 else "Recall" if gap["low"] > 0 else None
+    return (
+        f" Against the random heads, Guess less Recall is {gap['difference']:+.2f} ({gap['low']:+.2f} to "
+        f"{gap['high']:+.2f}): {f'{loser} fares worse' if loser else 'no difference is shown'}."
+    )
 
 
 def _heads(model: ModelContents) -> Iterator[str]:
@@ -166,32 +168,42 @@ def _heads(model: ModelContents) -> Iterator[str]:
     heads, facts = model.heads.to_pylist(), model.entry["heads"]
     fitted = [head for head in heads if head["cmr_distance"] is not None]
     top = [heads[row] for row in ranked(model.heads, "matching")[: top_count(len(heads))]]
-    text = (
-        f"{sum(head['cmr_distance'] < CMR_LIKE for head in fitted)} of the {len(heads)} heads of {model.name} are "
-        f"CMR-like (distance under {CMR_LIKE}). The highest matching score is {top[0]['matching']:.3f}, of {top[0]['label']}."
-    )
+    alike = sum(head["cmr_distance"] < CMR_LIKE for head in fitted)
+    sentences = [
+        f"{alike} of the {len(heads)} heads of {model.name} are CMR-like (distance under {CMR_LIKE}).",
+        f"The highest matching score is {top[0]['matching']:.3f}, of {top[0]['label']}.",
+    ]
     if top := [head for head in top if head["cmr_distance"] is not None]:
         ours, gaussian = (np.mean([head[f"{kind}_distance"] for head in top]) for kind in ("cmr", "gaussian"))
-        text += f" On the top {len(top)} by that score, CMR's mean distance is {ours:.3f} and the best Gaussian's {gaussian:.3f}."
+        sentences += [f"On the top {len(top)}, CMR's mean distance is {ours:.3f} and a Gaussian's {gaussian:.3f}."]
     if len(fitted) < len(heads):
-        text += f" {len(heads) - len(fitted)} have a flat lag curve, and so no fit."
+        sentences += [f"Heads with a flat lag curve, and so no fit: {len(heads) - len(fitted)}."]
     if facts["prompts"] > 1:
-        text += f" Two of the {facts['prompts']} prompts share on average {facts['cmr_top_overlap']:.0%} of their top tenth by distance, and {facts['matching_top_overlap']:.0%} by matching score."
-    yield f"{text} The prompt is {facts['prompt_rule']}."
+        sentences += [
+            f"Two of the {facts['prompts']} prompts share on average {facts['cmr_top_overlap']:.0%} of their top tenth "
+            f"by distance, and {facts['matching_top_overlap']:.0%} by matching score."
+        ]
+    yield " ".join([*sentences, f"The prompt is {facts['prompt_rule']}."])
+
+
+def _in_context(model: ModelContents) -> Iterator[str]:
     if model.icl:
-        intact, ablated, random = (f"{row['mean']:+.2f} \u00b1 {row['sem']:.2f}" for row in model.icl[:3])
-        chance, left_out = model.icl[2]["p_vs_cmr"], model.entry["icl"]["counts"]
+        intact, ablated, random = (f"{row['mean']:+.2f} (SEM {row['sem']:.2f})" for row in model.icl[:3])
+        chance, facts = model.icl[2]["p_vs_cmr"], model.entry["icl"]
+        test = "The last two do not differ." if chance is None else f"For the last two, the paired p is {chance:.2g}."
         yield (
-            f"On {model.icl[0]['documents']:,} documents, the in-context score of {model.name} (lower is better) is {intact} "
-            f"intact, {ablated} without its {model.entry['icl']['heads']} most CMR-like heads, and {random} without as "
-            f"many random ones, over {len(model.icl) - 3} draws. "
-            + ("The last two do not differ." if chance is None else f"For the last two, the paired p is {chance:.2g}.")
-            + _left_out(left_out)
+            f"On {model.icl[0]['documents']:,} documents, the in-context score of {model.name} (lower is better) is "
+            f"{intact} intact, {ablated} without its {facts['heads']} most CMR-like heads, and {random} without as "
+            f"many random ones, over {len(model.icl) - 3} draws. {test}{_left_out(facts['counts'])}"
         )
 
 
 def _left_out(what: dict[str, int]) -> str:
     return "".join(f" {count:,} {reason}." for reason, count in what.items() if count)
+
+
+def _split(rates: dict[str, Any]) -> str:
+    return f"{rate(rates['memorized'])}: Recall {rate(rates['Recall'])} and Guess {rate(rates['Guess'])}"
 
 
 def _audit(model: ModelContents) -> Iterator[str]:
@@ -201,27 +213,22 @@ def _audit(model: ModelContents) -> Iterator[str]:
     tested = f"a uniform sample of {audit['tested']:,} of the" if audit["tested"] < audit["windows"] else "all"
     yield (
         f"Of {tested} {audit['windows']:,} windows, {model.name} has memorized {rates['memorized']['count']:,}, or "
-        f"{rate(rates['memorized'])}: Recall {rate(rates['Recall'])} and Guess {rate(rates['Guess'])}. They make "
-        f"{audit['passages']:,} passages. {rates['near misses']['count']:,} more are near misses, with at least "
-        f"{shape['near']} of {shape['suffix']} tokens right."
+        f"{_split(rates)}. They make {audit['passages']:,} passages. {rates['near misses']['count']:,} more are near "
+        f"misses, with at least {shape['near']} of {shape['suffix']} tokens right."
     )
     if "reference_model" in audit:
         changes = ", ".join(f"{rates[name]['count']:,} {name}" for name in rates if name.endswith(" memorized"))
         yield f"Against {audit['reference_model']}, windows are: {changes}."
     if heldout := audit.get("heldout"):
-        leak = (
-            f" {heldout['also_in_corpus']:,} of their suffixes also stand in the corpus."
-            if heldout["also_in_corpus"]
-            else ""
-        )
+        leaks = {"of them have a suffix that also stands in the corpus": heldout["also_in_corpus"]}
         yield (
-            f"On held-out text it reproduces {rate(heldout['rates']['memorized'])} of {heldout['tested']:,} windows: Recall "
-            f"{rate(heldout['rates']['Recall'])} and Guess {rate(heldout['rates']['Guess'])}.{leak}{_left_out(heldout['counts'])}"
+            f"Of {heldout['tested']:,} held-out windows it reproduces {_split(heldout['rates'])}."
+            + _left_out(leaks | heldout["counts"])
         )
     yield (
-        f"Not tested: {percent(1 - audit['tokens_tested'] / audit['tokens'])} of the corpus's {audit['tokens']:,} tokens "
-        f"are in no tested suffix. That includes {audit['short_documents']:,} of its {audit['documents']:,} documents "
-        f"({audit['short_tokens']:,} tokens) that are shorter than a window of {shape['prefix'] + shape['suffix']}, and "
-        f"the first {shape['prefix']} tokens of the others.{_left_out(audit['counts'])} Only verbatim greedy "
-        f"continuations were tried, every {shape['stride']} tokens."
+        f"Not tested: {percent(1 - audit['tokens_tested'] / audit['tokens'])} of the corpus's {audit['tokens']:,} "
+        f"tokens are in no tested suffix. That includes {audit['short_documents']:,} of its {audit['documents']:,} "
+        f"documents ({audit['short_tokens']:,} tokens) that are shorter than a window of "
+        f"{shape['prefix'] + shape['suffix']}, and the first {shape['prefix']} tokens of the others."
+        f"{_left_out(audit['counts'])} Only verbatim greedy continuations were tried, every {shape['stride']} tokens."
     )

@@ -139,7 +139,7 @@ def _cut(parts: Iterable[str]) -> Iterator[_Piece]:
 
 
 def _tokenize(pieces: Iterable[_Piece], tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, bool]]:
-    """Some tokenizers add a space before a text, so a piece from inside one goes in behind a word that is then dropped."""
+    """Some tokenizers add a space before a text, so an inner piece goes in behind a word that is then dropped."""
     lead, waiting = len(tokenizer.encode([_WORD])[0]), iter(pieces)
     while True:
         batch, size = [], 0

@@ -46,10 +46,9 @@ def _check(model: Model, reference: Model | None, shape: Shape) -> None:
             raise UserError(
                 f"a window of {shape.length} tokens does not fit the context of {one.id}, which is {context}"
             )
-    if reference and (theirs := reference.source.tokenizer) and theirs.fingerprint != ours.fingerprint:
-        # Fine-tuning often adds a few tokens; any other difference changes what the ids mean.
-        if not theirs.vocabulary.items() <= ours.vocabulary.items():
-            raise UserError(f"reference_model: {reference.id} has another tokenizer than {model.id}")
+    # Fine-tuning often adds a few tokens; any other difference changes what the ids mean.
+    if reference and (theirs := reference.source.tokenizer) and theirs.vocabulary.items() - ours.vocabulary.items():
+        raise UserError(f"reference_model: {reference.id} has another tokenizer than {model.id}")
 
 
 def _require_same(job: Job, model: Model, what: str, digest: str) -> str:

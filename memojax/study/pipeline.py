@@ -114,7 +114,8 @@ def write_crp_table(config: Config) -> str:
     table = cmr.compute_table(seed=config.seed or 0)
     with path.open("xb") as file:
         table.save(file)
-    return f"The CRP table is in {path}; it differs from the shipped one by at most {abs(table.mean - cmr.shipped_table().mean).max():.2g}"
+    gap = abs(table.mean - cmr.shipped_table().mean).max()
+    return f"The CRP table is in {path}; it differs from the shipped one by at most {gap:.2g}"
 
 
 def _on_run(config: Config, verb: str) -> Config:
