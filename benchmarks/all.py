@@ -1,10 +1,10 @@
-"""Every comparison with PyTorch, in one table: python -m benchmarks.all --json=results.json"""
+"""Every comparison, in one table: python -m benchmarks.all --json=results.json"""
 
 import functools
 import sys
 from collections.abc import Callable
 
-from benchmarks import extract, harness, label, localize, study, train_step
+from benchmarks import audit, extract, harness, heads, label, localize, study, train_step
 
 MODELS = ("EleutherAI/pythia-70m-deduped", "EleutherAI/pythia-410m-deduped")
 
@@ -13,7 +13,9 @@ def measure() -> list[harness.Result]:
     comparisons: list[Callable[[], harness.Result]] = [
         *(functools.partial(train_step.measure, layers) for layers in (36, 6)),
         *(functools.partial(stage.measure, model) for stage in (label, extract) for model in MODELS),
+        functools.partial(audit.measure, MODELS[0]),
         localize.measure,
+        heads.measure,
         functools.partial(study.measure, MODELS[0]),
     ]
     results = []

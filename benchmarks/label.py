@@ -11,8 +11,7 @@ from memojax.shapes import PREFIX
 def measure(model: str) -> harness.Result:
     lm, theirs = memojax.load_model(model, "float32"), baselines.causal_model(model)
     count, batches = (512, (64, 128, 256)) if lm.architecture.layers <= 12 else (128, (64, 128))
-    windows = workloads.natural_windows(lm.tokenizer, count)
-    windows[::33, PREFIX:] = lm.greedy(windows[::33, :PREFIX])
+    windows = workloads.partly_memorized(lm, count)
     batch = harness.fastest(batches, lambda size: baselines.generate(theirs, windows[: batches[-1]], size))
 
     def baseline() -> np.ndarray:

@@ -12,7 +12,7 @@ LAYERS, HEADS, CLASSES, WINDOWS = 36, 40, 3, 16
 
 def measure() -> harness.Result:
     attention, labels = workloads.random_attention(WINDOWS, LAYERS, HEADS), np.arange(WINDOWS) % CLASSES
-    # In float32, so that the check compares the formulas. The cost of float16 is in docs/method.md.
+    # In float32, so that the check compares the formulas. The cost of float16 is in docs/results.md.
     cells = pack(np.stack([attention.max(2), attention.mean(2)], axis=1))
     cnns = [Cnn(variant, LAYERS, CLASSES, seed=0) for variant in variants()]
     nets = [(cnn.variant.pooling, baselines.guide(baselines.network(cnn).eval().requires_grad_(False))) for cnn in cnns]

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from memojax.lm.architecture import Architecture
+from memojax.lm.model import LanguageModel
 from memojax.lm.tokenizer import Tokenizer
 from memojax.probe.cnn import DENSE_WIDTH, variants
-from memojax.shapes import SUFFIX, WINDOW
+from memojax.shapes import PREFIX, SUFFIX, WINDOW
 
 
 def library_files() -> list[Path]:
@@ -26,6 +27,13 @@ def natural_windows(tokenizer: Tokenizer, count: int) -> np.ndarray:
     tokens = library_tokens(tokenizer)
     windows = np.unique(tokens[: len(tokens) // WINDOW * WINDOW].reshape(-1, WINDOW), axis=0)
     return np.random.default_rng(0).choice(windows, count, replace=False)
+
+
+def partly_memorized(lm: LanguageModel, count: int) -> np.ndarray:
+    """Natural windows, of which 3% are given the model's own suffix."""
+    windows = natural_windows(lm.tokenizer, count)
+    windows[::33, PREFIX:] = lm.greedy(windows[::33, :PREFIX])
+    return windows
 
 
 def random_attention(*shape: int) -> np.ndarray:

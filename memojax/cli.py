@@ -76,15 +76,18 @@ def parse(arguments: Sequence[str]) -> tuple[str, Config]:
 def perform(verb: str, config: Config) -> str:
     if verb in ("plan", "fetch"):
         return str(getattr(memojax, verb)(config))
+    from memojax import devices
     from memojax.report import summary
     from memojax.study import pipeline
 
     if verb == "crp":
         return pipeline.write_crp_table(config)
     if verb == "classify":
-        return "\n".join(map(json.dumps if config.json else summary.classified, pipeline.classify(config)))
+        rows = pipeline.classify(config)
+        return "\n".join(map(json.dumps if config.json else summary.classified, rows)) if devices.is_leader() else ""
     whole = {"run": pipeline.run, "report": pipeline.report, "heads": pipeline.score_heads, "ablate": pipeline.ablate}
-    return (whole[verb](config) if verb in whole else pipeline.run(config, until=verb)).summary()
+    study = whole[verb](config) if verb in whole else pipeline.run(config, until=verb)
+    return study.summary() if devices.is_leader() else ""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -98,7 +101,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("DATASETS_VERBOSITY", "error")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        print(perform(*parse(arguments)))
+        if output := perform(*parse(arguments)):
+            print(output)
     except (UserError, OSError) as error:
         print(f"memojax: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 2

@@ -1,5 +1,7 @@
 import os
 import re
+import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -64,6 +66,19 @@ def study(model, table, tmp_path_factory):
 
 
 @pytest.fixture
+def copy(study, tmp_path):
+    return shutil.copytree(study.path, tmp_path / "moved")
+
+
+@pytest.fixture(autouse=True)
+def _keep_signals():
+    """The command takes over SIGTERM."""
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.fixture
 def compiled(caplog):
     """Gives the names of the programs compiled since it was last called."""
 
@@ -96,9 +111,9 @@ def launch(arguments, device_count=1, **environment):
     )
 
 
-def finish(*processes):
+def finish(*processes, timeout=300):
     try:
-        outputs = [process.communicate(timeout=300)[0] for process in processes]
+        outputs = [process.communicate(timeout=timeout)[0] for process in processes]
     finally:
         for process in processes:
             process.kill()

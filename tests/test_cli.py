@@ -1,6 +1,6 @@
 import contextlib
 import re
-import signal
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +16,6 @@ from tests import tiny
 from tests.conftest import finish, flags, launch
 
 ROOT = Path(__file__).parent.parent
-
-
-@pytest.fixture(autouse=True)
-def _keep_signals(monkeypatch):
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
 
 
 def test_help_lists_everything_and_imports_nothing_heavy():
@@ -62,6 +57,14 @@ def test_any_value_is_refused_or_survives_a_round_trip(name, value):
     with contextlib.suppress(UserError):
         config = Config(**{name: value})
         assert Config(**config.given()) == config
+
+
+@given(st.lists(st.sampled_from([*OPTIONS, " = ", "\n", "\r", "[", "]", '"', "1", "-", ",", ".", "true", "\0", "é"])))
+def test_any_config_file_is_read_or_refused(tmp_path_factory, pieces):
+    path = tmp_path_factory.getbasetemp() / "fuzzed.toml"
+    path.write_bytes("".join(pieces).encode())
+    with contextlib.suppress(UserError):
+        assert Config.from_toml(path).given().keys() <= tomllib.loads(path.read_text()).keys()
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ import memojax
 from memojax import Config, devices
 from memojax.probe import steps
 from memojax.probe.checkpoints import load_checkpoint
+from tests import tiny
 from tests.conftest import SMALL, finish, flags, launch
 
 ROOT = Path(__file__).parent.parent
@@ -94,6 +95,17 @@ def test_a_model_split_over_devices_gives_the_same_attention(options, one_device
     assert study.selection() == one_device.selection()
     assert (study.greedy_suffixes(None, ids) == one_device.greedy_suffixes(None, ids)).all()
     np.testing.assert_allclose(study.attention(None, ids), one_device.attention(None, ids), rtol=1e-3, atol=1e-7)
+
+
+def test_a_model_split_over_devices_loses_the_same_heads(model, lm, tmp_path):
+    program = (
+        "import memojax, numpy as np; from tests import tiny;"
+        f"lm = memojax.load_model({str(model)!r}, model_shards=2);"
+        f"np.save({str(tmp_path / 'a')!r}, lm.losses(tiny.random_windows(3), None, np.eye(4)[1:3] > 0, True)[0])"
+    )
+    finish(launch(["-c", program], device_count=4))
+    expected = lm.losses(tiny.random_windows(3), None, np.eye(4)[1:3] > 0, True)[0]
+    np.testing.assert_allclose(np.load(tmp_path / "a.npy"), expected, atol=1e-5)
 
 
 def test_killed_in_extraction_and_in_training_it_ends_as_if_left_alone(options, one_device, tmp_path):

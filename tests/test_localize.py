@@ -6,8 +6,9 @@ import pytest
 from memojax.attention.triangle import as_images, pack
 from memojax.localize.delta import delta
 from memojax.localize.guided import guided_relu
-from memojax.probe import direct, rows
+from memojax.probe import direct, grid, rows
 from memojax.probe.cnn import Cnn, Variant
+from memojax.probe.ensemble import default_convolution
 from tests import literal
 
 ATTENTION = literal.random_attention(5, layers=2, heads=4)
@@ -48,3 +49,22 @@ def test_a_network_without_gradient_gives_zero_and_not_nan():
     cnn = Cnn(Variant("max", 10, 6), 2, 3, seed=0)
     cnn.dense2.kernel.set_value(np.zeros((64, 3), np.float32))
     assert not ours([cnn], "guided").any()
+
+
+def test_delta_peaks_where_each_class_has_its_planted_pattern():
+    planted = [(3, slice(44, 52), slice(4, 12)), (0, slice(20, 28), slice(8, 16)), (2, slice(48, 56), slice(32, 40))]
+    labels, attention = np.arange(144) % 3, literal.random_attention(144, layers=4, heads=2)
+    for index, (layer, queries, keys) in enumerate(planted):
+        attention[labels == index, layer, index % 2, queries, keys] += 0.5
+    cells, trained = literal.pooled_cells(attention / attention.sum(-1, keepdims=True)), []
+
+    def read(rows, out):
+        out[:] = cells[rows]
+
+    task = grid.Task("planted", 3, np.arange(120), labels[:120], np.arange(120, 144))
+    settings = grid.Settings(4, 10, 0, "both", default_convolution(), per_device=1, data_bytes=1 << 30)
+    grid.train_grid([task], read, settings, None, lambda _, result: trained.append(result))
+    maps = delta(trained[-1].state.cnns, cells.__getitem__, task.eval_rows, labels[120:])
+    for own, (layer, queries, keys) in zip(maps, planted, strict=True):
+        assert own.mean((1, 2)).argmax() == layer
+        assert own[layer, queries, keys].max() == own.max()

@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 import memojax
 from memojax import Config, UserError
 from memojax.samples import corpus as corpus_module
-from memojax.samples import documents
+from memojax.samples import documents, listing
 from memojax.samples.corpus import Corpus
 from memojax.samples.table import token_rows
 from tests import tiny
+
+READING = documents.Reading(tiny.VOCAB)
 
 
 def make_corpus(texts, lm):
@@ -46,13 +48,13 @@ def test_a_folder_as_people_have_it(tmp_path):
     (tmp_path / "broken").symlink_to(tmp_path / "nowhere")
     counts = collections.Counter()
     found = documents.read_documents(listing.list_files([tmp_path, tmp_path / "a.txt"]), READING, counts)
-    assert [document.text for document in found] == ["one\ntwo", "three\r\n", "four"]
+    assert ["".join(document.content) for document in found] == ["one\ntwo", "three\r\n", "four"]
     assert list(counts.values()) == [2]
 
 
 def test_json_lines_without_text_is_refused(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "a"}\n{"body": "b"}\n')
-    with pytest.raises(UserError, match="line 2: there is no `text` field"):
+    with pytest.raises(UserError, match="jsonl:2: there is no `text` field"):
         list(documents.read_documents([tmp_path / "a.jsonl"], READING, collections.Counter()))
 
 

@@ -20,11 +20,6 @@ RECITE, HOPELESS = "Non-Memo, Recite[5], Others", "Non-Memo, Recite[1k], Others"
 
 
 @pytest.fixture
-def copy(study, tmp_path):
-    return shutil.copytree(study.path, tmp_path / "moved")
-
-
-@pytest.fixture
 def no_model(monkeypatch):
     monkeypatch.setattr(LanguageModel, "_run", lambda *_, **__: pytest.fail("the model was run"))
 

@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import gzip
 import io
@@ -7,10 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from memojax import Config, UserError
 from memojax.lm.source import find_model
-from memojax.samples import read
+from memojax.samples import files, read
 from memojax.samples.table import read_stored_samples, token_lists, write_samples
 from memojax.study.inputs import read_table
 from tests import tiny
@@ -186,6 +189,41 @@ def second_row(**changes):
 def test_a_bad_table_is_refused_with_its_cause(load, tmp_path, name, content, message):
     with pytest.raises(UserError, match=message):
         load(write(tmp_path / name, content))
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(list(FORMS)), st.floats(0, 1), st.integers(0, 9), st.binary(max_size=4))
+def test_any_damage_to_a_file_gives_windows_or_a_message(load, tmp_path_factory, name, place, lost, added):
+    path = write(tmp_path_factory.getbasetemp() / name, FORMS[name])
+    whole, start = path.read_bytes(), int(place * path.stat().st_size)
+    with contextlib.suppress(UserError):
+        tokens = load(write(path, whole[:start] + added + whole[start + lost :])).samples.tokens
+        assert tokens.shape[1] == 64
+        assert tokens.max() < tiny.VOCAB
+
+
+CELLS = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.just("a"), inner),
+    max_leaves=3,
+)
+
+
+@settings(max_examples=300)
+@given(st.sampled_from([*ROWS[0], "text", "category", "is_code", "own"]), CELLS, st.booleans(), st.booleans())
+def test_any_cell_is_read_or_refused_and_spares_its_neighbours(load, tmp_path_factory, column, cell, all_rows, as_text):
+    rows = [row | {column: cell} if all_rows or row is ROWS[1] else row | {column: row.get(column)} for row in ROWS]
+    path = tmp_path_factory.getbasetemp() / ("cells.csv" if as_text else "cells.jsonl")
+    with contextlib.suppress(UserError):
+        samples = load(write(path, (as_csv if as_text else as_jsonl)(rows))).samples
+        assert (samples.tokens == TOKENS).all()
+        write_samples(path.with_suffix(".parquet"), samples, np.zeros(3, int), {})
+
+
+def test_a_line_past_the_limit_is_refused(load, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "LONGEST_LINE", 200)
+    with pytest.raises(UserError, match="a line of more than 200 characters"):
+        load(write(tmp_path / "a.jsonl", as_jsonl(ROWS)))
 
 
 def test_a_table_past_the_limit_is_refused(load, tmp_path, monkeypatch):

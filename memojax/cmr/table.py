@@ -31,7 +31,7 @@ def compute_table(runs: int = RUNS, seed: int = 0) -> Table:
     with progress.bar("Simulating", len(points), "CRP") as bar:
         pool = ThreadPoolExecutor(os.cpu_count())
         try:
-            for curve in pool.map(lambda point: crp_by_start(*point, runs=runs, seed=seed), points):
+            for curve in pool.map(functools.partial(crp_by_start, runs=runs, seed=seed), *np.transpose(points)):
                 curves.append(curve)
                 bar.update()
         finally:

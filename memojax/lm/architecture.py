@@ -164,4 +164,5 @@ def _read(folder: Path) -> Architecture:
         "beginning_of_text": next(id_ for id_ in starts if id_ is not None and 0 <= id_ < config.vocab_size),
         "end_of_text": ends,
     }
-    return Architecture(**shared | own | {"activation": ACTIVATIONS[own["activation"]]})
+    own["activation"] = ACTIVATIONS[own["activation"]]
+    return Architecture(**shared | own)

@@ -138,8 +138,8 @@ def followed(rows: list[Row]) -> Figure:
 def beside_humans(rows: list[Row]) -> Figure:
     figure, (axes,) = panels(1, 7.4, 4.4)
     for index, row in enumerate(rows):
-        point = [_values([row], name) for name in ("beta_enc", "beta_rec", "beta_rec_sem", "beta_enc_sem")]
-        axes.errorbar(*point, fmt="os^"[index // len(COLOURS) % 3], label=f"{row['group']} (mean, SEM)")
+        x, y, x_sem, y_sem = (_values([row], n) for n in ("beta_enc", "beta_rec", "beta_enc_sem", "beta_rec_sem"))
+        axes.errorbar(x, y, y_sem, x_sem, fmt="os^"[index // len(COLOURS) % 3], label=f"{row['group']} (mean, SEM)")
     for marker, (study, points) in zip("x+*1", HUMANS.items(), strict=True):
         axes.plot(*np.transpose(points), marker, color="black", label=f"People: {study}")
     axes.set(xlabel=_NAMES["beta_enc"], ylabel=_NAMES["beta_rec"], xlim=(0, 1.03), ylim=(-0.03, 1.03))

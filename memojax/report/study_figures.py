@@ -157,10 +157,10 @@ def flow(counts: list[list[int]], title: str) -> Figure:
             axes.text(
                 x, top + total / np.sum(counts) / 2, f"{name}: {total:,}", ha=("right", "left")[axis], va="center"
             )
-    x = np.linspace(0, 1, 50)
+    along = np.linspace(0, 1, 50)
     for (older, newer), share in np.ndenumerate(shares):
-        edge = tops[0][older] + (tops[1][newer] - tops[0][older]) * x * x * (3 - 2 * x)
-        axes.fill_between(x, edge, edge + share, color=COLOURS[1 + newer], alpha=0.65, linewidth=0)
+        edge = tops[0][older] + (tops[1][newer] - tops[0][older]) * along**2 * (3 - 2 * along)
+        axes.fill_between(along, edge, edge + share, color=COLOURS[1 + newer], alpha=0.65, linewidth=0)
         tops[0][older] += share
         tops[1][newer] += share
     axes.set(ylim=(1.25, -0.05), title=f"Memorized windows of {title}")
@@ -171,7 +171,8 @@ def flow(counts: list[list[int]], title: str) -> Figure:
 def token_maps(maps: dict[str, Float[np.ndarray, "query key"]], tokens: Sequence[str]) -> Figure:
     """Square maps side by side, with a token at each row and column."""
     side, margin = 6.0, 1.0
-    figure = Figure(figsize=(len(maps) * (side + margin) + 0.2, side + margin + 0.4), layout="none")
+    figure = Figure(figsize=(len(maps) * (side + margin) + 0.2, side + margin + 0.4))
+    figure.set_layout_engine("none")
     width, height = figure.get_size_inches()
     for index, (title, values) in enumerate(maps.items()):
         axes = figure.add_axes(

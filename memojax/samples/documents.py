@@ -108,7 +108,7 @@ def _parquet(path: Path, reading: Reading, counts: collections.Counter[str]) -> 
 
 def _arrays(path: Path, reading: Reading) -> Iterator[Document]:
     if path.suffix.lower() == ".npy":
-        ids = np.lib.format.open_memmap(path, mode="r")
+        ids: np.ndarray = np.lib.format.open_memmap(path, mode="r")
     elif reading.vocab > 1 << 16:
         raise UserError(f"{path}: a .bin corpus holds uint16 ids, too small for this model; save it as .npy")
     else:

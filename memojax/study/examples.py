@@ -25,7 +25,8 @@ _OLDER = Taxonomy((recite(5), RECONSTRUCT))
 
 
 def write_examples(job: Job, model: Model) -> None:
-    taxonomy, found = parse_taxonomy(model.entry["localized"]), {}
+    taxonomy = parse_taxonomy(model.entry["localized"])
+    found: dict[str, list] = {}
 
     def load() -> None:
         found.update(examples=_examples(job, model, taxonomy), flow=_flow(model))

@@ -101,8 +101,21 @@ def json_form(values: dict[str, Any]) -> dict[str, Any]:
     return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
+def _follow_moves(asked: Config, record: dict[str, Any]) -> None:
+    """A folder with the weights of a recorded one that is gone is that model, in a new place."""
+    entries = record["models"].values()
+    for id_ in map(settings.model_id, asked.model):
+        if Path(id_).is_dir() and all(entry["id"] != id_ for entry in entries):
+            gone = [entry for entry in entries if not entry["commit"] and not Path(entry["id"]).is_dir()]
+            digest = find_model(id_).digest if gone else None
+            if moved := next((entry for entry in gone if entry["weights_sha256"] == digest), None):
+                record["config"]["model"] = [id_ if m == moved["id"] else m for m in record["config"].get("model", ())]
+                moved["id"] = id_
+
+
 class Job:
     def __init__(self, asked: Config, folder: RunFolder) -> None:
+        _follow_moves(asked, folder.record)
         self.asked, self.folder, self.record = asked, folder, folder.record
         self.config = settings.resolve(asked, folder.record)
         self.set(precision=self.config.precision or default_precision(devices.on_cpu()))

@@ -206,7 +206,6 @@ def _report(job: Job) -> None:
 
 
 def _remember(job: Job, *names: str) -> None:
-    before = dict(job.record["config"])
     job.remember(*names)
-    if job.record["config"] != before:
+    if job.record["config"] != RunFolder(job.folder.root).record["config"]:
         job.save()

@@ -81,7 +81,7 @@ def score(job: Job) -> None:
 
     def derive(path: Path, pool: Pool, writer: Callable[[Path], object]) -> None:
         source = [job.config.taxonomies, [[results.model.name for results in repeat] for repeat in pool]]
-        job.folder.derive(path, source, writer, lambda: [results.load() for repeat in pool for results in repeat])
+        job.folder.derive(path, source, writer, functools.partial(_load, pool))
 
     for results in itertools.chain(*everyone):
         if trained := [taxonomy.name for taxonomy in results.trained]:
@@ -95,6 +95,11 @@ def score(job: Job) -> None:
         sheets.write_json({"pooled": _confusions(job, everyone), "models": models}, path)
 
     derive(job.folder.confusions, everyone, write_confusions)
+
+
+def _load(pool: Pool) -> None:
+    for results in itertools.chain(*pool):
+        results.load()
 
 
 def _filled(pool: Pool, taxonomy: Taxonomy) -> Pool:

@@ -6,7 +6,6 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -63,7 +62,7 @@ def _stream(job: Job, model: Model, counts: collections.Counter[str]) -> Iterato
             records = (record for block in hub.read_dataset(spec, block=256) for record in block.to_pylist())
             yield from (from_record(f"{spec}:{number}", record, reading) for number, record in enumerate(records, 1))
         else:
-            yield from read_documents(list_files([Path(spec).expanduser()]), reading, counts)
+            yield from read_documents(list_files([spec]), reading, counts)
 
 
 def _documents(job: Job, model: Model) -> tuple[np.ndarray, dict[str, int]]:

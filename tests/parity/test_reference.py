@@ -1,7 +1,10 @@
 """Real windows, Pythia-70m and the published tables. Skipped without MEMOJAX_REFERENCE_DATA."""
 
 import csv
+import gzip
+import itertools
 import json
+import shutil
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -10,10 +13,12 @@ import pytest
 import memojax
 from memojax import Config
 from memojax.attention.store import Store
+from memojax.lm.source import find_model
 from memojax.probe import grid, metrics
 from memojax.probe.ensemble import default_convolution
 from memojax.samples import code
 from memojax.samples.table import token_rows
+from memojax.study import inputs, reporting
 from memojax.taxonomy.families import paper
 
 
@@ -81,3 +86,30 @@ def test_the_54_names(reference):
 def test_the_builtin_code_detector(reference):
     rows = list(map(json.loads, (reference / "code_labels.jsonl").read_text().splitlines()))
     assert (code.builtin([row["text"] for row in rows]) == [row["is_code"] for row in rows]).mean() >= 0.88
+
+
+def test_duplicate_counts_over_the_corpus_are_the_tables(reference):
+    table, path = pq.read_table(reference / "windows.parquet"), str(reference / "corpus.jsonl.gz")
+    source = find_model("EleutherAI/pythia-70m-deduped")
+    counted = inputs.read_table(Config(samples=reference / "windows.parquet", corpus=path), source).samples
+    assert counted.columns["sequence_duplicates"].tolist() == table["sequence_duplicates"].to_pylist()
+
+
+def test_a_samples_interval_holds_the_exhaustive_rate(reference, tmp_path, monkeypatch):
+    with gzip.open(reference / "corpus.jsonl.gz") as file:
+        (tmp_path / "first.jsonl").write_bytes(b"".join(itertools.islice(file, 2000)))
+    monkeypatch.setattr(reporting, "report", lambda _: None)
+
+    def rate(out, **options):
+        study = memojax.run(Config(corpus=tmp_path / "first.jsonl", out=out, **options), "scan")
+        return study.record["models"][study.models[0]]["audit"]["rates"]["memorized"]
+
+    whole, samples = rate(tmp_path / "whole"), []
+    for seed in range(20):
+        # With the exhaustive audit's journal, no window is decoded twice.
+        shutil.copytree(tmp_path / "whole" / ".memojax", tmp_path / str(seed) / ".memojax")
+        samples.append(rate(tmp_path / str(seed), sample=500, seed=seed))
+    covered = sum(one["low"] <= whole["share"] <= one["high"] for one in samples)
+    print(whole, covered)
+    assert covered >= 17
+    assert len({one["share"] for one in samples}) > 3

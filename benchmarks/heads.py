@@ -1,0 +1,41 @@
+"""The whole `heads` command on GPT-2 small, and fits for as many heads as Pythia-12B has: python -m benchmarks.heads"""
+
+import tempfile
+
+import numpy as np
+
+import memojax
+from benchmarks import harness
+from benchmarks.process import memojax_usage
+from memojax import cmr
+from memojax.heads.survey import curves_of
+
+MODEL, HEADS = "openai-community/gpt2", 1440
+
+
+def _head_by_head(curves: np.ndarray) -> np.ndarray:
+    """NumPy over the whole table, for one curve at a time."""
+    crps = cmr.shipped_table().mean[..., 3:14].reshape(-1, 11).astype(np.float64)
+    shapes = (crps - crps.min(1, keepdims=True)) / np.ptp(crps, axis=1, keepdims=True)
+    return np.array([np.square(shapes * np.ptp(c) - (c - c.min())).mean(1).min() / c.var() for c in curves])
+
+
+def measure() -> harness.Result:
+    memojax.fetch(memojax.Config(model=MODEL))
+    with tempfile.TemporaryDirectory() as out:
+        usage = memojax_usage("heads", model=MODEL, out=out)
+        curves = np.resize(curves_of(memojax.open_run(out).heads()), (HEADS, 11))
+    curves += np.random.default_rng(0).normal(0, 0.01, curves.shape)
+    gaussians = harness.seconds(lambda: cmr.gaussian_distance(curves))
+    return harness.compare(
+        f"CMR fits for {HEADS:,} heads",
+        lambda: cmr.fit(curves).distance,
+        lambda: _head_by_head(curves),
+        lambda ours, theirs: harness.require_close(ours, theirs, 1e-9),
+        flops=3 * curves.size * cmr.shipped_table().mean[..., 0].size,
+        note=f"their Gaussians take {gaussians:.2f} s; `heads` on GPT-2 small, {usage.seconds:.0f} s with its report",
+    )
+
+
+if __name__ == "__main__":
+    harness.main(measure)

@@ -1,0 +1,72 @@
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import memojax
+from memojax import Config, UserError
+from memojax.localize import ablation
+from memojax.samples.table import token_rows
+from tests.conftest import snapshot
+
+
+@given(st.sets(st.integers(0, 47), min_size=1, max_size=24), st.integers(0, 99))
+def test_a_draw_has_as_many_other_heads(chosen, seed):
+    target = np.isin(np.arange(48), list(chosen)).reshape(6, 8)
+    drawn = ablation.draw_nearby(target, np.random.default_rng(seed))
+    assert (drawn.sum(), (drawn & target).any()) == (len(chosen), False)
+
+
+@pytest.mark.parametrize(("heads", "layers"), [("L3H0 L3H1", {3}), (",".join(f"l3h{h}" for h in range(8)), {2, 4})])
+def test_draws_come_from_the_same_layer_or_the_nearest(heads, layers):
+    target, rng = ablation.parse_heads(heads, (6, 8)), np.random.default_rng(0)
+    assert {layer for _ in range(30) for layer in ablation.draw_nearby(target, rng).nonzero()[0]} == layers
+
+
+def test_a_class_that_alone_needs_the_heads_shows_in_the_contrast():
+    classes = np.arange(90) % 3
+    kept = np.random.default_rng(0).random((21, 90, 1)) < 0.8
+    kept[0, classes == 1] = False
+    outcome = ablation.Outcome(kept.repeat(3, axis=2).astype(float), classes, np.arange(90))
+    gap, rows = ablation.contrast(outcome, 1, 2), ablation.summarize(outcome)
+    assert gap["low"] < gap["difference"] < gap["high"] < -0.5
+    assert rows[1]["still_memorized_p"] == pytest.approx(1 / 21)
+    assert rows[2]["still_memorized_excess_low"] < 0 < rows[2]["still_memorized_excess_high"]
+
+
+def test_agreement_is_a_rank_correlation():
+    layers = np.arange(6.0)
+    assert ablation.agreement(layers, -np.exp(layers)) == pytest.approx({"spearman": -1, "p": 2 / 720})
+    assert ablation.agreement(layers, np.ones(6)) is None
+
+
+@pytest.fixture(scope="module")
+def ablated(study, tmp_path_factory):
+    run = shutil.copytree(study.path, tmp_path_factory.mktemp("ablated") / "run")
+    return memojax.ablate(Config(run=run, heads=["layers", "induction", "cmr", "L1H2,L0H0"], draws=3))
+
+
+def test_the_table_is_what_the_model_gives_without_those_heads(ablated, lm):
+    rows = {(row["target"], row["category"]): row for row in ablated.ablation().to_pylist()}
+    assert {target for target, _ in rows} == {"intact", "layer 1", "layer 2", "induction", "cmr", "L0H0 L1H2"}
+    assert [rows["intact", name]["still_memorized"] for name in ("Non-Memo", "Guess", "Recall")] == [0, 1, 1]
+    best = max(ablated.heads().to_pylist(), key=lambda head: head["matching"])
+    assert rows["induction", "Guess"]["heads_knocked_out"] == best["label"]
+    ids = [r["sequence_id"] for r in ablated.selection().to_pylist() if (r["side"], r["class"]) == ("eval", "Others")]
+    windows = token_rows(ablated.samples()["tokens"])[np.array(ids) - 1000]
+    losses, greedy = lm.losses(windows, knock_out=np.array([[False] * 4, [True] * 4]))
+    assert [rows["layer 2", "Recall"][name] for name in ablation.MEASURES] == pytest.approx(
+        [greedy[:, 31:].all(1).mean(), greedy[:, 31:].mean(), losses[:, 31:].mean()], abs=1e-5
+    )
+    assert "Without the induction heads of tiny" in ablated.summary()
+
+
+def test_it_is_done_once_and_other_settings_are_refused(ablated):
+    before = snapshot(ablated.path)
+    memojax.ablate(Config(run=ablated.path, heads="cmr"))
+    for change, cause in (({"draws": 5}, "draws is 3"), ({"heads": "L2H0"}, "no head L2H0"), ({"heads": "x"}, "such")):
+        with pytest.raises(UserError, match=cause):
+            memojax.ablate(Config(run=ablated.path, **change))
+    assert snapshot(ablated.path) == before

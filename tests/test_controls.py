@@ -1,0 +1,63 @@
+import collections
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import memojax
+from memojax import Config
+from memojax.attention.triangle import unpack
+from memojax.probe import baselines
+from tests.conftest import SMALL, snapshot
+from tests.test_study import min_f1
+
+
+def with_source(table, path, sources):
+    pq.write_table(pq.read_table(table).append_column("source", pa.array(sources)), path)
+    return path
+
+
+def test_repeats_are_the_studies_of_the_next_seeds_pooled(study, copy, model, table, tmp_path):
+    repeated = memojax.run(Config(out=copy, repeats=2), "train")
+    second = memojax.run(Config(model=model, samples=table, out=tmp_path / "b", seed=1, **SMALL), "train")
+    assert repeated.selection(repeat=1) == second.selection() != study.selection()
+    assert repeated.predictions(repeat=1)["predicted"] == second.predictions()["predicted"]
+    (row,), each = repeated.ranking.to_pylist(), [one.predictions().to_pylist() for one in (study, second)]
+    assert (row["repeats"], row["min_f1"]) == (2, pytest.approx(min_f1(each[0] + each[1])))
+    assert row["min_f1_seed_sd"] == pytest.approx(np.std(list(map(min_f1, each)), ddof=1))
+    by_max = [one for one in each[0] + each[1] if one["variant"].startswith("max")]
+    assert row["min_f1_max_pooling"] == pytest.approx(min_f1(by_max))
+
+
+def test_the_controls(study, model, table, tmp_path):
+    samples = with_source(table, tmp_path / "t.parquet", ["a", "b", "c"] * 80)
+    config = Config(model=model, samples=samples, out=tmp_path / "run", controls=True, **SMALL)
+    controlled = memojax.run(config, "localize")
+    scores = {row["control"]: row["min_f1"] for row in controlled.controls().to_pylist()}
+    assert list(scores) == ["attention", "shuffled labels", "repetition pattern", "source"]
+    assert (scores["attention"], scores["source"]) == (study.ranking["min_f1"][0].as_py(), 1)
+    assert scores["shuffled labels"] < 0.4
+    assert len({controlled.delta(control=kind).tobytes() for kind in ("", "plain", "random")}) == 3
+    before = snapshot(controlled.path)
+    memojax.run(Config(out=controlled.path), "localize")
+    assert snapshot(controlled.path) == before
+
+
+def test_the_repetition_pattern_is_all_that_its_classifier_sees():
+    windows = np.random.default_rng(0).integers(0, 9, (2, 64))
+    cells = baselines.repetition_cells(windows)
+    assert (unpack(cells)[1, 0, 0] == np.tril(windows[1, :, None] == windows[1])).all()
+    assert (cells == baselines.repetition_cells(100 - windows)).all()
+
+
+def test_match_on_gives_each_class_as_many_of_each_source(model, table, tmp_path):
+    sources = np.where(np.random.default_rng(0).random(240) < np.tile([0.3, 0.5, 0.7], 80), "web", "code")
+    samples = with_source(table, tmp_path / "t.parquet", sources)
+    study = memojax.run(Config(model=model, samples=samples, out=tmp_path / "r", match_on="source", **SMALL), "extract")
+    mixes = collections.defaultdict(list)
+    for row in study.selection().to_pylist():
+        mixes[row["side"], row["class"]].append(sources[row["sequence_id"] - 1000])
+    for side, size in (("train", 24), ("eval", 12)):
+        (mix,) = {tuple(sorted(mixes[side, name])) for name in ("Non-Memo", "Guess", "Others")}
+        assert (len(mix), set(mix)) == (size, {"web", "code"})

@@ -1,0 +1,96 @@
+"""The manual's commands and programs, run on a small random model that stands in for every model they name."""
+
+import dataclasses
+import gzip
+import json
+import re
+import shutil
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import memojax
+from memojax import cli
+from memojax.config import OPTIONS
+from memojax.report import style
+from memojax.samples import hub
+from memojax.study import pipeline, settings
+from memojax.taxonomy import families
+from tests import manual, tiny
+from tests.conftest import SMALL
+
+GUIDES = ("paper", "report", "heads", "audit", "own-taxonomy", "usage")
+PAGES = [*manual.ROOT.glob("*.md"), *manual.ROOT.glob("docs/*.md")]
+
+
+@pytest.fixture
+def stand_ins(model, lm, table, tmp_path, monkeypatch):
+    """The files that the manual names, and small sizes."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    rows = pq.read_table(table).append_column("source", pa.array(["a", "b"] * 120))
+    rows = rows.append_column("is_licence", pa.array(np.arange(240) % 4 < 2))
+    losses = {"prefix_loss": np.arange(240) % 4 * 1.0, "suffix_loss": np.arange(240) % 4 * 0.07}
+    pq.write_table(pa.table({name: rows[name] for name in rows.column_names} | losses), "windows.parquet")
+    folder = shutil.copytree(model, "runs/planted/model")
+    (Path(folder) / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    shutil.copytree(folder, "my-model")
+    shutil.copytree(manual.ROOT / "configs", "configs")
+    texts = lm.tokenizer.decode(tiny.mixed_windows(lm, 36)[0].reshape(3, -1))
+    for name in ("documents", "chats", "runs/planted/corpus", "runs/planted/heldout"):
+        records = [{"text": text, "body": text, "messages": [{"content": text}]} for text in texts]
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
+    Path("texts").mkdir()
+    Path("texts/a.txt.gz").write_bytes(gzip.compress(texts[0].encode()))
+
+    def download(repository, filename, revision):
+        if not (model / filename).exists():
+            raise huggingface_hub.errors.EntryNotFoundError(filename)
+        return str(model / filename)
+
+    def small(asked, record, resolve=settings.resolve):
+        sizes = {"train_per_class": 24, "eval_per_class": 12, "epochs": SMALL["epochs"], "draws": 2, "icl_draws": 1}
+        detector = {"code_detector": "builtin"}
+        few = {name: min(2, value) for name in ("repeats", "prompts") if (value := getattr(asked, name))}
+        return resolve(dataclasses.replace(asked, model=asked.model[:2], **sizes | few | detector), record)
+
+    def first_two(family):
+        return lambda *arguments: [families.parse_taxonomy("Non-Memo, Guess, Others"), family(*arguments)[0]]
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(hub, "_stream", lambda *_: iter([rows]))
+    monkeypatch.setattr(settings, "resolve", small)
+    for name in ("paper", "rouge_sweep"):
+        monkeypatch.setattr(families, name, first_two(getattr(families, name)))
+    # Other tests draw the figures, and compute the table.
+    monkeypatch.setattr(style, "render", lambda *_: dict.fromkeys(style.FORMATS, b"figure"))
+    monkeypatch.setattr(pipeline.cmr, "compute_table", lambda seed: memojax.cmr.shipped_table())
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in GUIDES)])
+def test_the_commands_and_programs_run(stand_ins, page, capsys):
+    commands = [words[1:] for words in manual.commands(page) if words[0] == "memojax"]
+    assert commands
+    for words in commands:
+        assert cli.main(words) == 0, (words, capsys.readouterr().err[-500:])
+        assert capsys.readouterr().out
+    exec("\n".join(manual.blocks(page, "python")), {})
+
+
+def test_every_option_and_verb_is_in_the_manual():
+    text = (manual.ROOT / "docs" / "usage.md").read_text()
+    assert [name for name in (*OPTIONS, *cli.VERBS) if f"`{name}`" not in text] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
