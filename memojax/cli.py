@@ -1,6 +1,7 @@
 """The `memojax` command: flags in, one library call out."""
 
 import json
+import logging
 import os
 import signal
 import sys
@@ -99,6 +100,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("DATASETS_VERBOSITY", "error")
+    logging.getLogger("absl").disabled = True  # Orbax logs the traceback of an error that it then raises.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if output := perform(*parse(arguments)):

@@ -1,6 +1,8 @@
-"""The one exception that memojax raises on purpose."""
+"""The one exception that memojax raises on purpose, and what libraries raise in its place."""
 
 import contextlib
+import os
+import re
 import zipfile
 from collections.abc import Iterator
 
@@ -29,3 +31,13 @@ def reading(path: object) -> Iterator[None]:
         raise
     except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile) as error:
         raise damaged(path, error) from error
+
+
+@contextlib.contextmanager
+def tensorstore_writing() -> Iterator[None]:
+    """TensorStore reports even a full disk as a ValueError, with the system's code at the end of a long text."""
+    try:
+        yield
+    except ValueError as error:
+        code = re.search(r"os_error_code='(\d+)'", str(error))
+        raise (OSError(int(code[1]), os.strerror(int(code[1]))) if code else OSError(str(error))) from error

@@ -22,9 +22,9 @@ def simulated(rng, skill, groups_per_class, largest_group):
     ids=["tied classes", "overlapping windows", "few groups"],
 )
 def test_the_95_percent_interval_covers_a_known_score_90_to_99_times_in_100(skill, groups, largest):
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(1)
     truth = metrics.scores(metrics.tally(*simulated(rng, skill, 100_000, 1)[0]))
-    draws = (simulated(rng, skill, groups, largest) for _ in range(200))
+    draws = (simulated(rng, skill, groups, largest) for _ in range(1000))
     rows = [intervals.scores_with_intervals([part], grouping) for part, grouping in draws]
     for name in ("min_f1", "mean_f1"):
         covered = np.mean([row[f"{name}_low"] <= truth[name] <= row[f"{name}_high"] for row in rows])

@@ -52,10 +52,10 @@ def test_a_network_without_gradient_gives_zero_and_not_nan():
 
 
 def test_delta_peaks_where_each_class_has_its_planted_pattern():
-    planted = [(3, slice(44, 52), slice(4, 12)), (0, slice(20, 28), slice(8, 16)), (2, slice(48, 56), slice(32, 40))]
-    labels, attention = np.arange(144) % 3, literal.random_attention(144, layers=4, heads=2)
+    planted = [(layer, slice(40, 48), slice(key, key + 8)) for layer, key in ((3, 8), (0, 18), (2, 28))]
+    labels, attention = np.arange(144) % 3, np.tril(np.random.default_rng(0).lognormal(size=(144, 4, 2, 64, 64)))
     for index, (layer, queries, keys) in enumerate(planted):
-        attention[labels == index, layer, index % 2, queries, keys] += 0.5
+        attention[labels == index, layer, index % 2, queries, keys] *= 50
     cells, trained = literal.pooled_cells(attention / attention.sum(-1, keepdims=True)), []
 
     def read(rows, out):

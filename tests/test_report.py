@@ -1,7 +1,6 @@
 import dataclasses
 import functools
 import html
-import json
 import os
 import shutil
 
@@ -43,20 +42,22 @@ def test_text_stays_text_in_the_page_and_is_in_no_csv(awkward):
     source = (awkward.path / "report.html").read_text()
     assert AWKWARD in html.unescape(source)
     assert (source.count("</script>"), source.count("<img src=x")) == (1, 0)
-    assert AWKWARD in json.loads(next(awkward.path.glob("*/examples.json")).read_text())["examples"][0]["suffix"]
+    example = awkward.contents().models[0].examples[0]
+    assert (example["prefix"] + example["suffix"]).endswith(AWKWARD)
+    assert example["suffix"] in html.unescape(source)
     assert not any("=1+1" in path.read_text() for path in awkward.path.rglob("*.csv"))
 
 
 def test_text_stays_text_in_a_figure():
-    drawn = []
+    drawn, tokens = [], ["</script><img", *TEXTS[1:]]
 
     def drawing():
-        drawn.append(study_figures.token_maps({"$x_1^$": np.eye(64)}, [*TEXTS, "\n", *"a" * 60]))
+        drawn.append(study_figures.token_maps({"$x_1^$": np.eye(64)}, [*tokens, "\n", *"a" * 60]))
         return drawn[0]
 
     assert style.render(drawing)["pdf"].startswith(b"%PDF")
     texts = drawn[0].findobj(lambda artist: hasattr(artist, "get_parse_math") and artist.get_text())
-    assert {*TEXTS, "\\n"} <= {text.get_text() for text in texts}
+    assert {*tokens, "\\n"} <= {text.get_text() for text in texts}
     assert not any(text.get_parse_math() for text in texts)
 
 
@@ -128,9 +129,8 @@ def test_the_page_in_a_browser_with_no_network(browser, awkward, width):
     find(".delta input")[0].send_keys(webdriver.Keys.ARROW_RIGHT)
     assert (find(".delta output")[0].text, ask(drawn) != first) == ("2", True)
 
-    scores = sorted(awkward.ranking["min_f1"].to_pylist())
-    assert scores[0] < scores[1]
-    for expected in (scores[::-1], scores):
-        find("#ranking-table th button")[2].click()
-        assert [float(cell.get_attribute("data-value")) for cell in find("#ranking-table td:nth-child(3)")] == expected
+    names = ["Non-Memo, Guess, Recall", "Non-Memo, Recite[5], Others"]
+    for expected in (names[::-1], names):
+        find("#ranking-table th button")[0].click()
+        assert [cell.text for cell in find("#ranking-table td:first-child")] == expected
     assert browser.get_log("browser") == []

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import tensorstore as ts
 from jaxtyping import Float16
 
-from memojax.errors import UserError, first_line, reading
+from memojax.errors import UserError, reading, tensorstore_writing
 from memojax.samples.table import token_lists, token_rows
 from memojax.shapes import CELLS, POOLINGS, SUFFIX, Rows, Suffixes, Windows
 
@@ -41,10 +41,8 @@ def write_part(part: Path, ids: pa.Array, windows: Windows, greedy_suffixes: Suf
             {"name": "sharding_indexed", "configuration": {"chunk_shape": [1, *cells.shape[1:]], "codecs": codecs}}
         ],
     }
-    try:
+    with tensorstore_writing():
         ts.open({**_spec(part), "metadata": metadata}, create=True).result().write(cells).result()
-    except ValueError as error:  # TensorStore's one exception, a full disk included
-        raise UserError(f"cannot write attention: {first_line(error)}") from error
     rows = {"sequence_id": ids, "tokens": token_lists(windows), "greedy_suffix": token_lists(greedy_suffixes)}
     pq.write_table(pa.table(rows), part / "rows.parquet")
 

@@ -118,5 +118,5 @@ def _download(name: str, filename: str, revision: str | None) -> Path | None:
         raise UserError(f"{name} is gated: accept its terms on the Hub and run `hf auth login`") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise UserError(f"unknown model {name}: it is neither a folder nor a model on the Hub") from error
-    except errors.HfHubHTTPError as error:
-        raise UserError(f"cannot download {filename} of {name}: {first_line(error)}") from error
+    except Exception as error:  # A broken connection raises the errors of whichever HTTP library the Hub's uses.
+        raise UserError(f"cannot download {filename} of {name}: {first_line(error)}; run the command again") from error

@@ -11,7 +11,7 @@ import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
 from flax import nnx
 
-from memojax.errors import UserError, damaged, first_line
+from memojax.errors import damaged, tensorstore_writing
 from memojax.probe.cnn import Cnn
 from memojax.probe.grid import Trained
 from memojax.probe.steps import State
@@ -43,10 +43,8 @@ def save_checkpoint(path: Path, trained: Trained, finished: bool) -> None:
     tree = {"weights": _to_vectors(cnns), "log_probabilities": trained.log_probabilities}
     if not finished:
         tree["adam"] = {"count": np.asarray(adam.count), "mu": _to_vectors(adam.mu), "nu": _to_vectors(adam.nu)}
-    try:
+    with tensorstore_writing():
         ocp.save(path.resolve(), tree)
-    except ValueError as error:  # TensorStore's one exception, a full disk included
-        raise UserError(f"cannot write a checkpoint: {first_line(error)}") from error
 
 
 def load_checkpoint(path: Path, like: State) -> Trained:

@@ -1,5 +1,6 @@
 """Table files, as Arrow tables whose cells are not yet checked."""
 
+import contextlib
 import csv
 import gzip
 import itertools
@@ -64,10 +65,11 @@ def json_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 def _json_lines(path: Path) -> Iterator[pa.Table]:
     def column(values: list[Any]) -> pa.Array:
-        try:
-            return pa.array(values)
-        except (pa.ArrowException, OverflowError):  # Values of several types are kept as their JSON.
-            return pa.array([value if isinstance(value, str | None) else json.dumps(value) for value in values])
+        """Values of several types, and empty objects, are kept as their JSON: Parquet holds neither."""
+        with contextlib.suppress(pa.ArrowException, OverflowError):
+            if "struct<>" not in str((array := pa.array(values)).type):
+                return array
+        return pa.array([value if isinstance(value, str | None) else json.dumps(value) for value in values])
 
     records = (record for _, record in json_records(path))
     while block := list(itertools.islice(records, BLOCK // 8)):

@@ -68,7 +68,7 @@ def _copy_path(dataset: str, split: str) -> Path:
 def _stream(dataset: str, split: str, block: int = BLOCK) -> Iterator[pa.Table]:
     try:
         yield from _read_split(dataset, split, block)
-    except (OSError, ValueError, KeyError, RuntimeError) as error:
+    except Exception as error:  # It passes on those of its file systems and HTTP libraries.
         raise UserError(
             f"cannot read the split {split} of {dataset} (to work offline, first run `memojax fetch`): "
             f"{first_line(error)}"

@@ -106,7 +106,7 @@ def _known_columns(
     for column in ("category", "verified", "claimed_memorized", *(() if detector == "column" else ("is_code",))):
         if column in given:
             values = given.pop(column)
-            if not ours and not (column == "category" and set(values.to_pylist()) <= {*CATEGORIES, None}):
+            if not ours and not (column == "category" and all(v in (*CATEGORIES, None) for v in values.to_pylist())):
                 given[f"input_{column}"] = values
     known = {column: cells.numbers(given.pop(column), column, place) for column in KNOWN if column in given}
 
