@@ -17,11 +17,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 OUT = flags.DEFINE_string("out", "runs/planted", "A new folder, for the model, its corpus and held-out text.")
 MODEL = flags.DEFINE_string("model", "EleutherAI/pythia-14m", "The model to start from.")
-EPOCHS = flags.DEFINE_integer("epochs", 3, "Passes over the corpus.", lower_bound=1)
+EPOCHS = flags.DEFINE_integer("epochs", 2, "Passes over the corpus.", lower_bound=1)
 
 REPEATS = (1, 2, 5, 10, 20, 50, 100)
 PASSAGES = 3  # for each number of repeats
-TABLES = 40
+TABLES = 200
 LENGTH = 96  # tokens in a document, which makes two windows
 BATCH = 8
 LEARNING_RATE = 1e-3
@@ -31,13 +31,13 @@ def documents(tokenizer: Any, repeats: tuple[int, ...], seed: int) -> Iterator[d
     """Passages of random words, which can only be recalled, and counting tables, which can be guessed."""
     rng = random.Random(seed)
     vocabulary = sorted(tokenizer.get_vocab().items(), key=lambda item: item[1])
-    words = [token[1:] for token, _ in vocabulary if re.fullmatch("\u0120[a-z]{4,}", token)][500:1500]
+    words = [token[1:] for token, _ in vocabulary if re.fullmatch("\u0120[a-z]{4,}", token)][500:8500]
+    unused, headings = rng.sample(words[50:], len(words) - 50), words[:50]
     for count in repeats * PASSAGES:
-        yield from [
-            {"text": "".join(f" {word}" for word in rng.sample(words, LENGTH)), "kind": "passage", "repeats": count}
-        ] * count
+        text = "".join(f" {unused.pop()}" for _ in range(LENGTH))
+        yield from [{"text": text, "kind": "passage", "repeats": count}] * count
     for _ in range(TABLES):
-        word, start = rng.choice(words), rng.randrange(1, 60)
+        word, start = rng.choice(headings), rng.randrange(1, 40)
         ids = tokenizer.encode("".join(f" {word} {number};" for number in range(start, start + LENGTH)))
         yield {"text": tokenizer.decode(ids[:LENGTH]), "kind": "table", "repeats": 1}
 

@@ -15,4 +15,5 @@ def blocks(page, language):
 
 def commands(page):
     lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    lines = [re.sub(r"\$\(cat \S+\)", "some text " * 10, line) for line in lines]
     return list(filter(None, (shlex.split(line, comments=True) for line in lines)))
