@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
@@ -118,13 +119,21 @@ def test_a_sample_is_part_of_the_whole_and_has_an_interval(scan, audited, corpus
     assert facts(audited)["rates"]["memorized"]["low"] is None
 
 
-@pytest.mark.parametrize("form", ["field", "ids", "parquet", "chat"])
+@pytest.mark.parametrize("form", ["field", "ids", "parquet", "json", "csv", "chat"])
 def test_the_model_sees_the_same_tokens_in_every_form(scan, audited, model, lm, documents, tmp_path, form):
     texts, path = lm.tokenizer.decode(documents), tmp_path / "a.jsonl"
     if form == "field":
         options = {"corpus": write_lines(path, [{"text": "no", "body": text} for text in texts]), "text_field": "body"}
     elif form == "ids":
         options = {"corpus": write_lines(path, [{"input_ids": ids.tolist()} for ids in documents])}
+    elif form == "json":
+        options = {"corpus": write_lines(tmp_path / "a.json", [{"text": text} for text in texts])}
+    elif form == "csv":
+        (tmp_path / "folder").mkdir()
+        pyarrow.csv.write_csv(pa.table({"body": texts}), tmp_path / "folder" / "a.csv")
+        raw = scan(corpus=tmp_path / "folder", out=tmp_path / "raw")
+        assert "1 JSON or CSV files in a folder, read as plain text" in " ".join(raw.summary().split())
+        options = {"corpus": tmp_path / "folder", "text_field": "body"}
     elif form == "parquet":
         pq.write_table(pa.table({"Text": texts}), tmp_path / "a.parquet")
         options = {"corpus": tmp_path / "a.parquet"}

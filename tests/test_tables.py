@@ -73,6 +73,7 @@ FORMS = {
     "numpy.csv": as_csv(ROWS, cell=lambda v: str(np.array(v))),
     "numpy_repr.csv": as_csv(ROWS, cell=lambda v: repr(np.array(v, np.int32)) if isinstance(v, list) else v),
     "index.csv": as_csv([{"": i} | row for i, row in enumerate(ROWS)]),
+    "floats.csv": as_csv(ROWS, cell=lambda v: float(v) if type(v) is int and v < 10 else v),
     "input_ids.jsonl": as_jsonl(ROWS).replace('"tokens"', '"input_ids"'),
     "numbers.jsonl": as_jsonl(ROWS).replace("true", "1").replace("false", '"no"'),
     "score.parquet": [
@@ -90,6 +91,13 @@ def test_every_form_of_a_table_reads_the_same(load, tmp_path, name):
     assert samples.columns["memorized"].tolist() == [0, 1, 0]
     assert samples.columns["rouge_l"].tolist() == [0, 0.25, 0.5]
     assert samples.columns["sequence_duplicates"].tolist() == [1000, 1001, 1002]
+
+
+def test_ids_that_pandas_keeps_as_a_range(load, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "BLOCK", 2)
+    frame = pa.Table.from_pylist(ROWS).drop_columns("sequence_id").to_pandas()
+    frame.set_axis(range(7, 13, 2)).rename_axis("sequence_id").to_parquet(tmp_path / "a.parquet")
+    assert load(tmp_path / "a.parquet").samples.ids.to_pylist() == [7, 9, 11]
 
 
 def test_arrays_of_tokens(load, tmp_path):

@@ -1,6 +1,7 @@
 """The documents in a corpus's files."""
 
 import collections
+import csv
 import dataclasses
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,9 +14,11 @@ import pyarrow.parquet as pq
 
 from memojax.errors import UserError, first_line
 from memojax.samples.cells import column_name
-from memojax.samples.files import PYTHIA_ROW, json_records, open_text
+from memojax.samples.files import PYTHIA_ROW, csv_blocks, json_records, open_text
 
 UNREADABLE = "corpus files that are binary or not UTF-8, left out"
+_TABULAR = (".json", ".csv", ".tsv")
+_RAW = "JSON or CSV files in a folder, read as plain text (--text_field reads their records)"
 _PART = 1 << 20  # characters
 
 
@@ -47,8 +50,12 @@ def read_documents(files: Iterable[Path], reading: Reading, counts: collections.
     for path in files:
         kind = Path(path.name.lower().removesuffix(".gz")).suffix
         try:
-            if kind in (".jsonl", ".ndjson"):
-                yield from (from_record(f"{path}:{n}", record, reading) for n, record in json_records(path))
+            # In a folder, JSON and CSV may as well be source code, so they are records only if fields are asked for.
+            tabular = kind in _TABULAR and bool(path in reading.named or reading.field or reading.render_chat)
+            if kind in (".jsonl", ".ndjson") or (tabular and kind == ".json"):
+                yield from (_from_record(f"{path}:{n}", record, reading) for n, record in json_records(path))
+            elif tabular:
+                yield from from_blocks(path, csv_blocks(path, reading.fields), reading)
             elif kind == ".parquet":
                 yield from _parquet(path, reading, counts)
             elif kind in (".npy", ".bin") and path in reading.named:
@@ -58,12 +65,13 @@ def read_documents(files: Iterable[Path], reading: Reading, counts: collections.
             elif reading.field or reading.render_chat:
                 counts["corpus files that have no fields, left out"] += 1
             else:
+                counts.update([_RAW] if kind in _TABULAR else [])
                 yield Document(str(path), _parts(path))
-        except (OSError, EOFError, ValueError, zlib.error, pa.ArrowException) as error:
+        except (OSError, EOFError, csv.Error, ValueError, zlib.error, pa.ArrowException) as error:
             raise UserError(f"cannot read {path}: {first_line(error)}") from error
 
 
-def from_record(name: str, record: Mapping[str, Any], reading: Reading) -> Document:
+def _from_record(name: str, record: Mapping[str, Any], reading: Reading) -> Document:
     if (field := reading.find_field(record)) is None or record[field] is None:
         has = ", ".join(key for key, value in record.items() if value is not None)
         advice = "--chat_template reads messages" if "messages" in record else "--text_field names another"
@@ -80,6 +88,8 @@ def from_record(name: str, record: Mapping[str, Any], reading: Reading) -> Docum
             value = reading.render_chat(value)
         except UserError as error:
             raise UserError(f"{name}: {error}") from error
+    if isinstance(value, str) and column_name(field) == "tokens":
+        raise UserError(f"{name}: `{field}` holds text, and not a list of ids; save ids as JSON Lines or Parquet")
     if isinstance(value, str):
         # JSON can spell half of a surrogate pair, which no tokenizer takes.
         return Document(name, value.encode(errors="replace").decode())
@@ -101,9 +111,12 @@ def _parquet(path: Path, reading: Reading, counts: collections.Counter[str]) -> 
         if field is None and path not in reading.named:
             counts[f"Parquet files without a `{reading.fields[0]}` column, left out"] += 1
             return
-        batches = file.iter_batches(256, columns=field and [field])
-        for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
-            yield from_record(f"{path}:{number}", record, reading)
+        yield from from_blocks(path, file.iter_batches(256, columns=field and [field]), reading)
+
+
+def from_blocks(name: object, blocks: Iterable[pa.Table | pa.RecordBatch], reading: Reading) -> Iterator[Document]:
+    for number, record in enumerate((record for block in blocks for record in block.to_pylist()), 1):
+        yield _from_record(f"{name}:{number}", record, reading)
 
 
 def _arrays(path: Path, reading: Reading) -> Iterator[Document]:

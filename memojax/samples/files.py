@@ -21,6 +21,7 @@ from memojax.shapes import WINDOW
 
 PYTHIA_ROW = 2049
 LONGEST_LINE = 1 << 28
+_ONE_A_LINE = "each line must be one object, as pandas writes with lines=True and Polars with write_ndjson"
 _HEADER_WITHIN = 20  # lines
 
 
@@ -57,9 +58,11 @@ def json_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             try:
                 record = json.loads(line)
             except (ValueError, RecursionError) as error:
-                raise UserError(f"{path}, line {number}: not JSON Lines ({first_line(error)})") from error
+                raise UserError(
+                    f"{path}, line {number}: not JSON Lines ({first_line(error)}); {_ONE_A_LINE}"
+                ) from error
             if not isinstance(record, dict):
-                raise UserError(f"{path}, line {number}: not JSON Lines (each line must be one object)")
+                raise UserError(f"{path}, line {number}: not JSON Lines; {_ONE_A_LINE}")
             yield number, record
 
 
@@ -79,15 +82,23 @@ def _json_lines(path: Path) -> Iterator[pa.Table]:
 
 def _parquet(path: Path) -> Iterator[pa.Table]:
     with pq.ParquetFile(path) as file:
+        # pandas keeps an index of evenly spaced numbers in the metadata, and not as a column.
+        indices = (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
+        ranges, done = [index for index in indices if isinstance(index, dict) and index["name"]], 0
         for batch in file.iter_batches(BLOCK):
-            yield pa.Table.from_batches([batch]).replace_schema_metadata(file.schema_arrow.metadata)
+            block = pa.Table.from_batches([batch]).replace_schema_metadata(file.schema_arrow.metadata)
+            for index in ranges:
+                values = index["start"] + index["step"] * np.arange(done, done + len(block))
+                block = block if index["name"] in block.column_names else block.append_column(index["name"], [values])
+            done += len(block)
+            yield block
 
 
-def _csv(path: Path) -> Iterator[pa.Table]:
+def csv_blocks(path: Path, wanted: tuple[str, ...] = ("tokens", "text")) -> Iterator[pa.Table]:
     """Every cell stays text, so that nothing is guessed about ids such as 007."""
     csv.field_size_limit(LONGEST_LINE)
     lines = _lines(path)
-    header, delimiter = _find_header(lines, path)
+    header, delimiter = _find_header(lines, path, wanted)
     rows = (row for row in csv.reader(lines, delimiter=delimiter, strict=True) if any(cell.strip() for cell in row))
     for start in itertools.count(0, BLOCK // 8):
         if not (block := list(itertools.islice(rows, BLOCK // 8))):
@@ -101,14 +112,14 @@ def _csv(path: Path) -> Iterator[pa.Table]:
         yield pa.table([pa.array(column, pa.string()) for column in columns], names=header)
 
 
-def _find_header(lines: Iterator[str], path: Path) -> tuple[list[str], str]:
-    """The first line with a `tokens` or `text` heading, and its delimiter. A title may stand above it."""
+def _find_header(lines: Iterator[str], path: Path, wanted: tuple[str, ...]) -> tuple[list[str], str]:
+    """The first line with one of those headings, and its delimiter. A title may stand above it."""
     for line in itertools.islice(lines, _HEADER_WITHIN):
         for delimiter in ",;\t|":
             header = next(csv.reader([line], delimiter=delimiter))
-            if {"tokens", "text"} & set(map(column_name, header)):
+            if set(map(column_name, wanted)) & set(map(column_name, header)):
                 return header, delimiter
-    raise UserError(f"{path} has no `tokens` or `text` column")
+    raise UserError(f"{path} has no `{'` or `'.join(wanted)}` column")
 
 
 def _array_blocks(tokens: np.ndarray) -> Iterator[pa.Table]:
@@ -135,8 +146,8 @@ _READERS = {
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
     ".json": _json_lines,
-    ".csv": _csv,
-    ".tsv": _csv,
+    ".csv": csv_blocks,
+    ".tsv": csv_blocks,
     ".npy": _npy,
     ".bin": _pythia_bin,
 }

@@ -148,8 +148,8 @@ def _join(blocks: list[Windows], tables: list[pa.Table], counts: collections.Cou
     """Rows with one id and the same tokens are one row, the first. `blocks` is emptied, to save memory."""
     table = _concatenate(tables)
     ids = table["sequence_id"].combine_chunks()
-    if cells.is_text(ids) and pc.all(pc.match_substring_regex(ids, r"^(0|-?[1-9]\d{0,17})$")).as_py():
-        ids = ids.cast(pa.int64())
+    if cells.is_text(ids) and pc.all(pc.match_substring_regex(ids, r"^(0|-?[1-9]\d{0,17})(\.0)?$")).as_py():
+        ids = pc.replace_substring(ids, ".0", "").cast(pa.int64())
     code = np.array(ids.dictionary_encode().indices)  # numbered in order of first appearance
     first = np.r_[True, code[1:] > np.maximum.accumulate(code)[:-1]]
     tokens, start = np.empty((first.sum(), WINDOW), blocks[0].dtype), 0

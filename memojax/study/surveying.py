@@ -16,7 +16,7 @@ from memojax.errors import UserError
 from memojax.heads import in_context
 from memojax.heads.survey import ranked, survey, top_count
 from memojax.samples import hub
-from memojax.samples.documents import Document, from_record, read_documents
+from memojax.samples.documents import Document, from_blocks, read_documents
 from memojax.samples.listing import list_files
 from memojax.study import inputs, sheets
 from memojax.study.job import Job, Model
@@ -59,8 +59,7 @@ def _stream(job: Job, model: Model, counts: collections.Counter[str]) -> Iterato
     reading = inputs.reading(job.config, model.source, specs)
     for spec in specs:
         if spec.startswith(HUB_PREFIX):
-            records = (record for block in hub.read_dataset(spec, block=256) for record in block.to_pylist())
-            yield from (from_record(f"{spec}:{number}", record, reading) for number, record in enumerate(records, 1))
+            yield from from_blocks(spec, hub.read_dataset(spec, block=256), reading)
         else:
             yield from read_documents(list_files([spec]), reading, counts)
 

@@ -96,6 +96,6 @@ def test_a_real_model(name):
     tokens = workloads.natural_windows(lm.tokenizer, 4)
     logits, attention = theirs(model, tokens)
     print(name, np.abs(lm.logits(tokens) - logits).max(), np.abs(lm.attention(tokens) - attention).max())
-    np.testing.assert_allclose(lm.logits(tokens), logits, atol=2e-3, rtol=0)
+    np.testing.assert_allclose(lm.logits(tokens), logits, atol=1e-4 * np.abs(logits).max(), rtol=0)
     np.testing.assert_allclose(lm.attention(tokens), attention, atol=1e-4, rtol=0)
     assert (lm.greedy(tokens[:, :32]) == baselines.generate(model, tokens, 4)).all()
