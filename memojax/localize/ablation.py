@@ -78,13 +78,13 @@ def summarize(outcome: Outcome) -> list[dict[str, Any]]:
             target, draws = means[0, place], means[1:, place]
             most = np.inf if name == "suffix_loss" else 1
             row[name] = target
-            if count >= 2:
+            if count > 1:
                 row[f"{name}_low"], row[f"{name}_high"] = intervals.bounds(own[:, index, place].clip(0, most))
             if draws.size:
                 as_bad = draws >= target if name == "suffix_loss" else draws <= target
                 row |= {f"{name}_random": draws.mean(), f"{name}_random_min": draws.min()}
                 row |= {f"{name}_random_max": draws.max(), f"{name}_p": (1 + as_bad.sum()) / (1 + draws.size)}
-                if count >= 2:
+                if count > 1:
                     ends = intervals.bounds(excess[:, index, place].clip(-most, most))
                     row[f"{name}_excess_low"], row[f"{name}_excess_high"] = ends
         rows.append(row)
@@ -97,7 +97,7 @@ def contrast(outcome: Outcome, first: int, second: int) -> dict[str, float | Non
     kept = [outcome.measures[:, outcome.classes == index, 0].mean(1, dtype=np.float64) for index in (first, second)]
     gap = kept[0] - kept[1]
     low, high = intervals.bounds(excess[:, first, 0] - excess[:, second, 0])
-    bounded = min(groups[first], groups[second]) >= 2
+    bounded = min(groups[first], groups[second]) > 1
     return {
         "difference": float(gap[0] - gap[1:].mean()),
         "low": low if bounded else None,

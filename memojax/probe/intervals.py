@@ -63,8 +63,8 @@ def scores_with_intervals(
 ) -> dict[str, Any]:
     """The scores of all parts together. `groups` covers their windows in turn, and `poolings` has each variant's.
 
-    A window's predictions, and the windows of a group, are resampled as one. With under two groups in a class there are
-    no intervals.
+    A window's predictions, and the windows of a group, are resampled as one. If a class is one group, there are no
+    intervals.
     """
     log_probabilities = np.concatenate([part.log_probabilities for part in parts], axis=2)
     labels, classes = np.concatenate([part.labels for part in parts]), log_probabilities.shape[-1]
@@ -79,7 +79,7 @@ def scores_with_intervals(
     losses = -log_probabilities[:, :, np.arange(len(labels)), labels].mean((0, 1))
     means, effective = resample(np.column_stack([*votes, losses]), labels, groups)
     row["groups"] = round(float(effective.min()), 1)
-    if effective.min() < 2:
+    if effective.min() == 1:
         return row
     sizes = np.bincount(labels) / len(labels)
     shares = means[..., :-1].clip(1e-9).reshape(RESAMPLES, classes, len(views), classes).transpose(2, 0, 1, 3)

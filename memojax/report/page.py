@@ -33,7 +33,7 @@ def _protocols(contents: Contents) -> list[tuple[str, Any, Any]]:
     """Rows of: what, this run, the published tables."""
     frozen = {name: value for stage in contents.record["frozen"].values() for name, value in stage.items()}
     config = contents.record["config"]
-    counted = "The corpus of this run" if config.get("corpus") else "As the table gives them"
+    counted = "As the table gives them" if config.get("samples") and not config.get("corpus") else "This run's corpus"
     return [
         (
             "Models",

@@ -207,5 +207,5 @@ def by_duplicates(bands: list[dict[str, Any]], title: str) -> Figure:
     )
     axes.tick_params(axis="x", labelsize=8)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.legend()
+    figure.legend(loc="outside right upper")
     return figure

@@ -129,7 +129,7 @@ class Study:
         if paths.heads.exists() and paths.pattern.exists():
             found.heads, found.pattern = self.heads(name), read_arrays(paths.pattern)["pattern"]
         for table in ("passages", "near_misses", "documents") if "audit" in entry else ():
-            found.listings[table] = self.audit(name, table)[:_LISTED].to_pylist()
+            found.listings[table] = _first_distinct(self.audit(name, table))
         return found
 
     def _paths(self, model: str | None, repeat: int = 0) -> ModelPaths:
@@ -157,6 +157,16 @@ def _made_by(verb: str, path: Path) -> Path:
 
 def _rows(path: Path) -> list[dict[str, Any]]:
     return sheets.read_csv(path).to_pylist() if path.exists() else []
+
+
+def _first_distinct(listing: pa.Table) -> list[dict[str, Any]]:
+    """Copies of one passage would crowd out the others."""
+    rows: dict[str, dict[str, Any]] = {}
+    for row in (row for batch in listing.to_batches(_LISTED) for row in batch.to_pylist()):
+        rows.setdefault(row.get("text", row["file"]), row)
+        if len(rows) == _LISTED:
+            break
+    return list(rows.values())
 
 
 def _read_table(path: Path) -> pa.Table:
