@@ -40,7 +40,9 @@ def test_label_writes_the_losses_and_a_node_can_read_them(model, lm, table, tmp_
     suffix = np.array(samples["suffix_loss"])
     limit = round(float(np.median(suffix[np.array(samples["memorized"])])), 3)
     name = f"Non-Memo, Easy[suffix_loss<{limit}], Others"
-    study = memojax.run(Config(model=model, samples=table, out=tmp_path / "b", taxonomies=name, **SMALL), "extract")
+    config = Config(model=model, samples=table, out=tmp_path / "b", taxonomies=name, **SMALL)
+    assert "at most 108" in str(memojax.plan(config))
+    study = memojax.run(config, "extract")
     assert {(index, suffix[id_ - 1000] < limit) for index, _, id_ in chosen(study, name) if index} == {(1, 1), (2, 0)}
 
 

@@ -18,7 +18,7 @@ from memojax.lm.source import Source, find_model
 from memojax.probe.feed import CALL_STEPS
 from memojax.probe.grid import taxonomies_per_device, taxonomy_bytes
 from memojax.probe.steps import BATCH
-from memojax.study import inputs, settings
+from memojax.study import columns, inputs, settings
 from memojax.study.folder import RunFolder
 from memojax.study.footprint import disk_bytes
 from memojax.study.scanning import target_sizes
@@ -102,12 +102,15 @@ class _Table:
     def __init__(self, config: Config, source: Source, taxonomies: list[Taxonomy]) -> None:
         samples = inputs.read_table(config, source).samples
         inputs.add_features(samples, source, config)
-        inputs.require_columns(samples, taxonomies)
+        self._ready = columns.ready(samples, taxonomies, {})
+        inputs.require_columns(samples, self._ready)
         self.rows = len(samples)
         self.selector = Selector(samples, config.seed or 0, str(config.split), lambda _: None, config.match_on)
-        self.exact = not np.isnan(self.selector.guide()).any()
+        self.exact = self._ready == taxonomies and not np.isnan(self.selector.guide()).any()
 
     def choose(self, taxonomy: Taxonomy, sizes: Sizes) -> Selection | Shortfall | None:
+        if taxonomy not in self._ready:
+            return None
         if self.exact:
             return self.selector.select(taxonomy, sizes)
         return self.selector.sure_shortfall(taxonomy, sizes, self.selector.candidates(taxonomy))
