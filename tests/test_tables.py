@@ -234,10 +234,19 @@ def test_a_line_past_the_limit_is_refused(load, tmp_path, monkeypatch):
         load(write(tmp_path / "a.jsonl", as_jsonl(ROWS)))
 
 
-def test_a_table_past_the_limit_is_refused(load, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["plain.parquet", "plain.csv"])
+def test_a_table_past_the_limit_is_refused(load, tmp_path, monkeypatch, name):
     monkeypatch.setattr(read, "MOST_ROWS", 2)
     with pytest.raises(UserError, match="more than 2 rows; --max_rows"):
-        load(write(tmp_path / "a.parquet", ROWS))
+        load(write(tmp_path / name, FORMS[name]))
+    assert len(load(tmp_path / name, max_rows=2).samples) == 2
+
+
+def test_an_array_past_the_limit_is_refused_unread(load, tmp_path, monkeypatch):
+    monkeypatch.setattr(read, "_convert", lambda *_: pytest.fail("rows were read"))
+    np.lib.format.open_memmap(tmp_path / "a.npy", "w+", np.uint8, (read.MOST_ROWS + 1, 64))  # a sparse file
+    with pytest.raises(UserError, match="more than 20,000,000 rows"):
+        load(tmp_path / "a.npy")
 
 
 def test_stamps_of_another_model_and_another_tokenizer(study, tmp_path):

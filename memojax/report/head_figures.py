@@ -149,7 +149,7 @@ def beside_humans(rows: list[Row]) -> Figure:
 
 def in_context(rows: list[Row], title: str) -> Figure:
     figure, (axes,) = panels(1, 5.6, 3.8)
-    names = ["Intact", "Without CMR-like heads", "Without random heads"]
+    names = ["Intact", "Without\nCMR-like heads", "Without\nrandom heads"]
     axes.bar(names, _values(rows[:3], "mean"), yerr=_values(rows[:3], "sem"), color=COLOURS[:3])
     axes.plot([2.2] * len(rows[3:]), _values(rows[3:], "mean"), "k.", label="Each draw")
     axes.axhline(0, color="black", linewidth=0.6)

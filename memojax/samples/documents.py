@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from memojax.errors import UserError, first_line
 from memojax.samples.cells import column_name
-from memojax.samples.files import PYTHIA_ROW, csv_blocks, json_records, open_text
+from memojax.samples.files import PYTHIA_ROW, csv_blocks, file_kind, json_records, open_text
 
 UNREADABLE = "corpus files that are binary or not UTF-8, left out"
 _TABULAR = (".json", ".csv", ".tsv")
@@ -48,7 +48,7 @@ class Reading:
 def read_documents(files: Iterable[Path], reading: Reading, counts: collections.Counter[str]) -> Iterator[Document]:
     """JSON Lines and Parquet have a document a record, and arrays one a row. What is passed over is counted."""
     for path in files:
-        kind = Path(path.name.lower().removesuffix(".gz")).suffix
+        kind = file_kind(path)
         try:
             # In a folder, JSON and CSV may as well be source code, so they are records only if fields are asked for.
             tabular = kind in _TABULAR and bool(path in reading.named or reading.field or reading.render_chat)

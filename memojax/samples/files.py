@@ -25,10 +25,23 @@ _ONE_A_LINE = "each line must be one object, as pandas writes with lines=True an
 _HEADER_WITHIN = 20  # lines
 
 
+def file_kind(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def stated_rows(path: Path) -> int:
+    """What the file's header or size says, or else 0. It is for `read_file` to name a fault."""
+    with contextlib.suppress(pa.ArrowException, ValueError, OSError, TypeError):
+        if file_kind(path) == ".parquet":
+            return int(pq.read_metadata(path).num_rows)
+        if file_kind(path) == ".npy":
+            return len(np.lib.format.open_memmap(path, mode="r"))
+    return path.stat().st_size // (2 * PYTHIA_ROW) if file_kind(path) == ".bin" else 0
+
+
 def read_file(path: Path) -> Iterator[pa.Table]:
     """The file's rows, a block at a time."""
-    kind = Path(path.name.lower().removesuffix(".gz")).suffix
-    if kind not in _READERS:
+    if (kind := file_kind(path)) not in _READERS:
         raise UserError(f"{path}: unknown kind of table; use one of {', '.join(_READERS)}")
     try:
         yield from _READERS[kind](path)

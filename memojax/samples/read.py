@@ -2,16 +2,19 @@
 
 import collections
 import json
+import sys
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from memojax import progress
+from memojax.config import HUB_PREFIX
 from memojax.errors import UserError
 from memojax.lm.source import Source
-from memojax.samples import cells
+from memojax.samples import cells, files, hub
 from memojax.samples.table import CATEGORIES, KNOWN, LOSSES, Samples, memory_type, token_type
 from memojax.shapes import WINDOW, Windows
 
@@ -21,7 +24,7 @@ _CODE_BELOW = 0.45
 
 
 def read_samples(
-    inputs: Mapping[str, Iterable[pa.Table]], source: Source, code_detector: str, max_rows: int | None = None
+    inputs: Mapping[str, Iterable[pa.Table]], source: Source, code_detector: str
 ) -> tuple[Samples, dict[str, int]]:
     """All inputs as one table, and a count for each thing that was done to its rows."""
     counts: collections.Counter[str] = collections.Counter()
@@ -29,9 +32,8 @@ def read_samples(
     with progress.bar("Reading", None, "row", quiet_for=2) as bar:
         for name, blocks in inputs.items():
             start = 0
-            for block in first_rows(blocks, max_rows):
-                if total + len(block) > MOST_ROWS:
-                    raise UserError(f"{name}: more than {MOST_ROWS:,} rows; --max_rows takes the first of each input")
+            for block in blocks:
+                _require_room(name, total + len(block))
                 windows, table = _convert(block, name, start, total, source, code_detector, counts)
                 tokens.append(windows)
                 tables.append(table)
@@ -45,7 +47,25 @@ def read_samples(
     return samples, {what: count for what, count in counts.items() if count}
 
 
-def first_rows(blocks: Iterable[pa.Table], limit: int | None) -> Iterator[pa.Table]:
+def open_tables(specs: Iterable[str], max_rows: int | None) -> dict[str, Iterator[pa.Table]]:
+    """The first rows of each file or `hf:` table. Files that are known to be too long are refused unread."""
+    tables, total = {}, 0
+    for spec in specs:
+        if spec.startswith(HUB_PREFIX):
+            tables[spec] = _first_rows(hub.read_dataset(spec), max_rows)
+        else:
+            path = Path(spec).expanduser()
+            _require_room(spec, total := total + min(files.stated_rows(path), max_rows or sys.maxsize))
+            tables[spec] = _first_rows(files.read_file(path), max_rows)
+    return tables
+
+
+def _require_room(name: str, rows: int) -> None:
+    if rows > MOST_ROWS:
+        raise UserError(f"{name}: more than {MOST_ROWS:,} rows; --max_rows takes the first of each input")
+
+
+def _first_rows(blocks: Iterable[pa.Table], limit: int | None) -> Iterator[pa.Table]:
     for block in blocks:
         if len(block):
             yield block[:limit]

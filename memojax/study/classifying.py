@@ -13,16 +13,15 @@ from memojax import devices, progress
 from memojax.attention.extract import extract
 from memojax.attention.store import Cells
 from memojax.attention.triangle import unpack
-from memojax.config import HUB_PREFIX, Config
+from memojax.config import Config
 from memojax.errors import UserError
 from memojax.localize.delta import delta
 from memojax.probe import ensemble
 from memojax.probe.cnn import Cnn
 from memojax.probe.steps import BATCH
-from memojax.samples import cells, hub
+from memojax.samples import cells
 from memojax.samples.features import complete_features
-from memojax.samples.files import read_file
-from memojax.samples.read import first_rows, read_samples
+from memojax.samples.read import open_tables, read_samples
 from memojax.samples.table import CATEGORIES, Samples
 from memojax.shapes import PREFIX, WINDOW, Windows
 from memojax.study import inputs, training
@@ -64,15 +63,8 @@ def _cut(job: Job, model: Model, texts: list[tuple[Any, str]]) -> _Input:
 def _read(job: Job, model: Model, asked: Config) -> _Input:
     if asked.text:
         return _cut(job, model, [(0, asked.text)])
-    tables = {
-        spec: list(
-            first_rows(
-                hub.read_dataset(spec) if spec.startswith(HUB_PREFIX) else read_file(Path(spec).expanduser()),
-                asked.max_rows,
-            )
-        )
-        for spec in inputs.table_specs(asked, model.id)
-    }
+    specs = inputs.table_specs(asked, model.id)
+    tables = {spec: list(blocks) for spec, blocks in open_tables(specs, asked.max_rows).items()}
     named = [
         block.rename_columns(list(map(cells.column_name, block.column_names)))
         for one in tables.values()

@@ -13,8 +13,7 @@ from memojax.lm.source import Source
 from memojax.samples import documents, hub, listing
 from memojax.samples.corpus import Corpus
 from memojax.samples.features import complete_features
-from memojax.samples.files import read_file
-from memojax.samples.read import read_samples
+from memojax.samples.read import open_tables, read_samples
 from memojax.samples.table import Samples
 from memojax.study.job import file_signature
 from memojax.taxonomy.conditions import bind
@@ -65,11 +64,8 @@ def open_corpus(config: Config, source: Source, counts: collections.Counter[str]
 
 def read_table(config: Config, source: Source) -> Input:
     """With a corpus, its counts of duplicates replace the table's."""
-    blocks = {
-        spec: hub.read_dataset(spec) if spec.startswith(HUB_PREFIX) else read_file(Path(spec))
-        for spec in table_specs(config, source.name)
-    }
-    samples, counts = read_samples(blocks, source, str(config.code_detector), config.max_rows)
+    blocks = open_tables(table_specs(config, source.name), config.max_rows)
+    samples, counts = read_samples(blocks, source, str(config.code_detector))
     if config.corpus:
         skipped: collections.Counter[str] = collections.Counter()
         with open_corpus(config, source, skipped) as corpus:
