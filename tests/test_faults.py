@@ -19,10 +19,6 @@ from tests.conftest import SMALL, finish, flags, launch, snapshot
 TOKEN = "hf_aMadeUpTokenForTheTests"
 
 
-# After an error, Orbax closes its event loop while reads or writes are still under way.
-pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-
-
 @pytest.mark.filterwarnings("ignore:Error writing persistent compilation cache")
 def test_a_disk_that_fills_up_at_each_stage(study, model, table, tmp_path, capsys):
     usual, named = resource.getrlimit(resource.RLIMIT_FSIZE), []

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import pickle
 import shutil
@@ -159,7 +160,7 @@ def test_revisions_with_equal_weights_are_recorded_and_reported(hub, table, tmp_
 
 
 def test_a_model_is_split_only_as_far_as_memory_needs(plain):
-    large = plain.architecture.__class__(**vars(plain.architecture) | {"width": 4096, "hidden": 16384, "layers": 32})
+    large = dataclasses.replace(plain.architecture, width=4096, head_size=1024, hidden=16384, layers=32)
     assert [size_model(large, "mixed", 4, int(gb * 1e9), 256).model_shards for gb in (40, 12, 6)] == [1, 2, 4]
     with pytest.raises(UserError, match="too little memory"):
         size_model(large, "mixed", 4, int(2e9), 256)

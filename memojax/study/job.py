@@ -115,6 +115,7 @@ def _follow_moves(asked: Config, record: dict[str, Any]) -> None:
 
 class Job:
     def __init__(self, asked: Config, folder: RunFolder) -> None:
+        self.saved_config = dict(folder.record["config"])
         _follow_moves(asked, folder.record)
         self.asked, self.folder, self.record = asked, folder, folder.record
         self.config = settings.resolve(asked, folder.record)
@@ -198,6 +199,7 @@ class Job:
             "processes": jax.process_count(),
         }
         self.folder.save_record()
+        self.saved_config = dict(self.record["config"])
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:

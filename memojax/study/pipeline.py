@@ -207,5 +207,5 @@ def _report(job: Job) -> None:
 
 def _remember(job: Job, *names: str) -> None:
     job.remember(*names)
-    if job.record["config"] != RunFolder(job.folder.root).record["config"]:
+    if job.record["config"] != job.saved_config:
         job.save()
