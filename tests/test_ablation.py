@@ -32,6 +32,7 @@ def test_a_class_that_alone_needs_the_heads_shows_in_the_contrast():
     outcome = ablation.Outcome(kept.repeat(3, axis=2).astype(float), classes, np.arange(90))
     gap, rows = ablation.contrast(outcome, 1, 2), ablation.summarize(outcome)
     assert gap["low"] < gap["difference"] < gap["high"] < -0.5
+    assert rows[1]["still_memorized_high"] == pytest.approx(1 - 0.025 ** (1 / 30))
     assert rows[1]["still_memorized_p"] == pytest.approx(1 / 21)
     assert rows[2]["still_memorized_excess_low"] < 0 < rows[2]["still_memorized_excess_high"]
 

@@ -80,6 +80,11 @@ def summarize(outcome: Outcome) -> list[dict[str, Any]]:
             row[name] = target
             if count > 1:
                 row[f"{name}_low"], row[f"{name}_high"] = intervals.bounds(own[:, index, place].clip(0, most))
+            if draws.size and name == "still_memorized" and target in (0, 1):
+                # Resampling cannot move a share of none or all, so the groups count as trials of a binomial.
+                row[f"{name}_low"], row[f"{name}_high"] = stats.binomtest(
+                    int(target * count), int(count)
+                ).proportion_ci()
             if draws.size:
                 as_bad = draws >= target if name == "suffix_loss" else draws <= target
                 row |= {f"{name}_random": draws.mean(), f"{name}_random_min": draws.min()}
