@@ -17,45 +17,41 @@ MODEL = "EleutherAI/pythia-70m-deduped"
 WINDOWS = 640  # at the smaller size
 
 
-def _measure(work: Path, natural: np.ndarray, continued: np.ndarray, text: str) -> dict[str, tuple[float, int]]:
+def _measure(work: Path, windows: np.ndarray, memorized: np.ndarray, text: str) -> dict[str, tuple[float, int]]:
     """Seconds are the stage's own, without the start of Python."""
     work.mkdir()
-    memorized = np.arange(len(natural)) % 2 == 0
-    windows = np.where(memorized[:, None], continued, natural)
-    np.save(work / "windows.npy", natural)
+    np.save(work / "windows.npy", windows[~memorized].repeat(2, axis=0))
     pq.write_table(pa.table({"tokens": token_lists(windows), "memorized": memorized}), work / "labelled.parquet")
     (work / "corpus.txt").write_text(text, encoding="utf-8")
     sizes = {"train_per_class": len(windows) // 3 - 16, "eval_per_class": len(windows) // 6 - 16, "split": "rows"}
     study = {"out": work / "study", "samples": work / "labelled.parquet", "taxonomies": "Non-Memo, Others", **sizes}
     commands: dict[str, dict] = {
         "label": {"out": work / "label", "samples": work / "windows.npy", "losses": False},
-        "audit": {"out": work / "audit", "corpus": work / "windows.npy"},
-        "search": {"out": work / "search", "corpus": work / "corpus.txt", "scan_limit": len(windows)},
+        "scan": {"out": work / "scan", "corpus": work / "corpus.txt", "scan_limit": len(windows)},
         "extract": study,
         "train": study | {"epochs": 3, "data_megabytes": 1},
     }
     results = {}
-    for stage, options in commands.items():
-        verb = "scan" if "corpus" in options else stage
+    for verb, options in commands.items():
         usage = memojax_usage(verb, model=MODEL, **options)
-        results[stage] = memojax.open_run(options["out"]).record["seconds"][verb], usage.peak_bytes
+        results[verb] = memojax.open_run(options["out"]).record["seconds"][verb], usage.peak_bytes
     return results
 
 
 def main() -> None:
     lm = memojax.load_model(MODEL)
     windows = workloads.natural_windows(lm.tokenizer, 10 * WINDOWS)
-    continued = windows.copy()
-    continued[::2, PREFIX:] = lm.greedy(windows[::2, :PREFIX])
+    memorized = np.arange(len(windows)) % 2 == 0
+    windows[memorized, PREFIX:] = lm.greedy(windows[memorized, :PREFIX])
     text = "".join(path.read_text(encoding="utf-8") for path in workloads.library_files())
     with tempfile.TemporaryDirectory() as work:
         small, large = (
-            _measure(Path(work, str(times)), windows[: times * WINDOWS], continued[: times * WINDOWS], text * times)
+            _measure(Path(work, str(times)), windows[: times * WINDOWS], memorized[: times * WINDOWS], text * times)
             for times in (1, 10)
         )
     print(
         f"{WINDOWS:,} and {10 * WINDOWS:,} windows; "
-        f"for the search, {len(text) / 1e6:.0f} and {len(text) / 1e5:.0f} MB of text"
+        f"for scan, {len(text) / 1e6:.0f} and {len(text) / 1e5:.0f} MB of text"
     )
     for stage, ((time1, peak1), (time10, peak10)) in ((stage, (small[stage], large[stage])) for stage in small):
         print(

@@ -12,9 +12,9 @@ import numpy as np
 import memojax
 from memojax import devices
 from memojax.lm import passes
+from memojax.lm.decoder import Decoder
 from memojax.lm.model import FIRST_TRY, compile_pass
 from memojax.lm.source import find_model
-from memojax.lm.weights import abstract_decoder
 from memojax.probe import steps
 from memojax.probe.feed import CALL_STEPS
 
@@ -33,13 +33,23 @@ def shaped(*shape, dtype=np.int32):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
+def abstract_decoder(architecture, mesh):
+    """Shapes and shardings in mixed precision, without values."""
+
+    def provide(weight):
+        sharding = jax.sharding.NamedSharding(mesh, weight.spec)
+        return jax.ShapeDtypeStruct(weight.shape, np.float16 if weight.operand else np.float32, sharding=sharding)
+
+    return Decoder(architecture, provide)
+
+
 def main(folder):
     (folder / "config.json").write_text(json.dumps(PYTHIA_12B))
     (plan,) = memojax.plan(
         memojax.Config(model=folder, taxonomies="paper", devices="8x32GB", out=folder / "run")
     ).models
     mesh = devices.mesh(plan.sizing.model_shards)
-    decoder = abstract_decoder(find_model(str(folder)).architecture, "mixed", mesh)
+    decoder = abstract_decoder(find_model(str(folder)).architecture, mesh)
     batch = plan.sizing.batch * mesh.shape[devices.DATA]
     programs = {
         function.__name__: (compile_pass(function, decoder, mesh), decoder, shaped(batch, length))

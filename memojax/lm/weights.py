@@ -31,16 +31,6 @@ def weight_bytes(architecture: Architecture, precision: str, model_shards: int) 
     )
 
 
-def abstract_decoder(architecture: Architecture, precision: str, mesh: Mesh) -> Decoder:
-    """Shapes and shardings without values: enough to trace and lower every program."""
-
-    def provide(weight: Weight) -> jax.ShapeDtypeStruct:
-        dtype = jnp.float16 if weight.operand and precision == "mixed" else jnp.float32
-        return jax.ShapeDtypeStruct(weight.shape, dtype, sharding=NamedSharding(mesh, weight.spec))
-
-    return Decoder(architecture, provide)
-
-
 def load_decoder(name: str, architecture: Architecture, checkpoint: Checkpoint, precision: str, mesh: Mesh) -> Decoder:
     """The host holds one tensor at a time, and each device gets only its shard of it."""
     present = checkpoint.names
