@@ -70,10 +70,10 @@ def test_each_pass_compiles_once_however_many_windows_come(model, lm, compiled):
     assert sorted(compiled()) == ["greedy", "predict", "predict", "teacher_forced"]
 
 
-@pytest.mark.parametrize("hint", ["right", "wrong"])
+@pytest.mark.parametrize("hint", ["right", "wrong", "all memorized"])
 def test_attention_is_that_of_the_greedy_continuation_whatever_the_hint(lm, hint):
     windows, memorized = tiny.mixed_windows(lm, 6)
-    suffixes, pooled = lm.continuation(windows, memorized if hint == "right" else ~memorized)
+    suffixes, pooled = lm.continuation(windows, {"right": memorized, "wrong": ~memorized}.get(hint, np.ones(6, bool)))
     assert (suffixes == lm.greedy(windows[:, :32])).all()
     attention = lm.attention(np.hstack([windows[:, :32], suffixes]))
     np.testing.assert_allclose(pooled, np.stack([attention.max(2), attention.mean(2)], axis=1), rtol=1e-3, atol=1e-6)

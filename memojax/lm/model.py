@@ -28,6 +28,7 @@ from memojax.shapes import PREFIX, WINDOW, Mask, Suffixes
 FIRST_TRY = 3
 # Tokens in a pass on a CPU. More gain nothing, and cost a page fault for each new page.
 _CPU_TOKENS = 1024
+_STRAYS = 4
 
 Pooled = Float[np.ndarray, "window pooling layer query key"]
 
@@ -147,7 +148,10 @@ class LanguageModel:
             confirmed, pooled[rows] = self._run(passes.teacher_forced, tokens[rows], self._batch(WINDOW))
             decode[rows] = (confirmed != 1).any(1)
         if decode.any():
-            suffixes[decode], pooled[decode] = self._run(passes.greedy, tokens[decode, :PREFIX], self.decoding_batch)
+            # One near tie among memorized windows must not cost a whole decoding batch.
+            few = likely_memorized.all() and decode.sum() <= _STRAYS * self._replicas
+            batch = min(self.decoding_batch, _STRAYS * self._replicas) if few else self.decoding_batch
+            suffixes[decode], pooled[decode] = self._run(passes.greedy, tokens[decode, :PREFIX], batch)
         return self._finite(suffixes), pooled
 
     def _batch(self, length: int, decoding: bool = False) -> int:
