@@ -24,8 +24,8 @@ from memojax.lm.unembed import NOT_FINITE
 from memojax.lm.weights import load_decoder
 from memojax.shapes import PREFIX, WINDOW, Mask, Suffixes
 
-# The memorization check tries this many suffix tokens first. Few windows get past them.
-FIRST_TRY = 3
+# The memorization check tries this many suffix tokens first, against this many rivals. Few windows get past them.
+FIRST_TRY, _RIVALS = 5, 2048
 # Tokens in a pass on a CPU. More gain nothing, and cost a page fault for each new page.
 _CPU_TOKENS = 1024
 _STRAYS = 4
@@ -106,11 +106,15 @@ class LanguageModel:
     def memorized(self, windows: ArrayLike) -> Mask:
         """Whether greedy decoding from each window's prefix gives exactly its suffix."""
         tokens = self._checked(windows, WINDOW)
-        alive = np.ones(len(tokens), bool)
-        # Few windows get to the second try, so it takes batches for longer rows, to waste little on padding.
-        for end, batch in ((PREFIX + FIRST_TRY, self._batch(PREFIX)), (WINDOW, self._batch(2 * WINDOW))):
-            if alive.any():
-                alive[alive] = self._finite(self._run(passes.predict, tokens[alive, :end], batch)).all(1)
+        # One better token refutes a window, and one is nearly always among the text's own commonest. So the first try
+        # skips the rest of the vocabulary, and only the second can say yes.
+        counts = np.bincount(tokens.ravel(), minlength=self.architecture.vocab)
+        common = np.argsort(-counts, kind="stable")[: min(_RIVALS, -(-len(counts) // 8))].astype(np.int32)
+        rivals, starts = devices.put(common, self.mesh, P()), tokens[:, : PREFIX + FIRST_TRY]
+        alive = self._finite(self._run(passes.predict, starts, self._batch(PREFIX), rivals)).all(1)
+        if alive.any():
+            # Few windows get here, so the batch is that of longer rows, to waste little on padding.
+            alive[alive] = self._finite(self._run(passes.predict, tokens[alive], self._batch(2 * WINDOW))).all(1)
         return alive
 
     def matches(self, windows: ArrayLike, prefix: int, least: int) -> Integer[np.ndarray, " window"]:

@@ -36,9 +36,10 @@ def logits(decoder: Decoder, tokens: Tokens) -> Float[Array, "batch position voc
     return all_logits(decoder, decoder(tokens).hidden)
 
 
-def predict(decoder: Decoder, tokens: Tokens) -> Int[Array, "batch suffix"]:
-    """Whether each token after the prefix is the greedy one, given the true tokens before it."""
-    return confirm(decoder, decoder(tokens[:, :-1], wanted=slice(PREFIX - 1, None)).hidden, tokens[:, PREFIX:])
+def predict(decoder: Decoder, tokens: Tokens, rivals: Int[Array, " rival"] | None = None) -> Int[Array, "batch suffix"]:
+    """Whether each token after the prefix beats its rivals (default: all tokens), given the true tokens before it."""
+    hidden = decoder(tokens[:, :-1], wanted=slice(PREFIX - 1, None)).hidden
+    return confirm(decoder, hidden, tokens[:, PREFIX:], rivals)
 
 
 def losses(

@@ -58,18 +58,25 @@ def choose(decoder: Decoder, hidden: Hidden) -> Int[Array, "..."]:
     return _winner(hidden, *_over_bands(decoder, hidden, lambda logits, ids, _: _best(decoder, logits, ids)))
 
 
-def confirm(decoder: Decoder, hidden: Hidden, targets: Int[Array, "..."]) -> Int[Array, "..."]:
-    """1 where the target is the token that `choose` would give, else 0. It needs only the best of the other logits."""
+def confirm(
+    decoder: Decoder, hidden: Hidden, targets: Int[Array, "..."], rivals: Int[Array, " rival"] | None = None
+) -> Int[Array, "..."]:
+    """1 where the target is the token that `choose` would give, else 0. It needs only the best of the other logits.
+
+    If only some `rivals` are tried, a 0 still holds and a 1 may not.
+    """
     table, rows, wanted = decoder.unembedding[...], hidden.reshape(-1, hidden.shape[-1]), targets.ravel()
-    ids = np.arange(len(table), dtype=np.float32)[:, None]
-    barred = np.isin(ids, decoder.architecture.end_of_text)
+    ends = np.array(decoder.architecture.end_of_text, np.int32)
+    ids, others = (np.arange(len(table)), table) if rivals is None else (rivals, table[rivals])
+    barred = (ids[:, None] == ends).any(1, keepdims=True)
     with jax.named_scope("unembed"):
         # Masked by arithmetic, the product and its maximum are one kernel on a CPU, and no logit is ever stored.
         # With `where` they are not, and take twice as long.
-        logits = jnp.matmul(table, rows.T, precision="highest") - _HUGE * barred
-        rival = jnp.minimum(logits, (jnp.abs(ids - wanted.astype(jnp.float32)) - 0.5) * _HUGE).max(0)
+        logits = jnp.matmul(others, rows.T, precision="highest") - _HUGE * barred
+        apart = jnp.abs(ids[:, None].astype(np.float32) - wanted.astype(jnp.float32))
+        rival = jnp.minimum(logits, (apart - 0.5) * _HUGE).max(0)
     own = (table[wanted] * rows).sum(1)
-    wins = (own > rival) & ~jnp.asarray(barred)[wanted, 0]
+    wins = (own > rival) & ~jnp.isin(wanted, ends)
     return jnp.where(jnp.isfinite(own + rival), wins, NOT_FINITE).reshape(targets.shape)
 
 
