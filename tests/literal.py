@@ -5,6 +5,7 @@ import math
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import erf, softmax
@@ -144,9 +145,14 @@ class Network:
         return gradient
 
 
-def direct_logits(cnn, maps, relu=jax.nn.relu):
-    """One CNN alone, without dropout."""
-    return cnn.after_conv1(direct.convolve(maps, cnn.conv1.kernel[...]), relu)
+def direct_logits(cnn, maps):
+    """One CNN alone, without dropout, for JAX to differentiate. A pool takes the first of equal elements."""
+    for conv in (cnn.conv1, cnn.conv2):
+        maps = jax.nn.relu(direct.convolve(maps, conv.kernel[...]) + conv.bias[...][:, None])
+        even = len(maps) // 2 * 2
+        corners = jnp.stack([maps[y:even:2, x:even:2] for y in (0, 1) for x in (0, 1)])
+        maps = jnp.take_along_axis(corners, corners.argmax(0)[None], axis=0)[0]
+    return cnn.dense2(jax.nn.relu(cnn.dense1(maps.reshape(-1, maps.shape[-1]))))
 
 
 def delta(cnns, attention, labels, classes, guided=True):

@@ -55,6 +55,7 @@ def main(folder):
         function.__name__: (compile_pass(function, decoder, mesh), decoder, shaped(batch, length))
         for function, length in ((passes.predict, 32 + FIRST_TRY), (passes.teacher_forced, 64), (passes.greedy, 32))
     }
+    programs["predict"] += (jax.ShapeDtypeStruct((2048,), np.int32),)
     wave = 8 * plan.taxonomies_at_once
     states = jax.tree.map(
         lambda leaf: shaped(wave, *leaf.shape, dtype=leaf.dtype), steps.initial_state("both", 36, 4, 0)

@@ -4,6 +4,7 @@ from safetensors.numpy import load_file
 
 import memojax
 from memojax import UserError
+from memojax.lm.model import FIRST_TRY
 from tests import literal, tiny
 
 
@@ -49,6 +50,33 @@ def test_one_wrong_token_anywhere_in_the_suffix_is_not_memorized(lm):
     windows = tiny.mixed_windows(lm, 2)[0][1:].repeat(33, axis=0)
     windows[np.arange(32), 32 + np.arange(32)] += 1
     assert lm.memorized(windows).tolist() == [False] * 32 + [True]
+
+
+@pytest.mark.parametrize("place", [32, 32 + FIRST_TRY - 1])
+def test_a_token_that_only_a_rare_token_beats_is_not_memorized(lm, place):
+    """The window is greedy but for one runner-up, and the token that beat it is not among the text's commonest."""
+    window = tiny.mixed_windows(lm, 2)[0][1]
+    for position in range(place, 64):
+        order = 1 + np.argsort(-lm.logits(window[None])[0, position - 1, 1:])
+        window[position] = order[int(position == place)]
+    best = lm.greedy(window[None, :32])[0, place - 32]
+    common = np.random.default_rng(0).choice(np.setdiff1d(np.arange(1, 100), best), (60, 64))
+    assert not lm.memorized([window, *common]).any()
+
+
+def test_the_first_try_takes_its_rivals_from_the_text(tmp_path, monkeypatch):
+    """As in a script that the tokenizer seldom saw: the lowest ids beat nothing."""
+
+    def only_high_ids(tensors):
+        tensors["gpt_neox.final_layer_norm.weight"][0], tensors["gpt_neox.final_layer_norm.bias"][0] = 0, 1
+        tensors["embed_out.weight"][:200, 0] = -100
+
+    lm, asked = memojax.load_model(tiny.write_model(tmp_path, edit=only_high_ids)), []
+    windows = np.random.default_rng(0).integers(200, tiny.VOCAB, (200, 64))
+    windows[:3, 32:] = lm.greedy(windows[:3, :32])
+    monkeypatch.setattr(lm, "_run", lambda *given, run=lm._run: asked.append(len(given[1])) or run(*given))
+    assert np.flatnonzero(lm.memorized(windows)).tolist() == [0, 1, 2]
+    assert asked == [200, 3]
 
 
 @pytest.mark.parametrize("batch_size", [1, 7, 64])

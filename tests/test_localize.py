@@ -2,11 +2,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from memojax.attention.triangle import as_images, pack
 from memojax.localize.delta import delta
 from memojax.localize.guided import guided_relu
-from memojax.probe import direct, grid, rows
+from memojax.probe import direct, grid, rows, transposed
 from memojax.probe.cnn import Cnn, Variant
 from memojax.probe.ensemble import default_convolution
 from tests import literal
@@ -43,6 +45,26 @@ def test_the_convolution_by_rows_equals_the_standard_one_and_keeps_ties(side):
     np.testing.assert_allclose(rows.convolve_causal(maps, kernel), direct.convolve(maps, kernel), atol=1e-6)
     stripes = rows.convolve_causal(as_images(pack(np.tile(np.tri(64) / 3, (5, 2, 1, 1)))), kernel)
     assert (stripes[1::2, 1::2] == stripes[:-1:2, :-1:2]).all()  # the equal patches of each 2 x 2 cell
+    np.testing.assert_allclose(rows.convolve(maps + 1, kernel), direct.convolve(maps + 1, kernel), atol=1e-5)
+    flat = rows.convolve(jnp.full((29, 29, 2, 5), 1 / 3), kernel)
+    assert (flat == flat[0, 0]).all()
+
+
+@settings(max_examples=8)
+@given(st.integers(1, 30), st.integers(1, 8), st.integers(1, 3), st.integers(1, 3))
+def test_the_transposed_convolution_spreads_each_gradient_over_its_patch(size, side, inputs, channels):
+    rng = np.random.default_rng(size)
+    gradient, kernel = rng.normal(size=(size, size, channels, 2)), rng.normal(size=(side, side, inputs, channels))
+    expected = np.zeros((size + side - 1, size + side - 1, inputs, 2))
+    for y, x in np.ndindex(side, side):
+        expected[y : y + size, x : x + size] += kernel[y, x] @ gradient
+    np.testing.assert_allclose(jax.jit(transposed.convolve)(gradient, kernel), expected, atol=1e-4)
+
+
+def test_cnns_of_one_shape_keep_their_own_weights_and_pooling():
+    cnns = [Cnn(Variant(pooling, 10, 6, copy), 2, 3, seed=1) for pooling, copy in (("mean", 1), ("max", 1), ("max", 2))]
+    expected = literal.delta(cnns, ATTENTION, LABELS, 3)
+    np.testing.assert_allclose(ours(cnns, "guided"), expected, atol=1e-4 * expected.max())
 
 
 def test_a_network_without_gradient_gives_zero_and_not_nan():

@@ -111,7 +111,7 @@ class LanguageModel:
         counts = np.bincount(tokens.ravel(), minlength=self.architecture.vocab)
         common = np.argsort(-counts, kind="stable")[: min(_RIVALS, -(-len(counts) // 8))].astype(np.int32)
         rivals, starts = devices.put(common, self.mesh, P()), tokens[:, : PREFIX + FIRST_TRY]
-        alive = self._finite(self._run(passes.predict, starts, self._batch(PREFIX), rivals)).all(1)
+        alive: Any = self._finite(self._run(passes.predict, starts, self._batch(PREFIX), rivals)).all(1)
         if alive.any():
             # Few windows get here, so the batch is that of longer rows, to waste little on padding.
             alive[alive] = self._finite(self._run(passes.predict, tokens[alive], self._batch(2 * WINDOW))).all(1)

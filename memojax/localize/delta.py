@@ -6,7 +6,7 @@ pooled input's gradient times the max-pooled attention.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -19,8 +19,7 @@ from jaxtyping import Array, Float, Int
 from memojax import devices, progress
 from memojax.attention.store import Cells
 from memojax.attention.triangle import as_images
-from memojax.localize.guided import RELUS
-from memojax.probe import direct, rows, spectral
+from memojax.localize.contrast import contrast
 from memojax.probe.cnn import Cnn
 from memojax.shapes import POOLINGS, Rows
 
@@ -29,36 +28,33 @@ BATCH = 16
 Images = Float[Array, "y x layer batch"]
 
 
-def contrast(cnn: Cnn, maps: Images, labels: Int[Array, " batch"], gradients: str) -> Images:
-    """The gradient of the true class's logit, less the mean of the other classes' gradients."""
-    kernel = cnn.conv1.kernel[...]
-    convolved = (rows.convolve_causal if devices.on_cpu() else direct.convolve)(maps, kernel)
-    logits, back = jax.vjp(lambda convolved: cnn.after_conv1(convolved, RELUS[gradients]), convolved)
-    classes = len(logits)
-    # Guided gradients are not linear in the logit, so each class goes back alone, but only as far as the first
-    # convolution: that is linear, and most of the work.
-    total = sum(
-        back(jnp.zeros_like(logits).at[index].set(1))[0] * jnp.where(labels == index, 1, -1 / (classes - 1))
-        for index in range(classes)
-    )
-    # No ties are left to break on the way back, so a CPU may use the transform.
-    margin = (len(kernel) - 1,) * 2
-    padded, flipped = jnp.pad(total, (margin, margin, (0, 0), (0, 0))), kernel[::-1, ::-1].swapaxes(2, 3)
-    return (spectral if devices.on_cpu() else direct).convolve(padded, flipped)
+def _by_shape(cnns: list[Cnn]) -> Iterator[tuple[Cnn, Int[Array, " cnn"]]]:
+    """The CNNs of each shape with their weights stacked, and the pooling that each reads."""
+    for shape in sorted({cnn.conv1.kernel[...].shape for cnn in cnns}):
+        alike = [cnn for cnn in cnns if cnn.conv1.kernel[...].shape == shape]
+        weights = map(jnp.stack, zip(*map(jax.tree.leaves, alike), strict=True))
+        poolings = jnp.array([POOLINGS.index(cnn.variant.pooling) for cnn in alike])
+        yield jax.tree.unflatten(jax.tree.structure(alike[0]), weights), poolings
 
 
 def batch_delta(
     cnns: list[Cnn], cells: Float[Array, "batch pooling layer cell"], labels: Int[Array, " batch"], gradients: str
 ) -> Float[Array, "class layer query key"]:
     """For each class, the sum over its windows of the mean over the CNNs. A label of -1 counts nowhere."""
-    maps = {pooling: as_images(cells[:, index]) for index, pooling in enumerate(POOLINGS)}
-    total = jnp.zeros_like(maps["max"])
-    for cnn in cnns:
-        values = contrast(cnn, maps[cnn.variant.pooling], labels, gradients)
+    maps = jax.lax.map(as_images, cells.swapaxes(0, 1))
+
+    def add(total: Images, one: tuple[Cnn, Array]) -> tuple[Images, None]:
+        cnn, pooling = one
+        values = contrast(cnn, maps[pooling], labels, gradients)
         peak = values.max((0, 1, 2))
-        total += jnp.maximum(values, 0) * jnp.where(peak > 0, 1 / peak, 0)
+        return total + jnp.maximum(values, 0) * jnp.where(peak > 0, 1 / peak, 0), None
+
+    # In a loop the CNNs share their buffers. Side by side, page faults take a quarter of a CPU's time.
+    total = jnp.zeros_like(maps[0])
+    for alike in _by_shape(cnns):
+        total, _ = jax.lax.scan(add, total, alike)
     members = jax.nn.one_hot(labels, len(cnns[0].dense2.bias)) / len(cnns)
-    return jnp.matmul(total * maps["max"], members, precision="highest").transpose(3, 2, 0, 1)
+    return jnp.matmul(total * maps[POOLINGS.index("max")], members, precision="highest").transpose(3, 2, 0, 1)
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 import math
 import zlib
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,8 +9,6 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from memojax.probe import direct
-from memojax.probe.pool import first_max_pool
 from memojax.shapes import POOLINGS, WINDOW
 
 DENSE_WIDTH = 64
@@ -70,14 +67,6 @@ class Cnn(nnx.Module):
         self.variant = variant
         shapes = _kernel_shapes(variant, layers, classes)
         self.conv1, self.conv2, self.dense1, self.dense2 = (Affine(shape, rng) for shape in shapes)
-
-    def after_conv1(
-        self, convolved: Float[Array, "y x channel batch"], relu: Callable[[Array], Array]
-    ) -> Float[Array, "class batch"]:
-        # ReLU commutes with the pool, for gradients too, and after it has a quarter of the elements.
-        hidden = relu(first_max_pool(convolved + self.conv1.bias[...][:, None]))
-        hidden = relu(first_max_pool(direct.convolve(hidden, self.conv2.kernel[...]) + self.conv2.bias[...][:, None]))
-        return self.dense2(relu(self.dense1(hidden.reshape(-1, hidden.shape[-1]))))
 
 
 def parameter_count(variant: Variant, layers: int, classes: int) -> int:

@@ -1,4 +1,4 @@
-"""The 2 x 2 max-pool, alone and fused with bias, ReLU and dropout.
+"""The 2 x 2 max-pool, fused with bias, ReLU and dropout.
 
 Attention maps are zero above the diagonal, so ties are everywhere. Like PyTorch, a pool sends its whole gradient to the
 first of the equal elements, where `jnp.max` would split it.
@@ -28,10 +28,6 @@ def _first_max(corners: list[Maps]) -> tuple[Maps, Array]:
         better = corner > best
         best, winner = jnp.where(better, corner, best), jnp.where(better, jnp.int8(index), winner)
     return best, winner
-
-
-def first_max_pool(maps: Maps) -> Maps:
-    return _first_max(_corners(maps))[0]
 
 
 def draw_keep(key: Array, shape: tuple[int, ...]) -> Array:

@@ -15,6 +15,10 @@ from memojax.probe.pool import Maps
 _BAND = 20
 
 
+def convolve(maps: Maps, kernel: Kernel) -> Maps:
+    return _convolve(maps.swapaxes(1, 2), kernel)
+
+
 def convolve_causal(maps: Maps, kernel: Kernel) -> Maps:
     """`maps` must be zero above the diagonal. Most outputs that see only those zeros are not computed."""
     side, outputs = len(kernel), len(maps) - len(kernel) + 1

@@ -5,12 +5,12 @@ mixing channels is a batched product over frequencies. Nothing is transposed. do
 """
 
 import functools
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from memojax.probe import fourier
 from memojax.probe.direct import Kernel
 from memojax.probe.pool import Keep, Maps, activate_and_pool
 
@@ -22,58 +22,12 @@ WHOLE = 24
 _matmul = functools.partial(jnp.matmul, precision="highest")
 
 
-class Transform(NamedTuple):
-    """Matrices for a circular correlation of period n.
-
-    Along y the data is real, so n // 2 + 1 frequencies suffice, each a (real, imaginary) pair of rows. Along x each
-    complex frequency becomes three rows, so that the complex product (a + bi)(c + di) is Gauss's three real ones:
-    (a + b)c, a(d - c) and b(c + d). The sums that make and combine them are folded into the matrices.
-    """
-
-    maps_y: np.ndarray
-    maps_x: np.ndarray
-    kernel_y: np.ndarray
-    kernel_x: np.ndarray
-    inverse_x: np.ndarray
-    inverse_y: np.ndarray
-
-
-@functools.cache
-def _transform(outputs: int, side: int) -> Transform:
-    n = outputs + side - 1
-    dft = np.exp(-2j * np.pi * np.outer(np.arange(n), np.arange(n)) / n)
-
-    def along_y(length: int) -> np.ndarray:
-        half = dft[: n // 2 + 1, :length]
-        return np.stack([half.real, half.imag], axis=1).reshape(-1, length)
-
-    def along_x(length: int) -> tuple[np.ndarray, np.ndarray]:
-        part = dft[:, :length]
-        return np.hstack([part.real, -part.imag]), np.hstack([part.imag, part.real])
-
-    a, b = along_x(n)
-    c, d = along_x(side)
-    d = -d  # A correlation multiplies by the kernel's conjugate.
-    real, imaginary = along_x(outputs)
-    frequency = np.arange(n // 2 + 1).repeat(2)
-    mirrored = np.where(2 * frequency % n == 0, 1, 2)
-    matrices = Transform(
-        maps_y=along_y(n),
-        maps_x=np.vstack([a + b, a, b]),
-        kernel_y=along_y(side),
-        kernel_x=np.vstack([c, d - c, c + d]),
-        inverse_x=np.vstack([real + imaginary, imaginary, -real]).T / n,
-        inverse_y=along_y(outputs).T * mirrored / n,
-    )
-    return Transform(*(matrix.astype(np.float32) for matrix in matrices))
-
-
 def _convolve_tile(maps: Maps, kernel: Kernel, by_frequency: bool) -> Maps:
     """`by_frequency` finishes one y frequency before the next, so that large spectra never leave the cache."""
     n, _, inputs, batch = maps.shape
     side, _, _, channels = kernel.shape
     outputs, frequencies = n - side + 1, n // 2 + 1
-    transform = _transform(outputs, side)
+    transform = fourier.matrices(n, side)
 
     def along_x(matrix: np.ndarray, rows: Array) -> Array:
         # With a shared left operand XLA would transpose the right one.
@@ -96,16 +50,6 @@ def _cut(whole: Array, places: list[tuple[int, int]], step: int, size: int) -> A
     margin = max(0, max(map(max, places)) * step + size - len(whole))
     whole = jnp.pad(whole, ((0, margin), (0, margin), (0, 0), (0, 0)))
     return jnp.concatenate([whole[i * step :, j * step :][:size, :size] for i, j in places], axis=-1)
-
-
-def convolve(maps: Maps, kernel: Kernel) -> Maps:
-    """The same as `direct.convolve`, on square maps."""
-    outputs = len(maps) - len(kernel) + 1
-    count = -(-outputs // WHOLE)
-    tile = -(-outputs // count)
-    grid = [(i, j) for i in range(count) for j in range(count)]
-    tiles = _convolve_tile(_cut(maps, grid, tile, tile + len(kernel) - 1), kernel, by_frequency=False)
-    return _join(dict(zip(grid, jnp.split(tiles, len(grid), axis=-1), strict=True)), count)[:outputs, :outputs]
 
 
 def _join(tiles: dict[tuple[int, int], Maps], count: int) -> Maps:

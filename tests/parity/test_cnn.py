@@ -1,9 +1,11 @@
 import jax
 import numpy as np
 import pytest
+import torch
 
 from benchmarks import baselines
 from memojax.attention.triangle import as_images
+from memojax.localize.contrast import contrast
 from memojax.localize.delta import delta
 from memojax.localize.guided import RELUS
 from memojax.probe import ensemble, steps
@@ -51,14 +53,15 @@ def test_logits_gradients_and_adamw_steps(convolution):
 def test_guided_gradients_match_hooks_on_relu_modules(index):
     cnn = STATE.cnns[index]
     maps, ours = as_images(CELLS[:, index // 4]), {}
-    for kind, relu in RELUS.items():
+    weights = baselines.tensor(np.where(np.eye(4)[LABELS], 1, -1 / 3)).float()
+    for kind in RELUS:
         net = baselines.network(cnn).eval()
         pooled = baselines.pool_heads(HEADS, cnn.variant.pooling).requires_grad_()
-        (baselines.guide(net) if kind == "guided" else net)(pooled)[:, 1].sum().backward()
-        ours[kind] = jax.grad(lambda maps, relu=relu: literal.direct_logits(cnn, maps, relu)[1].sum())(maps).transpose(
-            3, 2, 0, 1
-        )
-        np.testing.assert_allclose(ours[kind], pooled.grad.cpu(), atol=1e-5 * float(pooled.grad.abs().max()))
+        logits = (baselines.guide(net) if kind == "guided" else net)(pooled)
+        each = [torch.autograd.grad(logit.sum(), pooled, retain_graph=True)[0] for logit in logits.T]
+        expected = torch.einsum("bc,cblyx->yxlb", weights, torch.stack(each)).cpu()
+        ours[kind] = jax.jit(contrast, static_argnums=3)(cnn, maps, LABELS, kind)
+        np.testing.assert_allclose(ours[kind], expected, atol=1e-5 * float(expected.abs().max()))
     assert np.abs(ours["guided"] - ours["plain"]).max() > 0.3 * np.abs(ours["plain"]).max()
 
 
