@@ -5,6 +5,7 @@ from safetensors.numpy import load_file
 import memojax
 from memojax import UserError
 from memojax.lm.model import FIRST_TRY
+from memojax.lm.unembed import confirm
 from tests import literal, tiny
 
 
@@ -62,6 +63,13 @@ def test_a_token_that_only_a_rare_token_beats_is_not_memorized(lm, place):
     best = lm.greedy(window[None, :32])[0, place - 32]
     common = np.random.default_rng(0).choice(np.setdiff1d(np.arange(1, 100), best), (60, 64))
     assert not lm.memorized([window, *common]).any()
+
+
+def test_the_first_try_leaves_close_calls_to_the_second(lm):
+    table = np.asarray(lm.decoder.unembedding[...])
+    hidden = np.array([np.linalg.lstsq(table[[5, 6]], [1, 1 + lead])[0] for lead in (-0.01, 0.01, 1)], np.float32)
+    assert confirm(lm.decoder, hidden, np.full(3, 5), rivals=np.array([5, 6])).tolist() == [1, 1, 0]
+    assert confirm(lm.decoder, hidden, np.full(3, 5))[1:].tolist() == [0, 0]
 
 
 def test_the_first_try_takes_its_rivals_from_the_text(tmp_path, monkeypatch):

@@ -25,7 +25,7 @@ from memojax.lm.weights import load_decoder
 from memojax.shapes import PREFIX, WINDOW, Mask, Suffixes
 
 # The memorization check tries this many suffix tokens first, against this many rivals. Few windows get past them.
-FIRST_TRY, _RIVALS = 5, 2048
+FIRST_TRY, RIVALS = 5, 2048
 # Tokens in a pass on a CPU. More gain nothing, and cost a page fault for each new page.
 _CPU_TOKENS = 1024
 _STRAYS = 4
@@ -109,7 +109,7 @@ class LanguageModel:
         # One better token refutes a window, and one is nearly always among the text's own commonest. So the first try
         # skips the rest of the vocabulary, and only the second can say yes.
         counts = np.bincount(tokens.ravel(), minlength=self.architecture.vocab)
-        common = np.argsort(-counts, kind="stable")[: min(_RIVALS, -(-len(counts) // 8))].astype(np.int32)
+        common = np.argsort(-counts, kind="stable")[: min(RIVALS, -(-len(counts) // 8))].astype(np.int32)
         rivals, starts = devices.put(common, self.mesh, P()), tokens[:, : PREFIX + FIRST_TRY]
         alive: Any = self._finite(self._run(passes.predict, starts, self._batch(PREFIX), rivals)).all(1)
         if alive.any():

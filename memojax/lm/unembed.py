@@ -16,6 +16,8 @@ NOT_FINITE = -1
 # Logits at a time. A CPU wants them in its cache.
 _CPU_BAND, _BAND = 1 << 18, 1 << 26
 _HUGE = np.float32(1e30)
+# A lead in logits that is not rounding. Between passes of two lengths, Pythia-70m's winning leads move by up to 0.08.
+_CLEAR = 0.25
 
 Hidden = Float[Array, "... width"]
 Band = Float[Array, "token row"]
@@ -63,7 +65,8 @@ def confirm(
 ) -> Int[Array, "..."]:
     """1 where the target is the token that `choose` would give, else 0. It needs only the best of the other logits.
 
-    If only some `rivals` are tried, a 0 still holds and a 1 may not.
+    If only some `rivals` are tried, a 0 still holds and a 1 may not. A close call is then a 1, so that the choice of
+    rivals never decides one.
     """
     table, rows, wanted = decoder.unembedding[...], hidden.reshape(-1, hidden.shape[-1]), targets.ravel()
     ends = np.array(decoder.architecture.end_of_text, np.int32)
@@ -76,7 +79,7 @@ def confirm(
         apart = jnp.abs(ids[:, None].astype(np.float32) - wanted.astype(jnp.float32))
         rival = jnp.minimum(logits, (apart - 0.5) * _HUGE).max(0)
     own = (table[wanted] * rows).sum(1)
-    wins = (own > rival) & ~jnp.isin(wanted, ends)
+    wins = (own > (rival if rivals is None else rival - _CLEAR)) & ~jnp.isin(wanted, ends)
     return jnp.where(jnp.isfinite(own + rival), wins, NOT_FINITE).reshape(targets.shape)
 
 
