@@ -28,6 +28,7 @@ def measure(model: str) -> harness.Result:
     windows[:, PREFIX:] = lm.greedy(windows[:, :PREFIX])
     with tempfile.TemporaryDirectory() as work:
         file = Path(work, "attention.h5")
+        baselines.extract(theirs, windows[:4], file, 4)
         batch = harness.fastest((4, 16, 32), lambda size: baselines.extract(theirs, windows[:32], file, size))
 
         def ours() -> Path:

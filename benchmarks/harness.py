@@ -41,6 +41,7 @@ class Result:
     speedup: float
     compile_seconds: float
     matrix_gflops: float
+    pytorch_matrix_gflops: float
     matrix_rate_share: float
     note: str
 
@@ -58,12 +59,12 @@ def fastest(options: Iterable[Any], work: Callable[[Any], Any]) -> Any:
     return min(options, key=lambda option: seconds(lambda: work(option)))
 
 
-def matrix_rate() -> float:
-    """FLOP/s of a large float32 product, in the faster of the two libraries."""
+def matrix_rates() -> list[float]:
+    """FLOP/s of a large float32 product in JAX and in PyTorch. Their gap is part of a ratio, and not our doing."""
     side = 3072 if baselines.DEVICE == "cpu" else 8192
     ours, theirs = jax.numpy.ones((side, side)), torch.ones(side, side, device=baselines.DEVICE)
     products = (lambda: jax.numpy.matmul(ours, ours, precision="highest"), lambda: theirs @ theirs)
-    return 2 * side**3 / min(seconds(product) for product in products for _ in range(4))
+    return [2 * side**3 / min(seconds(product) for _ in range(4)) for product in products]
 
 
 def compare(
@@ -88,8 +89,9 @@ def compare(
     turns = [(first[0] - compiling, first[1])]
     turns += [(seconds(ours), seconds(baseline)) for _ in range((REPEATS.value or repeats) - 1)]
     mine, theirs = (np.median(turns, axis=0) / units).tolist()
-    rate = matrix_rate()
-    return Result(name, mine, theirs, theirs / mine, compiling, rate / 1e9, flops / mine / rate, note)
+    rates = matrix_rates()
+    best = max(rates)
+    return Result(name, mine, theirs, theirs / mine, compiling, best / 1e9, rates[1] / 1e9, flops / mine / best, note)
 
 
 def require_close(ours: Any, theirs: Any, tolerance: float) -> None:
@@ -104,10 +106,11 @@ def require_mostly(agree: np.ndarray, what: str) -> None:
 
 
 def table(results: Sequence[Result]) -> str:
-    lines = [f"{'':34}{'memojax':>11}{'baseline':>11}{'ratio':>7}{'compiling':>11}{'of GFLOP/s':>14}"]
+    lines = [f"{'':34}{'memojax':>11}{'baseline':>11}{'ratio':>7}{'compiling':>11}{'of GFLOP/s':>14}{'PyTorch':>10}"]
     lines += [
         f"{r.name:34}{r.memojax_seconds:9.3f} s{r.baseline_seconds:9.3f} s{r.speedup:7.2f}"
-        f"{r.compile_seconds:9.1f} s{r.matrix_rate_share:7.0%} of {r.matrix_gflops:<5.0f} {r.note}"
+        f"{r.compile_seconds:9.1f} s{r.matrix_rate_share:7.0%} of {r.matrix_gflops:<5.0f}"
+        f"{r.pytorch_matrix_gflops:8.0f}  {r.note}"
         for r in results
     ]
     machine = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores"

@@ -4,14 +4,15 @@ import numpy as np
 
 import memojax
 from benchmarks import baselines, harness, workloads
-from memojax.lm.model import FIRST_TRY
-from memojax.shapes import PREFIX
+from memojax.lm.model import FIRST_TRY, RIVALS
+from memojax.shapes import PREFIX, WINDOW
 
 
 def measure(model: str) -> harness.Result:
     lm, theirs = memojax.load_model(model, "float32"), baselines.causal_model(model)
     count, batches = (512, (64, 128, 256)) if lm.architecture.layers <= 12 else (128, (64, 128))
     windows = workloads.partly_memorized(lm, count)
+    baselines.generate(theirs, windows[:2], 2)
     batch = harness.fastest(batches, lambda size: baselines.generate(theirs, windows[: batches[-1]], size))
 
     def baseline() -> np.ndarray:
@@ -21,13 +22,17 @@ def measure(model: str) -> harness.Result:
         harness.require_mostly(ours[expected], "memorized windows")
         harness.require_mostly(ours == expected, "labels")
 
+    few = windows[: count // 4]
+    lm.losses(few[:1])
+    losses = 4 * harness.seconds(lambda: lm.losses(few))
+    first_try = workloads.decoder_flops(lm.architecture, PREFIX + FIRST_TRY - 1, FIRST_TRY, RIVALS)
     return harness.compare(
         f"Labelling, {model.rpartition('/')[2]}",
         lambda: lm.memorized(windows),
         baseline,
         check,
-        flops=count * workloads.decoder_flops(lm.architecture, PREFIX + FIRST_TRY - 1, FIRST_TRY),
-        note=f"{count} windows; generate at batch {batch}",
+        flops=count * (first_try + 0.03 * workloads.decoder_flops(lm.architecture, WINDOW - 1)),
+        note=f"{count} windows; generate at batch {batch}; their losses take {losses:.1f} s, timed on a quarter",
     )
 
 

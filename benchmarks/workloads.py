@@ -42,11 +42,13 @@ def random_attention(*shape: int) -> np.ndarray:
     return (weights / weights.sum(-1, keepdims=True)).astype(np.float16).astype(np.float32)
 
 
-def decoder_flops(architecture: Architecture, tokens: int, predictions: int = SUFFIX) -> float:
+def decoder_flops(architecture: Architecture, tokens: int, predictions: int = SUFFIX, rivals: int = 0) -> float:
     """The dense products of one window. The last block needs only keys and values where nothing is predicted."""
     a = architecture
     qkv, rest = 3 * a.width**2, a.width**2 + 2 * a.width * a.hidden
-    return 2 * (tokens * (a.layers * qkv + (a.layers - 1) * rest) + predictions * (rest + a.width * a.vocab))
+    return 2 * (
+        tokens * (a.layers * qkv + (a.layers - 1) * rest) + predictions * (rest + a.width * (rivals or a.vocab))
+    )
 
 
 def cnn_flops(layers: int, first: int, rest: int) -> float:
