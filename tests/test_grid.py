@@ -87,6 +87,15 @@ def test_a_result_depends_neither_on_the_other_taxonomies_nor_on_the_waves(alone
     assert_same(together["a", 2], alone["a", 2], 1e-5)
 
 
+def test_lanes_change_no_bit_and_compile_nothing_more(alone, compiled):
+    tasks = [task("b", 10), task("a"), task("c", 20)]
+    in_turn, side_by_side = train(tasks), train(tasks, lanes=2)
+    assert not compiled()
+    assert in_turn.keys() == side_by_side.keys()
+    for key, trained in in_turn.items():
+        assert_same(side_by_side[key], trained)
+
+
 def test_the_gpu_path_gives_the_same():
     tasks = [
         task("a", train=16)._replace(eval_rows=np.arange(3)),
@@ -100,7 +109,7 @@ def test_the_gpu_path_gives_the_same():
 def test_streaming_equals_resident_data(alone, monkeypatch):
     for module in (feed, grid):
         monkeypatch.setattr(module, "CALL_STEPS", 1)
-    assert grid._capacity([[task("a")]], dataclasses.replace(SETTINGS, data_bytes=1)) == 16
+    assert grid._capacity([[task("a")]], layers=2, data_bytes=1) == 16
     assert_same(train([task("a")], data_bytes=1)["a", 2], alone["a", 2], 1e-5)
 
 

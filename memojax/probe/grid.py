@@ -1,7 +1,7 @@
 """Trains the grid of taxonomies x variants, in as many waves as memory needs."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from memojax.attention.store import window_bytes
 from memojax.errors import UserError
 from memojax.probe import steps
 from memojax.probe.feed import CALL_STEPS, Feed, Reader, in_calls, rows_by_device
+from memojax.probe.lanes import run_in_lanes
 from memojax.probe.steps import BATCH, State
 from memojax.shapes import Rows
 
@@ -43,6 +44,7 @@ class Settings:
     convolution: str
     per_device: int  # the most taxonomies that a device trains at once
     data_bytes: int  # the most attention that a device holds
+    lanes: int = 1  # waves that train side by side
 
 
 def default_epochs(train_windows: int) -> int:
@@ -65,6 +67,11 @@ def taxonomies_per_device(layers: int, memory: int, on_cpu: bool) -> int:
     )
 
 
+def default_lanes(layers: int, memory: int, on_cpu: bool, device_count: int) -> int:
+    """One step's products are too small to keep a CPU's cores busy. Several devices must all take turns alike."""
+    return 2 if on_cpu and device_count == 1 and 4 * taxonomy_bytes(layers) <= memory else 1
+
+
 def _steps(windows: int) -> int:
     return -(-windows // BATCH)
 
@@ -83,13 +90,19 @@ def train_grid(
 ) -> None:
     """`save` gets each task after each epoch. `restore` is asked for the tasks that have epochs done."""
     total = sum((settings.epochs - task.epochs_done) * _steps(len(task.train_rows)) for task in tasks)
+    groups = [
+        _waves([task for task in tasks if task.classes == classes], settings.per_device)
+        for classes in sorted({task.classes for task in tasks})
+    ]
+    lanes = max(1, min(settings.lanes, len(tasks)))
+    jobs = (
+        _train_wave(wave, _starts(wave, settings, restore), read, capacity, settings)
+        for waves in groups
+        for capacity in [_capacity(waves, settings.layers, settings.data_bytes // lanes)]
+        for wave in waves
+    )
     with progress.bar("Training", total, "step") as bar:
-        for classes in sorted({task.classes for task in tasks}):
-            alike = [task for task in tasks if task.classes == classes]
-            waves = _waves(alike, settings.per_device)
-            capacity = _capacity(waves, settings)
-            for wave in waves:
-                _train_wave(wave, read, capacity, settings, restore, save, bar.update)
+        run_in_lanes(jobs, lanes, lambda item: bar.update(item) if isinstance(item, int) else save(*item))
 
 
 def _waves(tasks: list[Task], most_per_device: int) -> list[list[Task]]:
@@ -107,31 +120,27 @@ def _all_rows(wave: list[Task]) -> np.ndarray:
     return np.stack([np.concatenate([task.train_rows, task.eval_rows]) for task in wave])
 
 
-def _capacity(waves: list[list[Task]], settings: Settings) -> int:
+def _capacity(waves: list[list[Task]], layers: int, data_bytes: int) -> int:
     """Windows on a device: those of a whole wave if they fit, else those of one call."""
     whole = max(len(rows) for wave in waves for rows in rows_by_device(_all_rows(wave), jax.device_count()))
     one_call = len(waves[0]) // jax.device_count() * CALL_STEPS * BATCH
-    return whole if whole * window_bytes(settings.layers) <= settings.data_bytes else one_call
+    return whole if whole * window_bytes(layers) <= data_bytes else one_call
+
+
+def _starts(wave: list[Task], settings: Settings, restore: Callable[[Task], Trained]) -> list[Trained]:
+    first = wave[0]
+    if first.epochs_done:
+        return list(map(restore, wave))
+    state = steps.initial_state(settings.pooling, settings.layers, first.classes, settings.seed)
+    return [Trained(state, np.empty((0, len(state.cnns), len(first.eval_rows), first.classes), np.float32))] * len(wave)
 
 
 def _train_wave(
-    wave: list[Task],
-    read: Reader,
-    capacity: int,
-    settings: Settings,
-    restore: Callable[[Task], Trained],
-    save: Callable[[Task, Trained], None],
-    advance: Callable[[int], object],
-) -> None:
+    wave: list[Task], starts: list[Trained], read: Reader, capacity: int, settings: Settings
+) -> Iterator[int | tuple[Task, Trained]]:
+    """Yields the steps taken by each call, and each task after each epoch."""
     mesh, first, split = devices.mesh(), wave[0], P(devices.DATA)
     real = len({task.name for task in wave})
-    if first.epochs_done:
-        starts = list(map(restore, wave))
-    else:
-        state = steps.initial_state(settings.pooling, settings.layers, first.classes, settings.seed)
-        starts = [
-            Trained(state, np.empty((0, len(state.cnns), len(first.eval_rows), first.classes), np.float32))
-        ] * len(wave)
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *starts)
     states, history = devices.put(stacked.state, mesh, split), stacked.log_probabilities
     feed = Feed(read, settings.layers, mesh, _all_rows(wave), capacity)
@@ -149,7 +158,7 @@ def _train_wave(
             states = train(states, data, *batches, np.uint32(settings.seed), np.int32(done), np.int32(count))
             jax.block_until_ready(states)
             done += count
-            advance(count * real)
+            yield count * real
         history = np.concatenate([history, _evaluate(states, wave, feed, settings)[:, None]], axis=1)
         gathered = Trained(devices.gather(states), history)
         for index, task in enumerate(wave[:real]):
@@ -157,7 +166,7 @@ def _train_wave(
                 raise UserError(
                     f"the loss of {task.name} is not finite after epoch {epoch + 1}; earlier epochs are kept"
                 )
-            save(task, jax.tree.map(lambda leaf: leaf[index], gathered))  # noqa: B023
+            yield task, jax.tree.map(lambda leaf: leaf[index], gathered)  # noqa: B023
 
 
 def _evaluate(

@@ -16,7 +16,7 @@ from memojax.lm.model import default_batch, default_precision
 from memojax.lm.sizing import Sizing, size_model
 from memojax.lm.source import Source, find_model
 from memojax.probe.feed import CALL_STEPS
-from memojax.probe.grid import taxonomies_per_device, taxonomy_bytes
+from memojax.probe.grid import default_lanes, taxonomies_per_device, taxonomy_bytes
 from memojax.probe.steps import BATCH
 from memojax.study import columns, inputs, settings
 from memojax.study.folder import RunFolder
@@ -167,6 +167,7 @@ def _plan_model(
     layers = source.architecture.layers
     most_alike = max(map(classes.count, classes), default=1)
     at_once = min(taxonomies_per_device(layers, hardware.memory, hardware.on_cpu), -(-most_alike // hardware.devices))
+    at_once *= min(default_lanes(layers, hardware.memory, hardware.on_cpu, hardware.devices), max(1, len(classes)))
     data = min(windows, at_once * max(classes, default=0) * sum(sizes)) * window_bytes(layers)
     streamed = 2 * at_once * CALL_STEPS * BATCH * window_bytes(layers)
     data = min(data, max(streamed, data_bytes(config, hardware.memory, hardware.on_cpu)))

@@ -2,6 +2,8 @@
 
 import functools
 
+import jax
+
 from memojax import devices
 from memojax.attention.store import Store
 from memojax.config import Config
@@ -49,6 +51,7 @@ def grid_settings(job: Job, layers: int) -> grid.Settings:
         convolution=job.config.convolution or default_convolution(),
         per_device=grid.taxonomies_per_device(layers, memory, on_cpu),
         data_bytes=data_bytes(job.config, memory, on_cpu),
+        lanes=grid.default_lanes(layers, memory, on_cpu, jax.device_count()),
     )
 
 
