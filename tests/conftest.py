@@ -87,8 +87,9 @@ def compiled(caplog):
         caplog.clear()
         return found
 
-    with jax.log_compiles():
-        yield names
+    jax.config.update("jax_log_compiles", True)  # The context manager would miss other threads.
+    yield names
+    jax.config.update("jax_log_compiles", False)
 
 
 def flags(**options):

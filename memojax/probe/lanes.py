@@ -10,6 +10,10 @@ Item = TypeVar("Item")
 
 def run_in_lanes(jobs: Iterable[Iterator[Item]], lanes: int, take: Callable[[Item], object]) -> None:
     """A job waits while its item is taken. After an error or Ctrl-C, each stops at its next item. No item is None."""
+    if lanes == 1:  # JAX's context managers reach only their own thread.
+        for one in itertools.chain.from_iterable(jobs):
+            take(one)
+        return
     waiting = iter(jobs)
     with ThreadPoolExecutor(lanes) as pool:
         running = {pool.submit(next, job, None): job for job in itertools.islice(waiting, lanes)}
