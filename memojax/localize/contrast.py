@@ -1,7 +1,5 @@
 """One CNN's gradient for a class and against the others, with respect to the maps that it reads."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -10,22 +8,18 @@ from memojax import devices
 from memojax.localize.guided import RELUS
 from memojax.probe import direct, rows, transposed
 from memojax.probe.cnn import Affine, Cnn
-from memojax.probe.pool import Maps, activate_and_pool
-
-Convolution = Callable[[Maps, direct.Kernel], Maps]
+from memojax.probe.pool import Maps
 
 
-def _block(maps: Maps, weights: Affine, cpu_convolve: Convolution) -> Maps:
+def _block(maps: Maps, weights: Affine, cpu_convolve: direct.Convolution) -> Maps:
     """Convolution, ReLU and pool. No ties are left to break on the way back, so there a CPU may use the transform."""
     convolve = jax.custom_vjp(cpu_convolve)
     convolve.defvjp(
         lambda maps, kernel: (cpu_convolve(maps, kernel), kernel),
         lambda kernel, gradient: (transposed.convolve(gradient, kernel), None),
     )
-    kernel = weights.kernel[...]
-    used = len(maps) - (len(maps) - len(kernel) + 1) % 2
-    convolved = (convolve if devices.on_cpu() else direct.convolve)(maps[:used, :used], kernel)
-    return activate_and_pool(convolved, weights.bias[...], None)
+    chosen = convolve if devices.on_cpu() else direct.convolve
+    return direct.block(maps, weights.kernel[...], weights.bias[...], keep=None, causal=False, convolve=chosen)
 
 
 def contrast(cnn: Cnn, maps: Maps, labels: Int[Array, " batch"], gradients: str) -> Maps:
