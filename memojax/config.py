@@ -56,6 +56,13 @@ class Config:
     )
     text_field: str | None = _option(str, "The corpus's field of text, ids or messages. Default: text, else tokens.")
     chat_template: bool | None = _option(bool, "The corpus holds messages, to be put in the model's chat template.")
+    tokenizer: str | None = _option(
+        str, "A Hub id or folder with the tokenizer, for a model that was saved without it."
+    )
+    bin_type: str | None = _option(
+        str, "The type of the ids in a .bin corpus that has no .idx file.", choices=("uint16", "uint32")
+    )
+    skip_unreadable: bool | None = _option(bool, "Go on without a corpus's data files that cannot be read.")
     losses: bool | None = _option(bool, "Also write prefix_loss and suffix_loss.", True, verbs=("label",))
     max_rows: int | None = _option(int, "Read only this many rows of each table.")
     scan_limit: int | None = _option(int, "Try only this many windows of a corpus, the likeliest first.")
