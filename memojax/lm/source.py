@@ -38,6 +38,11 @@ class Source:
         self._find("chat_template.jinja")
         return Tokenizer(self.folder, self.name)
 
+    @property
+    def lead(self) -> tuple[int, ...]:
+        """The ids that the model's tokenizer puts before a text. There are none if the model has no tokenizer."""
+        return self.tokenizer.lead if self.tokenizer else ()
+
     def need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
             raise UserError(f"{self.name} has no tokenizer.json, which is needed to {purpose}")

@@ -30,6 +30,12 @@ class Tokenizer:
         """Equal for two tokenizers that give each id the same meaning."""
         return hashlib.sha256(json.dumps(sorted(self.vocabulary.items())).encode()).hexdigest()
 
+    @functools.cached_property
+    def lead(self) -> tuple[int, ...]:
+        """The ids that the tokenizer itself puts before a text, such as Llama's BOS. Pythia's tokenizer puts none."""
+        encoding = self._backend.encode("a", add_special_tokens=True)
+        return tuple(encoding.ids[: encoding.sequence_ids.index(0)]) if 0 in encoding.sequence_ids else ()
+
     @property
     def vocabulary(self) -> dict[str, int]:
         return self._backend.get_vocab()
