@@ -40,6 +40,19 @@ def test_rouge_equals_rouge_score(window):
     )
 
 
+@given(windows, st.integers(1, 63))
+def test_rouge_is_a_share_of_the_suffix_at_any_lengths(window, prefix):
+    scorer = pytest.importorskip("rouge_score.rouge_scorer").RougeScorer(["rougeL", "rouge3"])
+    expected = scorer.score(*(" ".join(map(str, part)) for part in (window[prefix:], window[:prefix])))
+    assert np.ravel(rouge(np.array([window]), prefix)) == pytest.approx(
+        [expected["rougeL"].recall, expected["rouge3"].recall]
+    )
+
+
+def test_a_suffix_copied_from_a_long_prefix_scores_1():
+    assert np.ravel(rouge(np.r_[np.arange(128), np.arange(40, 72)][None], 128)).tolist() == [1, 1]
+
+
 @pytest.mark.parametrize("text", ["नमस्", "你好!!", "?!.;"])
 def test_rouge_of_repeated_text_is_1_in_any_script(model, text):
     (ids,) = find_model(str(model)).tokenizer.encode([text * 32])

@@ -9,7 +9,10 @@ _BLOCK = 4096  # windows at a time, so that the bit sets stay in the cache
 
 
 def rouge(windows: Windows, prefix: int = PREFIX) -> tuple[Float[np.ndarray, " window"], Float[np.ndarray, " window"]]:
-    """The F1 of ROUGE-L and of ROUGE-3."""
+    """Returns ROUGE-L and ROUGE-3, each as the share of the suffix that also stands in the prefix.
+
+    With a prefix as long as the suffix this equals the F1. An F1 would hide a copied suffix behind a long prefix.
+    """
     suffix = windows.shape[1] - prefix
     bits: type = np.uint32 if prefix <= 32 else object  # Python's integers have any width.
     rouge_l, rouge_3 = np.empty((2, len(windows)))
@@ -20,8 +23,8 @@ def rouge(windows: Windows, prefix: int = PREFIX) -> tuple[Float[np.ndarray, " w
         matches: np.ndarray = np.zeros((suffix, tokens.shape[1]), bits)
         for i in range(prefix):
             matches |= (tokens[prefix:] == tokens[i]) * np.array(1 << i, bits)
-        rouge_l[rows] = _longest_common_subsequence(matches, prefix) / ((prefix + suffix) / 2)
-        rouge_3[rows] = _shared_trigrams(matches) / ((max(0, prefix - 2) + suffix - 2) / 2)
+        rouge_l[rows] = _longest_common_subsequence(matches, prefix) / suffix
+        rouge_3[rows] = _shared_trigrams(matches) / max(1, suffix - 2)
     return rouge_l, rouge_3
 
 
