@@ -17,6 +17,13 @@ _WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 _ADAPTER = "adapter_config.json"
+_TOKENIZER_SETTINGS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +31,7 @@ class Source:
     name: str  # as the user gave it
     folder: Path
     commit: str | None = None  # None for a local folder
+    tokenizer_name: str | None = None  # a Hub id or folder whose tokenizer takes the place of the model's own
 
     @functools.cached_property
     def architecture(self) -> Architecture:
@@ -31,11 +39,14 @@ class Source:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
-        """None if the model comes without one."""
-        if not (self._find("tokenizer.json") or (self._find("vocab.json") and self._find("merges.txt"))):
+        """This is None if the model comes without a tokenizer and the user named none."""
+        if self.tokenizer_name:
+            return _find_tokenizer(self.tokenizer_name)
+        vocabulary = self._find("tokenizer.json") or self._find("tokenizer.model")
+        if not (vocabulary or (self._find("vocab.json") and self._find("merges.txt"))):
             return None
-        self._find("tokenizer_config.json")
-        self._find("chat_template.jinja")
+        for filename in _TOKENIZER_SETTINGS:
+            self._find(filename)
         return Tokenizer(self.folder, self.name)
 
     @property
@@ -45,7 +56,7 @@ class Source:
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
-            raise UserError(f"{self.name} has no tokenizer.json, which is needed to {purpose}")
+            raise UserError(f"{self.name} has no tokenizer, which is needed to {purpose}; name one with --tokenizer")
         return self.tokenizer
 
     @functools.cached_property
@@ -81,14 +92,17 @@ class Source:
         return self.folder / filename if (self.folder / filename).is_file() else None
 
 
-def find_model(name: str, commit: str | None = None) -> Source:
-    """A folder, or a Hub id with an optional @revision. `commit` pins it. Nothing large is downloaded yet."""
+def find_model(name: str, commit: str | None = None, tokenizer: str | None = None) -> Source:
+    """Finds a folder, or a Hub id with an optional @revision, without downloading anything large yet.
+
+    `commit` pins a Hub model. `tokenizer` names another folder or Hub id to take the tokenizer from.
+    """
     folder = Path(name).expanduser()
     if folder.is_dir():
         if not (folder / "config.json").is_file():
             _refuse_adapter(name, (folder / _ADAPTER).is_file())
             raise UserError(f"{name} is not a model folder: it has no config.json")
-        return Source(name, folder.resolve())
+        return Source(name, folder.resolve(), tokenizer_name=tokenizer)
     if name.startswith(("/", ".", "~")):
         raise UserError(f"unknown model {name}: there is no such folder")
     config = _download(name, "config.json", commit or name.partition("@")[2] or None)
@@ -98,7 +112,21 @@ def find_model(name: str, commit: str | None = None) -> Source:
             f"unknown model {name}: it is not a folder, not in the cache and not reachable on the Hub; "
             f"to work offline, first run `memojax fetch --model={name}` online"
         )
-    return Source(name, config.parent, commit=config.parent.name)
+    return Source(name, config.parent, config.parent.name, tokenizer)
+
+
+def _find_tokenizer(name: str) -> Tokenizer:
+    source = None
+    if (folder := Path(name).expanduser()).is_dir():
+        source = Source(name, folder.resolve())
+    elif not name.startswith(("/", ".", "~")):
+        revision = name.partition("@")[2] or None
+        files = (_download(name, file, revision) for file in ("config.json", "tokenizer_config.json", "tokenizer.json"))
+        if found := next(filter(None, files), None):
+            source = Source(name, found.parent, found.parent.name)
+    if source is None or source.tokenizer is None:
+        raise UserError(f"tokenizer: {name} is not a folder or a reachable Hub id that holds a tokenizer")
+    return source.tokenizer
 
 
 def _refuse_adapter(name: str, is_adapter: bool) -> None:

@@ -1,24 +1,27 @@
 """Text to ids and back, with nothing added, cut or cleaned up."""
 
+import datetime
 import functools
 import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, overload
 
 import numpy as np
 
 from memojax.errors import UserError, first_line
 from memojax.shapes import Windows
 
+# Some chat templates write today's date. They get this one, which Llama 3's template uses where there is no clock.
+TEMPLATE_DATE = datetime.datetime(2024, 7, 26)
+
 
 class Tokenizer:
     def __init__(self, folder: Path, name: str) -> None:
-        from transformers import AutoTokenizer
-
         self.name = name
         try:
-            self._whole = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._whole = _load(folder)
             self._backend = self._whole.backend_tokenizer
         except Exception as error:  # The Rust library raises plain Exception.
             raise UserError(f"{name}: cannot read its tokenizer: {first_line(error)}") from error
@@ -27,7 +30,7 @@ class Tokenizer:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Equal for two tokenizers that give each id the same meaning."""
+        """Two tokenizers have the same fingerprint if they give each id the same meaning."""
         return hashlib.sha256(json.dumps(sorted(self.vocabulary.items())).encode()).hexdigest()
 
     @functools.cached_property
@@ -37,25 +40,66 @@ class Tokenizer:
         return tuple(encoding.ids[: encoding.sequence_ids.index(0)]) if 0 in encoding.sequence_ids else ()
 
     @property
+    def pad_id(self) -> int | None:
+        return self._whole.pad_token_id
+
+    @property
     def vocabulary(self) -> dict[str, int]:
         return self._backend.get_vocab()
 
-    def render_chat(self, messages: list[dict]) -> str:
-        """The text that the model's chat template makes. transformers runs the template in Jinja's sandbox."""
+    def render_chat(self, messages: list[dict], **variables: Any) -> str:
+        """Returns the text that the model's chat template makes of the messages and of variables such as `tools`.
+
+        transformers runs the template in Jinja's sandbox.
+        """
         if not self._whole.chat_template:
             raise UserError(f"the tokenizer of {self.name} has no chat template")
         try:
-            return str(self._whole.apply_chat_template(messages, tokenize=False))
+            return str(
+                self._whole.apply_chat_template(
+                    messages, tokenize=False, chat_template=None, strftime_now=TEMPLATE_DATE.strftime, **variables
+                )
+            )
         except Exception as error:  # A template may raise anything.
             raise UserError(f"the chat template of {self.name} refuses it: {first_line(error)}") from error
 
     def offsets(self, text: str) -> np.ndarray:
-        """The character at which each of the text's tokens starts."""
+        """Returns the character at which each of the text's tokens starts."""
         return np.array([start for start, _ in self._backend.encode(text, add_special_tokens=False).offsets], np.int64)
 
-    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+    @overload
+    def encode(self, texts: str) -> np.ndarray: ...  # type: ignore[overload-overlap]
+    @overload
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]: ...
+    def encode(self, texts: str | Sequence[str]) -> np.ndarray | list[np.ndarray]:
+        """Returns the ids of one text, or a list with the ids of each of several texts."""
+        if isinstance(texts, str):
+            return self.encode([texts])[0]
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
-    def decode(self, windows: Windows | Sequence[np.ndarray]) -> list[str]:
-        return self._backend.decode_batch([np.asarray(row).tolist() for row in windows], skip_special_tokens=False)
+    @overload
+    def decode(self, rows: Windows | Sequence[np.ndarray]) -> list[str]: ...
+    @overload
+    def decode(self, rows: Sequence[int]) -> str: ...
+    def decode(self, rows: Any) -> str | list[str]:
+        """Returns the text of one flat row of ids, or a list with the text of each of several rows."""
+        if np.ndim(rows[0]) == 0 if len(rows) else getattr(rows, "ndim", 2) == 1:
+            return self.decode([np.asarray(rows)])[0]
+        return self._backend.decode_batch([np.asarray(row).tolist() for row in rows], skip_special_tokens=False)
+
+
+def _load(folder: Path) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    def saved(name: str) -> dict[str, Any]:
+        return json.loads((folder / name).read_bytes()) if (folder / name).is_file() else {}
+
+    # Many byte-level tokenizers are saved under Llama's class. Some versions of transformers then rebuild them as
+    # sentencepiece tokenizers, with other ids, while the generic class takes tokenizer.json as it is.
+    named = saved("tokenizer_config.json").get("tokenizer_class") or saved("config.json").get("model_type")
+    if "llama" in str(named).lower():
+        parts = saved("tokenizer.json")
+        if '"ByteLevel"' in json.dumps([parts.get("pre_tokenizer"), parts.get("decoder")]):
+            return PreTrainedTokenizerFast.from_pretrained(folder)
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

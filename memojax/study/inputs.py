@@ -1,6 +1,8 @@
 """The study's input: reading it, and noticing that it has changed."""
 
 import collections
+import hashlib
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -43,6 +45,24 @@ def signature(config: Config, model: str) -> list[str]:
             raise UserError(f"{file} is a folder; give a table's file" if file.is_dir() else f"no such file: {file}")
     datasets = [spec for spec in specs if spec.startswith(HUB_PREFIX) and hub.parse(spec)]
     return [file_signature(files), file_signature(listing.list_files(config.corpus)), *datasets]
+
+
+def corpus_signature(config: Config, paths: Sequence[str]) -> str | None:
+    """Hashes the names and bytes of a corpus's files. It is None if they are on the Hub, where we cannot know them."""
+    if any(path.startswith(HUB_PREFIX) for path in paths):
+        return None
+    digest = hashlib.sha256()
+    for path in listing.list_files(paths):
+        with path.open("rb") as file:
+            digest.update(os.fsencode(path) + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
+
+
+def input_files(config: Config) -> list[Path]:
+    """Returns every local file that the job reads text or ids from."""
+    specs = [spec for model in config.model for spec in table_specs(config, model)]
+    specs += [*config.corpus, *config.heldout, *config.documents]
+    return listing.list_files(spec for spec in specs if not spec.startswith(HUB_PREFIX) and Path(spec).exists())
 
 
 def reading(config: Config, source: Source, paths: Iterable[str]) -> documents.Reading:

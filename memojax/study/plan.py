@@ -127,7 +127,7 @@ def plan(config: Config) -> Plan:
     precision = config.precision or default_precision(hardware.on_cpu)
     for model in config.model:
         inputs.signature(config, model)
-    sources = list(map(find_model, config.model))
+    sources = [find_model(model, tokenizer=config.tokenizer) for model in config.model]
     batch = config.batch_size or default_batch(hardware.on_cpu)
     sizings = [size_model(s.architecture, precision, *hardware[:2], batch, config.model_shards) for s in sources]
 
