@@ -37,3 +37,11 @@ def test_long_text_is_cut_into_windows_with_offsets_and_a_picture(study, lm, cop
 def test_mistakes(study, options, cause):
     with pytest.raises(UserError, match=cause):
         memojax.classify(Config(run=study.path, **options))
+
+
+def test_text_field_names_the_column_and_a_list_is_not_text(study, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": ["a" * 64], "body": "b" * 64}))
+    options = {"run": study.path, "samples": tmp_path / "a.jsonl", "pictures": 0}
+    assert [row["prefix"] for row in memojax.classify(Config(text_field="body", **options))] == ["b" * 32]
+    with pytest.raises(UserError, match="`text` must hold text, not list"):
+        memojax.classify(Config(**options))

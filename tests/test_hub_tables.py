@@ -70,6 +70,12 @@ def test_memorized_evals_rows_are_memorized_and_keep_their_index(tmp_path, model
     assert (samples.ids.to_pylist(), samples.columns["memorized"].tolist()) == ([441, 447], [1, 1])
 
 
+def test_text_field_names_a_column_that_is_otherwise_not_read(tmp_path, model, lm):
+    table = pa.table({"text": ["unused"] * 6, "body": lm.tokenizer.decode(TOKENS)})
+    config = Config(samples=f"hf:{write_dataset(tmp_path, {'train': table})}:train", text_field="body")
+    assert (read_table(config, find_model(str(model))).samples.tokens == TOKENS).all()
+
+
 def test_bad_specs(filters, model):
     with pytest.raises(UserError, match="cannot read the split nowhere"):
         read(f"hf:{filters}:nowhere", model)

@@ -1,5 +1,3 @@
-import collections
-import gzip
 import json
 
 import numpy as np
@@ -10,16 +8,15 @@ from hypothesis import strategies as st
 import memojax
 from memojax import Config, UserError
 from memojax.samples import corpus as corpus_module
-from memojax.samples import documents, listing
+from memojax.samples import listing
 from memojax.samples.corpus import Corpus
+from memojax.samples.records import Document
 from memojax.samples.table import token_rows
 from tests import tiny
 
-READING = documents.Reading(tiny.VOCAB)
-
 
 def make_corpus(texts, lm):
-    return Corpus((documents.Document(str(index), text) for index, text in enumerate(texts)), lm.tokenizer)
+    return Corpus((Document(str(index), text) for index, text in enumerate(texts)), lm.tokenizer)
 
 
 @given(st.lists(st.tuples(st.text("ab ", min_size=1, max_size=3), st.integers(0, 70)), min_size=1, max_size=4))
@@ -34,28 +31,6 @@ def test_duplicates_equal_a_literal_count_across_pieces_and_segments(lm, repeats
     expected = [text[start : start + 64] for text in texts for start in range(0, len(text) - 63, 5)]
     assert lm.tokenizer.decode(windows) == expected
     assert counts.tolist() == [sum(t.startswith(w[32:], i) for t in texts for i in range(len(t))) for w in expected]
-
-
-def test_a_folder_as_people_have_it(tmp_path):
-    (tmp_path / "inner").mkdir()
-    (tmp_path / "a.txt").write_bytes(b"\xef\xbb\xbfone\r\ntwo")
-    (tmp_path / "inner" / "b.jsonl.gz").write_bytes(gzip.compress(b'{"Text": "three\\r\\n"}\n\n{"text": "four"}\n'))
-    (tmp_path / "picture.png").write_bytes(b"PNG\0\0")
-    (tmp_path / "latin.txt").write_bytes("café".encode("latin-1"))
-    (tmp_path / ".hidden").write_text("no")
-    (tmp_path / "inner" / "loop").symlink_to(tmp_path)
-    (tmp_path / "same.txt").symlink_to(tmp_path / "a.txt")
-    (tmp_path / "broken").symlink_to(tmp_path / "nowhere")
-    counts = collections.Counter()
-    found = documents.read_documents(listing.list_files([tmp_path, tmp_path / "a.txt"]), READING, counts)
-    assert ["".join(document.content) for document in found] == ["one\ntwo", "three\r\n", "four"]
-    assert list(counts.values()) == [2]
-
-
-def test_json_lines_without_text_is_refused(tmp_path):
-    (tmp_path / "a.jsonl").write_text('{"text": "a"}\n{"body": "b"}\n')
-    with pytest.raises(UserError, match="jsonl:2: there is no `text` field"):
-        list(documents.read_documents([tmp_path / "a.jsonl"], READING, collections.Counter()))
 
 
 def test_the_default_corpus_has_the_standard_library_and_licences():

@@ -3,9 +3,11 @@ import csv
 import gzip
 import io
 import json
+import lzma
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
@@ -65,6 +67,9 @@ FORMS = {
     "bom.CSV": "\ufeff" + as_csv(ROWS),
     "packed.csv.gz": gzip.compress(as_csv(ROWS).encode()),
     "packed.jsonl.gz": gzip.compress(as_jsonl(ROWS).encode()),
+    "packed.jsonl.zst": pa.compress(as_jsonl(ROWS).encode(), "zstd", asbytes=True),
+    "packed.csv.xz": lzma.compress(as_csv(ROWS).encode()),
+    "array.json": json.dumps(ROWS, indent=1),
     "tabs.tsv": as_csv(ROWS, "\t"),
     "excel.csv": "sep=;\r\nMy windows;;\r\n;;\r\n"
     + as_csv(ROWS, ";", lambda v: str(v).upper().replace(".", ","))
@@ -122,6 +127,32 @@ def test_text_keeps_its_whitespace_and_each_length_has_a_counted_outcome(load, l
     assert lm.tokenizer.decode(found.samples.tokens) == [exact, "x" * 64]
     assert found.samples.ids.to_pylist() == [1, 2]
     assert found.counts == {"texts cut to their first 64 tokens": 1, "texts of fewer than 64 tokens, left out": 1}
+
+
+def test_a_folder_or_a_glob_of_shards_is_one_table(load, tmp_path):
+    write(tmp_path / "README.md", "About the data.")
+    write(tmp_path / "part-0.parquet", ROWS[:2])
+    pyarrow.feather.write_feather(pa.Table.from_pylist(ROWS[2:]), tmp_path / "part-1.arrow")
+    for spec in (tmp_path, tmp_path / "part-*"):
+        assert (load(spec).samples.tokens == TOKENS).all()
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
+def test_text_field_names_the_column(load, lm, tmp_path, name):
+    rows = [{"text": "n" * 64, "tokens": [1] * 64, "Body": text} for text in lm.tokenizer.decode(TOKENS)]
+    path = write(tmp_path / name, {"a.csv": as_csv, "a.jsonl": as_jsonl, "a.parquet": list}[name](rows))
+    assert (load(path, text_field="body").samples.tokens == TOKENS).all()
+    with pytest.raises(UserError, match="has no `prose` column"):
+        load(path, text_field="prose")
+
+
+def test_only_the_opening_of_a_long_text_is_tokenized(load, lm, tmp_path, monkeypatch):
+    text, sizes, encode = "a long text " * 9000, [], type(lm.tokenizer).encode
+    expected = lm.tokenizer.encode(text)[:64]
+    monkeypatch.setattr(read, "_OPENING", 10)
+    monkeypatch.setattr(type(lm.tokenizer), "encode", lambda self, x: sizes.append(len(str(x))) or encode(self, x))
+    assert (load(write(tmp_path / "a.parquet", [{"text": text}])).samples.tokens == expected).all()
+    assert max(sizes) < 1000
 
 
 def test_ids_that_only_look_like_numbers_stay_text(load, tmp_path):
@@ -190,6 +221,8 @@ def second_row(**changes):
         ("a.csv.gz", gzip.compress(as_csv(ROWS).encode())[:-30], "cannot read"),
         ("a.parquet", "not parquet", "cannot read"),
         ("a.bin", b"\0" * 100, "not whole rows of 2,049"),
+        ("a.bin", np.full(2049, 7, "<u4").tobytes(), "not whole rows of 2,049 uint16"),
+        ("a.jsonl", as_jsonl([{"text": "a" * 64}, {"text": ["b"] * 64}]), "record 2: `text` must hold text"),
         ("a.xlsx", "", "unknown kind of table"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 50 else "",

@@ -1,9 +1,15 @@
 """Tokenizers as they are saved, with the right values from transformers and tokenizers."""
 
+import io
+import json
+import shutil
+
+import numpy as np
 import pytest
 import tokenizers
 from transformers import AutoTokenizer
 
+from memojax import UserError
 from memojax.lm.source import find_model
 from tests import tiny
 
@@ -18,3 +24,51 @@ def test_the_lead_is_what_transformers_puts_before_a_text(tmp_path, template, le
     assert source.lead == lead
     expected = [*lead, *source.tokenizer.encode(["text"])[0]]
     assert AutoTokenizer.from_pretrained(tmp_path).encode("text")[: len(expected)] == expected
+
+
+def test_one_text_is_one_row_and_one_row_one_text(lm, model):
+    expected = AutoTokenizer.from_pretrained(model).encode("a sentence")
+    assert lm.tokenizer.encode("a sentence").tolist() == lm.tokenizer.encode(["a sentence"])[0].tolist() == expected
+    assert lm.tokenizer.decode(expected) == lm.tokenizer.decode(np.array(expected)) == "a sentence"
+    assert lm.tokenizer.decode([expected]) == ["a sentence"]
+    assert lm.tokenizer.decode(lm.tokenizer.encode("")) == ""
+    assert lm.tokenizer.decode(lm.tokenizer.encode([])) == []
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2"])
+def test_a_byte_level_tokenizer_under_llamas_name_has_the_ids_of_its_file(tmp_path, family):
+    tiny.write_tokenizer(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizerFast"}')
+    text = "two words,\n a café and 1234"
+    expected = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(text).ids
+    assert find_model(str(tmp_path)).tokenizer.encode(text).tolist() == expected
+
+
+def test_a_tokenizer_saved_only_as_sentencepieces_file(tmp_path):
+    sentencepiece = pytest.importorskip("sentencepiece")
+    texts = [f"the {n} quick brown foxes jump over {n * n} lazy dogs" for n in range(50)]
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts),
+        model_writer=(file := io.BytesIO()),
+        model_type="bpe",
+        vocab_size=330,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        minloglevel=2,
+    )
+    (tmp_path / "tokenizer.model").write_bytes(file.getvalue())
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+    source, text = find_model(str(tmp_path)), "the quick café jumps over 12 dogs"
+    expected = sentencepiece.SentencePieceProcessor(model_proto=file.getvalue()).encode(text, add_bos=True)
+    assert [*source.lead, *source.tokenizer.encode(text)] == expected
+
+
+def test_the_tokenizer_may_come_from_another_folder(model, lm, tmp_path):
+    bare = str(shutil.copytree(model, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*")))
+    assert (find_model(bare).tokenizer, find_model(bare).lead) == (None, ())
+    tiny.write_tokenizer(tmp_path)
+    assert find_model(bare, tokenizer=str(tmp_path)).tokenizer.fingerprint == lm.tokenizer.fingerprint
+    with pytest.raises(UserError, match="holds a tokenizer"):
+        find_model(bare, tokenizer=bare).need_tokenizer("read text")

@@ -4,6 +4,7 @@ import datetime
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, overload
@@ -15,6 +16,7 @@ from memojax.shapes import Windows
 
 # Some chat templates write today's date. They get this one, which Llama 3's template uses where there is no clock.
 TEMPLATE_DATE = datetime.datetime(2024, 7, 26)
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
 
 class Tokenizer:
@@ -55,11 +57,10 @@ class Tokenizer:
         if not self._whole.chat_template:
             raise UserError(f"the tokenizer of {self.name} has no chat template")
         try:
-            return str(
-                self._whole.apply_chat_template(
-                    messages, tokenize=False, chat_template=None, strftime_now=TEMPLATE_DATE.strftime, **variables
-                )
-            )
+            # transformers passes no function on to a template, so the date is written into the template's text.
+            template = self._whole.get_chat_template(None, variables.get("tools"))
+            template = _TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), template)
+            return str(self._whole.apply_chat_template(messages, tokenize=False, chat_template=template, **variables))
         except Exception as error:  # A template may raise anything.
             raise UserError(f"the chat template of {self.name} refuses it: {first_line(error)}") from error
 

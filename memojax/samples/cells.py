@@ -1,5 +1,6 @@
 """The cells of a user's table, as the values that they stand for."""
 
+import functools
 import re
 from collections.abc import Callable
 
@@ -22,11 +23,18 @@ _BLANKS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"}
 _WRAPPING = re.compile(r"dtype=[\w.]+|array|tensor|np\.u?int\d+|[\[\](){},;]")
 
 
+@functools.lru_cache(maxsize=4096)
 def column_name(heading: str) -> str:
     """Our name for a column that we read, whatever its case and spaces. Any other heading stays as it is."""
     name = re.sub(r"[\s-]+", "_", heading.strip().lower())
     name = _ALIASES.get(name, name)
     return name if name in READ else heading
+
+
+@functools.lru_cache(maxsize=4096)
+def field_name(heading: str) -> str:
+    """Returns a spelling in which two headings are equal if they differ only in case and spaces."""
+    return re.sub(r"[\s-]+", "_", column_name(heading).strip().lower())
 
 
 def is_text(column: pa.Array) -> bool:
@@ -76,7 +84,7 @@ def _number(cell: str, count: bool) -> float:
 
 def token_ids(column: pa.Array, place: Place) -> Windows:
     if is_text(column):
-        column = pa.array([_token_list(cell, place(row)) for row, cell in enumerate(column.to_pylist())])
+        column = pa.array([token_list(cell, f"{place(row)}: `tokens`") for row, cell in enumerate(column.to_pylist())])
     if pa.types.is_null(column.type):
         raise UserError(f"{place(0)}: `tokens` is empty")
     if not hasattr(column.type, "value_type"):
@@ -92,11 +100,12 @@ def token_ids(column: pa.Array, place: Place) -> Windows:
     return tokens
 
 
-def _token_list(cell: str | None, place: str) -> np.ndarray:
+def token_list(cell: str | None, what: str) -> np.ndarray:
+    """Parses a list of ids that is spelled as text. `what` names the cell in a message."""
     try:
         return np.array(_WRAPPING.sub(" ", cell or "").split(), np.float64)
     except ValueError as error:
-        raise UserError(f"{place}: `tokens` is not a whole list of token ids: {cell!r:.60}") from error
+        raise UserError(f"{what} is not a whole list of token ids: {cell!r:.60}") from error
 
 
 def sequence_ids(column: pa.Array, place: Place) -> pa.Array:

@@ -11,9 +11,11 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from memojax import progress
+from memojax.errors import UserError
 from memojax.lm.tokenizer import Tokenizer
-from memojax.samples.documents import Document
+from memojax.samples.formats import write_temporary
 from memojax.samples.hashing import run_hashes
+from memojax.samples.records import Document
 from memojax.shapes import PREFIX, SUFFIX, WINDOW, Windows
 
 # Stands after each document, so that no run of tokens crosses from one to the next.
@@ -34,23 +36,27 @@ class _Piece(NamedTuple):
 
 
 class Corpus:
-    """A position is a token's index in the whole corpus."""
+    """A position is a token's index in the whole corpus. Without a tokenizer, every document must be ids.
 
-    def __init__(self, documents: Iterable[Document], tokenizer: Tokenizer) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115  (closed by __exit__)
+    An id that is not below `vocab`, the size of the model's embedding, is refused.
+    """
+
+    def __init__(self, documents: Iterable[Document], tokenizer: Tokenizer | None, vocab: int = 2**31) -> None:
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (closed by __exit__)
         self.names: list[str] = []
         self.length = 0
         starts, digest = [0], hashlib.sha256()
         with progress.bar("Tokenizing", None, "token", quiet_for=1) as bar:
-            for ids, last in _tokenize(self._pieces(documents), tokenizer):
+            for ids, last in _tokenize(self._pieces(documents, tokenizer), tokenizer):
+                require_known(self.names[len(starts) - 1], ids, vocab)
+                ids = ids.astype(np.int32, copy=False)
                 ids = np.append(ids, np.int32(BREAK)) if last else ids
-                self._file.write(ids.data)
+                write_temporary(self._file, ids.tobytes())
                 digest.update(ids.data)
                 self.length += len(ids)
                 bar.update(len(ids))
                 if last:
                     starts.append(self.length)
-        self._file.flush()
         self.starts, self.digest = np.array(starts), digest.hexdigest()
 
     def __enter__(self) -> Self:
@@ -59,12 +65,14 @@ class Corpus:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
-    def _pieces(self, documents: Iterable[Document]) -> Iterator[_Piece]:
+    def _pieces(self, documents: Iterable[Document], tokenizer: Tokenizer | None) -> Iterator[_Piece]:
         for name, content in documents:
             self.names.append(name)
             if isinstance(content, np.ndarray):
                 for start in range(0, max(1, len(content)), _BATCH):
-                    yield _Piece(content[start : start + _BATCH].astype(np.int32), start + _BATCH >= len(content))
+                    yield _Piece(np.array(content[start : start + _BATCH]), start + _BATCH >= len(content))
+            elif tokenizer is None:
+                raise UserError(f"{name} holds text, and the model has no tokenizer; name one with --tokenizer")
             else:
                 yield from _cut([content] if isinstance(content, str) else content)
 
@@ -119,6 +127,16 @@ class Corpus:
         return np.maximum(1, self.count_runs(np.concatenate([np.empty(0, np.uint64), *blocks])))
 
 
+def require_known(name: str, ids: np.ndarray, vocab: int) -> None:
+    """The model has no embedding for an id out of its range, so a test of that text would mean nothing."""
+    if ids.size and not 0 <= ids.min() <= ids.max() < vocab:
+        bad = ids.min() if ids.min() < 0 else ids.max()
+        raise UserError(
+            f"{name}: token id {bad} is out of the model's range 0 to {vocab - 1}; "
+            "the tokenizer may not be the model's, or may have tokens that the model's embedding lacks"
+        )
+
+
 def suffix_hashes(windows: Windows) -> np.ndarray:
     return run_hashes(windows[:, PREFIX:])[:, 0]
 
@@ -138,8 +156,11 @@ def _cut(parts: Iterable[str]) -> Iterator[_Piece]:
     yield _Piece(text, True, inside)
 
 
-def _tokenize(pieces: Iterable[_Piece], tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, bool]]:
+def _tokenize(pieces: Iterable[_Piece], tokenizer: Tokenizer | None) -> Iterator[tuple[np.ndarray, bool]]:
     """Some tokenizers add a space before a text, so an inner piece goes in behind a word that is then dropped."""
+    if tokenizer is None:
+        yield from ((np.asarray(content), last) for content, last, _ in pieces)
+        return
     lead, waiting = len(tokenizer.encode([_WORD])[0]), iter(pieces)
     while True:
         batch, size = [], 0

@@ -1,148 +1,187 @@
-"""The documents in a corpus's files."""
+"""Decides what each file of a corpus is to the corpus, and yields its documents.
+
+A file is read, or stops the job, or is passed over and named in the counts. Nothing is dropped in silence.
+"""
 
 import collections
-import csv
-import dataclasses
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import contextlib
+import enum
+import functools
+import itertools
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
+from memojax.config import HUB_PREFIX
+from memojax.samples import arrays, files, hub
+from memojax.samples.formats import SOURCE_CODE, Kind, Unreadable, identify, open_text, opening, shown, suffix
+from memojax.samples.listing import METADATA, Listing, find_files
+from memojax.samples.records import Document, Reading, ids_document, is_dialogue, to_document
 
-from memojax.errors import UserError, first_line
-from memojax.samples.cells import column_name
-from memojax.samples.files import PYTHIA_ROW, csv_blocks, file_kind, json_records, open_text
-
-UNREADABLE = "corpus files that are binary or not UTF-8, left out"
-_TABULAR = (".json", ".csv", ".tsv")
-_RAW = "JSON or CSV files in a folder, read as plain text (--text_field reads their records)"
 _PART = 1 << 20  # characters
+_NAMES_SHOWN = 3
+# These hold no text that a model could have been trained on. Any other binary file may, and so it stops the job.
+_NO_TEXT = re.compile(
+    r"\.(png|jpe?g|gif|bmp|tiff?|webp|avif|heic|ico|icns|psd|wav|mp[34]|flac|ogg|m4a|mov|avi|mkv|webm|[ot]tf|eot|woff2?"
+    r"|py[cod]|[oa]|so(\.\d+)*|dll|dylib|exe|lib|obj|class|jar|whl|wasm|node|mo|safetensors)$",
+    re.IGNORECASE,
+)
+_SETTINGS = re.compile(r"(package|package-lock|composer|deno|manifest|([jt]sconfig|.*[._-](config|schema)).*)\.json")
+_DATASET_CARD = re.compile(r"---\s.*^(dataset_info|configs|task_categories|size_categories):", re.DOTALL | re.MULTILINE)
+# A JSON or CSV file with a value this long holds documents, and not settings. Source code has longer settings.
+_LONG_VALUE, _LONG_VALUE_IN_CODE = 80, 200
 
 
-class Document(NamedTuple):
-    name: str
-    content: str | Iterable[str] | np.ndarray  # text, whole or in parts, or token ids
+class _Role(enum.Enum):
+    """The value is what the counts say of a file in that role, if they mention it."""
+
+    DATA = enum.auto()
+    TEXT = enum.auto()
+    INDEX = enum.auto()
+    SETTINGS = "JSON or CSV files of source code, read as plain text"
+    METADATA = "files that describe a data set, left out"
+    NO_TEXT = "pictures, programs and other files without text, left out"
+    NO_FIELDS = "files that have no field of text, left out"
 
 
-@dataclasses.dataclass(frozen=True)
-class Reading:
-    """How to read a corpus for one model."""
-
-    vocab: int
-    field: str | None = None
-    render_chat: Callable[[list[dict]], str] | None = None
-    named: frozenset[Path] = frozenset()  # files that the user gave, as against those found in a folder
-
-    @property
-    def fields(self) -> tuple[str, ...]:
-        return (self.field,) if self.field else ("messages",) if self.render_chat else ("text", "tokens")
-
-    def find_field(self, names: Iterable[str]) -> str | None:
-        spellings = {column_name(name): name for name in names} | {name: name for name in names}
-        return next((spellings[field] for field in self.fields if field in spellings), None)
+def read_corpus(specs: Iterable[str], reading: Reading, counts: collections.Counter[str]) -> Iterator[Document]:
+    """Each spec is a file, a folder, a glob or an `hf:` data set."""
+    for on_hub, group in itertools.groupby(specs, lambda spec: spec.startswith(HUB_PREFIX)):
+        some = list(group)
+        yield from read_documents(some if on_hub else find_files(some), reading, counts)
 
 
-def read_documents(files: Iterable[Path], reading: Reading, counts: collections.Counter[str]) -> Iterator[Document]:
-    """JSON Lines and Parquet have a document a record, and arrays one a row. What is passed over is counted."""
-    for path in files:
-        kind = file_kind(path)
-        try:
-            # In a folder, JSON and CSV may as well be source code, so they are records only if fields are asked for.
-            tabular = kind in _TABULAR and bool(path in reading.named or reading.field or reading.render_chat)
-            if kind in (".jsonl", ".ndjson") or (tabular and kind == ".json"):
-                yield from (_from_record(f"{path}:{n}", record, reading) for n, record in json_records(path))
-            elif tabular:
-                yield from from_blocks(path, csv_blocks(path, reading.fields), reading)
-            elif kind == ".parquet":
-                yield from _parquet(path, reading, counts)
-            elif kind in (".npy", ".bin") and path in reading.named:
-                yield from _arrays(path, reading)
-            elif not _is_text(path):
-                counts[UNREADABLE] += 1
-            elif reading.field or reading.render_chat:
-                counts["corpus files that have no fields, left out"] += 1
+def read_documents(
+    origin: Listing | list[str], reading: Reading, counts: collections.Counter[str]
+) -> Iterator[Document]:
+    """Yields the documents of some files or `hf:` data sets. When it ends, `counts` has what was passed over."""
+    reader = _Reader(origin if isinstance(origin, Listing) else Listing(), reading)
+    try:
+        for one in origin.files if isinstance(origin, Listing) else origin:
+            if isinstance(one, Path):
+                yield from reader.read(one)
             else:
-                counts.update([_RAW] if kind in _TABULAR else [])
-                yield Document(str(path), _parts(path))
-        except (OSError, EOFError, csv.Error, ValueError, zlib.error, pa.ArrowException) as error:
-            raise UserError(f"cannot read {path}: {first_line(error)}") from error
+                yield from reader.from_records(one, enumerate(files.as_records(hub.read_corpus(one)), 1))
+    finally:
+        for what, count in reader.counts.items():
+            counts[f"{what} ({', '.join(reader.names[what])}{', ...' * (count > _NAMES_SHOWN)})"] += count
 
 
-def _from_record(name: str, record: Mapping[str, Any], reading: Reading) -> Document:
-    if (field := reading.find_field(record)) is None or record[field] is None:
-        has = ", ".join(key for key, value in record.items() if value is not None)
-        advice = "--chat_template reads messages" if "messages" in record else "--text_field names another"
-        raise UserError(
-            f"{name}: there is no `{reading.fields[0]}` field that holds text (it has {has:.200}); {advice}"
-        )
-    value = record[field]
-    is_chat = isinstance(value, list) and bool(value) and all(isinstance(message, dict) for message in value)
-    if is_chat != (reading.render_chat is not None):
-        fault = "holds messages; give --chat_template" if is_chat else "is not a list of messages"
-        raise UserError(f"{name}: `{field}` {fault}")
-    if reading.render_chat:
+class _Reader:
+    def __init__(self, listing: Listing, reading: Reading) -> None:
+        self._listing, self._reading = listing, reading
+        self._has_code = any(SOURCE_CODE.search(path.name) and path.suffix != ".lock" for path in listing.files)
+        self._role = functools.cache(self._find_role)
+        self.counts: collections.Counter[str] = collections.Counter()
+        self.names: dict[str, list[str]] = collections.defaultdict(list)
+        for what, names in listing.passed_over.items():
+            for name in names:
+                self._note(what, name)
+
+    def _note(self, what: str, name: str) -> None:
+        self.counts[what] += 1
+        if self.counts[what] <= _NAMES_SHOWN:
+            self.names[what].append("/".join(Path(name).parts[-2:]))
+
+    def read(self, path: Path) -> Iterator[Document]:
+        started = False
         try:
-            value = reading.render_chat(value)
-        except UserError as error:
-            raise UserError(f"{name}: {error}") from error
-    if isinstance(value, str) and column_name(field) == "tokens":
-        raise UserError(f"{name}: `{field}` holds text, and not a list of ids; save ids as JSON Lines or Parquet")
-    if isinstance(value, str):
-        # JSON can spell half of a surrogate pair, which no tokenizer takes.
-        return Document(name, value.encode(errors="replace").decode())
-    if not isinstance(value, list) or any(type(id_) is not int for id_ in value):
-        raise UserError(f"{name}: `{field}` holds neither text nor token ids")
-    return _ids(name, np.array(value), reading)
+            for document in self._read(path):
+                started = True
+                yield document
+        except Unreadable as error:
+            if not self._reading.skip_unreadable:
+                raise Unreadable(f"{error} (--skip_unreadable goes on without it)") from error
+            self._note(f"unreadable files, left out{' from their first fault on' * started}", shown(path))
+
+    def from_records(self, name: str, records: Iterable[tuple[int, files.Record]]) -> Iterator[Document]:
+        for number, record in records:
+            if document := to_document(f"{name}:{number}", record, self._reading):
+                yield document
+            else:
+                self._note("records whose text is null, left out", f"{name}:{number}")
+
+    def _read(self, path: Path) -> Iterator[Document]:
+        name, reading, found = shown(path), self._reading, path not in self._listing.named
+        role = _Role.METADATA if found and self._describes_data(path) else self._role(path)
+        if found and role in (_Role.TEXT, _Role.SETTINGS) and (reading.field or reading.chat):
+            role = _Role.NO_FIELDS
+        if isinstance(role.value, str):
+            self._note(role.value, name)
+        if role in (_Role.TEXT, _Role.SETTINGS):
+            collections.deque(_parts(path), maxlen=0)  # A fault must show before any of the text is used.
+            yield Document(name, _parts(path))
+        elif role is _Role.DATA and (kind := identify(path)) in (Kind.NPY, Kind.BIN):
+            for number, ids in arrays.read_ids(path, kind, reading.source.architecture.vocab, reading.bin_type):
+                yield ids_document(f"{name}:{number}", ids, reading) if number else Document(name, ids)
+        elif role is _Role.DATA:
+            yield from self.from_records(name, files.read_records(path, kind, reading.fields))
+
+    def _find_role(self, path: Path) -> _Role:
+        found = path not in self._listing.named
+        if path.suffix == ".idx" and path.with_suffix(".bin").is_file():
+            return _Role.INDEX
+        if found and _NO_TEXT.search(path.name):
+            return _Role.NO_TEXT
+        if (kind := identify(path)) is Kind.BINARY:
+            with opening(path), path.open("rb") as file:
+                if found and file.read(4) in (b"\x7fELF", b"\xcf\xfa\xed\xfe"):  # a program for Linux or macOS
+                    return _Role.NO_TEXT
+            raise Unreadable(
+                f"{shown(path)} is neither UTF-8 text nor a kind of data file that memojax reads; unpack or convert it"
+            )
+        if found and kind in (Kind.JSON, Kind.CSV) and not self._holds_documents(path, kind):
+            return _Role.SETTINGS if self._has_code else _Role.NO_FIELDS
+        return _Role.TEXT if kind is Kind.TEXT else _Role.DATA
+
+    def _holds_documents(self, path: Path, kind: Kind) -> bool:
+        """Tells a JSON or CSV file of records from one of settings or figures, as source code and data sets have."""
+        if self._has_code and _SETTINGS.fullmatch(path.name):
+            return False
+        if suffix(path) not in ("json", "csv", "tsv") or not path.name.lower().endswith(suffix(path)):
+            return True  # Nobody compresses or renames settings, or writes them as JSON Lines.
+        least = _LONG_VALUE_IN_CODE if self._has_code else _LONG_VALUE
+        return any(
+            self._reading.fields_of(record) or "text" in record or is_dialogue(record) or _longest(record) >= least
+            for _, record in files.read_records(path, kind, self._reading.fields)
+        )
+
+    def _describes_data(self, path: Path) -> bool:
+        """A README is text in a folder of source code or of notes, and is metadata beside or above data files."""
+        if not METADATA.fullmatch(path.name):
+            return False
+        with contextlib.suppress(Unreadable):
+            if path.suffix == ".json" and identify(path) is Kind.JSON:
+                with contextlib.closing(files.read_records(path, Kind.JSON, ())) as records:  # type: ignore[type-var]
+                    if any(self._reading.fields_of(record) for _, record in itertools.islice(records, 1)):
+                        return path.name == "vocab.json"
+            if path.name == "README.md" and path.is_file() and _DATASET_CARD.match(next(_parts(path), "")):
+                return True
+        return path.parent in self._data_folders
+
+    @functools.cached_property
+    def _data_folders(self) -> set[Path]:
+        """Returns the folders that have a data file in or below them."""
+        folders: set[Path] = set()
+        for path in self._listing.files:
+            if path.parent not in folders and not METADATA.fullmatch(path.name):
+                with contextlib.suppress(Unreadable):
+                    folders.update(path.parents if self._role(path) is _Role.DATA else ())
+        return folders
 
 
-def _ids(name: str, ids: np.ndarray, reading: Reading) -> Document:
-    if ids.size and not 0 <= ids.min() <= ids.max() < reading.vocab:
-        bad = ids.min() if ids.min() < 0 else ids.max()
-        raise UserError(f"{name}: token id {bad} is out of the model's range 0 to {reading.vocab - 1}")
-    return Document(name, ids)
-
-
-def _parquet(path: Path, reading: Reading, counts: collections.Counter[str]) -> Iterator[Document]:
-    with pq.ParquetFile(path) as file:
-        field = reading.find_field(file.schema_arrow.names)
-        if field is None and path not in reading.named:
-            counts[f"Parquet files without a `{reading.fields[0]}` column, left out"] += 1
-            return
-        yield from from_blocks(path, file.iter_batches(256, columns=field and [field]), reading)
-
-
-def from_blocks(name: object, blocks: Iterable[pa.Table | pa.RecordBatch], reading: Reading) -> Iterator[Document]:
-    for number, record in enumerate((record for block in blocks for record in block.to_pylist()), 1):
-        yield _from_record(f"{name}:{number}", record, reading)
-
-
-def _arrays(path: Path, reading: Reading) -> Iterator[Document]:
-    if path.suffix.lower() == ".npy":
-        ids: np.ndarray = np.lib.format.open_memmap(path, mode="r")
-    elif reading.vocab > 1 << 16:
-        raise UserError(f"{path}: a .bin corpus holds uint16 ids, too small for this model; save it as .npy")
-    else:
-        ids = np.memmap(path, "<u2", mode="r")
-        ids = ids if len(ids) % PYTHIA_ROW else ids.reshape(-1, PYTHIA_ROW)
-    if ids.dtype.kind not in "iu" or ids.ndim not in (1, 2):
-        raise UserError(f"{path} must hold integer token ids in one or two dimensions, not {ids.dtype} {ids.shape}")
-    if ids.ndim == 1:
-        yield _ids(str(path), ids, reading)
-    else:
-        yield from (_ids(f"{path}:{number}", row, reading) for number, row in enumerate(ids, 1))
+def _longest(value: Any) -> int:
+    """Returns the length of the longest string or list of integers, at any depth."""
+    if isinstance(value, str) or (isinstance(value, list) and value and type(value[0]) is int):
+        return len(value)
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return max(map(_longest, parts), default=0)
 
 
 def _parts(path: Path) -> Iterator[str]:
-    with open_text(path) as file:
+    with opening(path), open_text(path) as file:
         while part := file.read(_PART):
+            if "\0" in part:
+                raise ValueError("it has null characters, so it is not plain text")
             yield part
-
-
-def _is_text(path: Path) -> bool:
-    try:
-        return not any("\0" in part for part in _parts(path))
-    except UnicodeDecodeError:
-        return False

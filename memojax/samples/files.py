@@ -1,105 +1,123 @@
-"""Table files, as Arrow tables whose cells are not yet checked."""
+"""Reads the containers: a file becomes records for a corpus, or Arrow tables for a table of windows.
+
+Nothing here knows what a record means, and no cell is checked yet.
+"""
 
 import contextlib
 import csv
-import gzip
 import itertools
 import json
-import zlib
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from memojax.errors import UserError, first_line
-from memojax.samples.cells import column_name
+from memojax.errors import first_line
+from memojax.samples import arrays
+from memojax.samples.cells import field_name
+from memojax.samples.formats import Kind, Unreadable, identify, open_text, opening, shown, suffix, unpacked
 from memojax.samples.table import BLOCK
-from memojax.shapes import WINDOW
 
-PYTHIA_ROW = 2049
+Record = dict[str, Any]
+
 LONGEST_LINE = 1 << 28
-_ONE_A_LINE = "each line must be one object, as pandas writes with lines=True and Polars with write_ndjson"
 _HEADER_WITHIN = 20  # lines
+_ROWS = 256  # rows of an Arrow table that become records at once
+_SPACE = re.compile(r"\s*")
 
 
-def file_kind(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def read_records(path: Path, kind: Kind, wanted: tuple[str, ...]) -> Iterator[tuple[int, Record]]:
+    """Yields each record with its number, which in JSON Lines is its line. A CSV's header has a `wanted` field."""
+    with opening(path):
+        if kind is Kind.JSON:
+            yield from _json_records(path)
+        elif kind is Kind.CSV:
+            rows = _csv_rows(path, wanted)
+            header = next(rows, [])
+            if twice := next((name for name in header if field_name(name) in wanted and header.count(name) > 1), None):
+                raise Unreadable(f"{shown(path)} has two columns named `{twice}`")
+            yield from enumerate((dict(zip(header, row, strict=True)) for row in rows), 1)
+        else:
+            yield from enumerate(as_records(_arrow_blocks(path, kind, _ROWS)), 1)
+
+
+def read_blocks(
+    path: Path, wanted: tuple[str, ...] = ("text", "tokens"), size: int | None = None
+) -> Iterator[pa.Table]:
+    """Yields the rows of a table, a block at a time. The first `wanted` column is the one that may hold text."""
+    kind = identify(path)
+    with opening(path):
+        if kind is Kind.JSON:
+            yield from _json_blocks(path, field_name(wanted[0]))
+        elif kind is Kind.CSV:
+            # Every cell stays text, so that nothing is guessed about ids such as 007.
+            rows = _csv_rows(path, wanted)
+            header = next(rows, [])
+            while block := list(itertools.islice(rows, BLOCK // 8)):
+                yield pa.table([pa.array(cells, pa.string()) for cells in zip(*block, strict=True)], names=header)
+        elif kind in (Kind.PARQUET, Kind.ARROW):
+            yield from _arrow_blocks(path, kind, size or BLOCK)
+        elif kind in (Kind.NPY, Kind.BIN):
+            windows = arrays.read_windows(path, kind)
+            for start in range(0, len(windows), BLOCK):
+                ids = windows[start : start + BLOCK].astype(windows.dtype.newbyteorder("="))
+                yield pa.table({"tokens": pa.FixedSizeListArray.from_arrays(ids.ravel(), ids.shape[1])})
+        else:
+            raise Unreadable(f"{shown(path)}: unknown kind of table; use Parquet, Arrow, JSON, CSV, TSV, .npy or .bin")
 
 
 def stated_rows(path: Path) -> int:
-    """What the file's header or size says, or else 0. It is for `read_file` to name a fault."""
-    with contextlib.suppress(pa.ArrowException, ValueError, OSError, TypeError):
-        if file_kind(path) == ".parquet":
-            return int(pq.read_metadata(path).num_rows)
-        if file_kind(path) == ".npy":
-            return len(np.lib.format.open_memmap(path, mode="r"))
-    return path.stat().st_size // (2 * PYTHIA_ROW) if file_kind(path) == ".bin" else 0
+    """Returns the number of rows that a file's header or size gives, or else 0. Reading it will name any fault."""
+    with contextlib.suppress(Unreadable), opening(path):
+        if path.suffix.lower() == ".parquet":
+            with path.open("rb") as file:
+                return int(pq.read_metadata(file).num_rows)
+        if path.suffix.lower() in (".npy", ".bin") and (kind := identify(path)) in (Kind.NPY, Kind.BIN):
+            return len(arrays.read_windows(path, kind))
+    return 0
 
 
-def read_file(path: Path) -> Iterator[pa.Table]:
-    """The file's rows, a block at a time."""
-    if (kind := file_kind(path)) not in _READERS:
-        raise UserError(f"{path}: unknown kind of table; use one of {', '.join(_READERS)}")
-    try:
-        yield from _READERS[kind](path)
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-    except (pa.ArrowException, csv.Error, zlib.error, ValueError, EOFError, OverflowError, OSError) as error:
-        raise UserError(f"cannot read {path}: {first_line(error)}") from error
+def as_records(blocks: Iterable[pa.Table]) -> Iterator[Record]:
+    for block in blocks:
+        for start in range(0, len(block), _ROWS):
+            records = block[start : start + _ROWS].to_pylist()
+            for field in (field for field in block.schema if "arrow.json" in str(field.type)):
+                for record in records:
+                    record[field.name] = _parse_json_cells(record[field.name], field.type)
+            yield from records
 
 
-def open_text(path: Path, newline: str | None = None) -> IO[str]:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    return opener(path, "rt", encoding="utf-8-sig", newline=newline)
+def _parse_json_cells(value: Any, type_: pa.DataType) -> Any:
+    """`datasets` stores values of mixed shapes as JSON text, at any depth of a column."""
+    if isinstance(value, dict):
+        return {name: _parse_json_cells(part, type_.field(name).type) for name, part in value.items()}
+    if isinstance(value, list):
+        return [_parse_json_cells(part, type_.value_type) for part in value]
+    return json.loads(value) if isinstance(type_, pa.JsonType) and value is not None else value
 
 
-def _lines(path: Path) -> Iterator[str]:
-    with open_text(path, newline="") as file:
-        while line := file.readline(LONGEST_LINE):
-            if len(line) == LONGEST_LINE:
-                raise UserError(f"{path} has a line of more than {LONGEST_LINE:,} characters")
-            yield line
-
-
-def json_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each object of a JSON Lines file, with its line number."""
-    for number, line in enumerate(_lines(path), 1):
-        if line.strip():
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise UserError(
-                    f"{path}, line {number}: not JSON Lines ({first_line(error)}); {_ONE_A_LINE}"
-                ) from error
-            if not isinstance(record, dict):
-                raise UserError(f"{path}, line {number}: not JSON Lines; {_ONE_A_LINE}")
-            yield number, record
-
-
-def _json_lines(path: Path) -> Iterator[pa.Table]:
-    def column(values: list[Any]) -> pa.Array:
-        """Values of several types, and empty objects, are kept as their JSON: Parquet holds neither."""
-        with contextlib.suppress(pa.ArrowException, OverflowError):
-            if "struct<>" not in str((array := pa.array(values)).type):
-                return array
-        return pa.array([value if isinstance(value, str | None) else json.dumps(value) for value in values])
-
-    records = (record for _, record in json_records(path))
-    while block := list(itertools.islice(records, BLOCK // 8)):
-        names = dict.fromkeys(name for record in block for name in record)
-        yield pa.table({name: column([record.get(name) for record in block]) for name in names})
-
-
-def _parquet(path: Path) -> Iterator[pa.Table]:
-    with pq.ParquetFile(path) as file:
+def _arrow_blocks(path: Path, kind: Kind, size: int) -> Iterator[pa.Table]:
+    with unpacked(path) as plain, plain.open("rb") as file:
+        if kind is Kind.PARQUET:
+            parquet = pq.ParquetFile(file)
+            schema, batches = parquet.schema_arrow, parquet.iter_batches(size)
+        elif file.peek(6).startswith(b"ARROW1"):
+            reader = pa.ipc.open_file(file)
+            schema, batches = reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = pa.ipc.open_stream(file)
+            schema = batches.schema
         # pandas keeps an index of evenly spaced numbers in the metadata, and not as a column.
-        indices = (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
+        indices = (schema.pandas_metadata or {}).get("index_columns", ())
         ranges, done = [index for index in indices if isinstance(index, dict) and index["name"]], 0
-        for batch in file.iter_batches(BLOCK):
-            block = pa.Table.from_batches([batch]).replace_schema_metadata(file.schema_arrow.metadata)
+        for batch in batches:
+            if kind is Kind.ARROW:
+                batch.validate(full=True)  # Arrow trusts the offsets in such a file, and a damaged one could crash us.
+            block = pa.Table.from_batches([batch]).replace_schema_metadata(schema.metadata)
             for index in ranges:
                 values = index["start"] + index["step"] * np.arange(done, done + len(block))
                 block = block if index["name"] in block.column_names else block.append_column(index["name"], [values])
@@ -107,60 +125,121 @@ def _parquet(path: Path) -> Iterator[pa.Table]:
             yield block
 
 
-def csv_blocks(path: Path, wanted: tuple[str, ...] = ("tokens", "text")) -> Iterator[pa.Table]:
-    """Every cell stays text, so that nothing is guessed about ids such as 007."""
-    csv.field_size_limit(LONGEST_LINE)
-    lines = _lines(path)
-    header, delimiter = _find_header(lines, path, wanted)
-    rows = (row for row in csv.reader(lines, delimiter=delimiter, strict=True) if any(cell.strip() for cell in row))
-    for start in itertools.count(0, BLOCK // 8):
-        if not (block := list(itertools.islice(rows, BLOCK // 8))):
+def _lines(path: Path) -> Iterator[str]:
+    with open_text(path, newline="") as file:
+        while line := file.readline(LONGEST_LINE):
+            if len(line) == LONGEST_LINE:
+                raise Unreadable(f"{shown(path)} has a line of more than {LONGEST_LINE:,} characters")
+            yield line
+
+
+def _json_records(path: Path) -> Iterator[tuple[int, Record]]:
+    """An array stands for its items. A bare string is a record's `text`, and a bare list of integers its `tokens`."""
+    number = 0
+    for line, value in _json_values(path):
+        number = max(number, line - 1)
+        for item in value if isinstance(value, list) and not (value and type(value[0]) is int) else [value]:
+            number += 1
+            yield number, item if isinstance(item, dict) else {"tokens" if isinstance(item, list) else "text": item}
+
+
+def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
+    """JSON Lines is streamed. If the first line is not a whole value, the file is parsed in one piece."""
+    first = True
+    for number, line in enumerate(_lines(path), 1):
+        if line.isspace():
+            continue
+        try:
+            value = json.loads(line.lstrip("\ufeff"))  # Files that were joined keep their byte-order marks.
+        except (ValueError, RecursionError) as error:
+            if not first:
+                raise Unreadable(f"{shown(path)}, line {number}: not JSON Lines ({first_line(error)})") from error
+            yield from _whole_json(path)
             return
-        for number, row in enumerate(block, start + 1):
-            if any(row[len(header) :]):
-                raise UserError(
-                    f"{path}, row {number}: {len(row)} cells under {len(header)} headings; check its quotes"
-                )
-        columns = [[(row[i] or None) if i < len(row) else None for row in block] for i in range(len(header))]
-        yield pa.table([pa.array(column, pa.string()) for column in columns], names=header)
+        first = False
+        yield number, value
 
 
-def _find_header(lines: Iterator[str], path: Path, wanted: tuple[str, ...]) -> tuple[list[str], str]:
-    """The first line with one of those headings, and its delimiter. A title may stand above it."""
-    for line in itertools.islice(lines, _HEADER_WITHIN):
-        for delimiter in ",;\t|":
-            header = next(csv.reader([line], delimiter=delimiter))
-            if set(map(column_name, wanted)) & set(map(column_name, header)):
-                return header, delimiter
-    raise UserError(f"{path} has no `{'` or `'.join(wanted)}` column")
+def _whole_json(path: Path) -> Iterator[tuple[int, Any]]:
+    with open_text(path) as file:
+        if len(text := file.read(LONGEST_LINE)) == LONGEST_LINE:
+            raise Unreadable(f"{shown(path)} has more than {LONGEST_LINE:,} characters; save it as JSON Lines")
+    end, decoder = 0, json.JSONDecoder()
+    while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise Unreadable(f"{shown(path)} is neither JSON nor JSON Lines ({first_line(error)})") from error
+        yield 1, value
 
 
-def _array_blocks(tokens: np.ndarray) -> Iterator[pa.Table]:
-    for start in range(0, len(tokens), BLOCK):
-        block = tokens[start : start + BLOCK].astype(tokens.dtype.newbyteorder("="))
-        yield pa.table({"tokens": pa.FixedSizeListArray.from_arrays(block.ravel(), block.shape[1])})
+def _json_blocks(path: Path, text: str) -> Iterator[pa.Table]:
+    def column(values: list[Any]) -> pa.Array:
+        """Values of several types, and empty objects, are kept as their JSON, since Parquet holds neither."""
+        with contextlib.suppress(pa.ArrowException, OverflowError):
+            if "struct<>" not in str((array := pa.array(values)).type):
+                return array
+        return pa.array([value if isinstance(value, str | None) else json.dumps(value) for value in values])
+
+    records = _json_records(path)
+    while numbered := list(itertools.islice(records, BLOCK // 8)):
+        block = [record for _, record in numbered]
+        for name in {name for record in block for name in record if field_name(name) == text}:
+            if len(types := {type(record.get(name)) for record in block} - {type(None)}) > 1 and str in types:
+                number = next(number for number, one in numbered if not isinstance(one.get(name), str | None))
+                raise Unreadable(f"{shown(path)}, record {number}: `{name}` must hold text")
+        names = dict.fromkeys(name for record in block for name in record)
+        yield pa.table({name: column([record.get(name) for record in block]) for name in names})
 
 
-def _npy(path: Path) -> Iterator[pa.Table]:
-    tokens = np.lib.format.open_memmap(path, mode="r")
-    if tokens.ndim != 2 or tokens.shape[1] != WINDOW:
-        raise UserError(f"{path} has shape {tokens.shape}; windows must have {WINDOW} tokens: shape (rows, {WINDOW})")
-    return _array_blocks(tokens)
+def _csv_rows(path: Path, wanted: tuple[str, ...]) -> Iterator[list[Any]]:
+    """Yields the header and then each row, with as many cells as the header and None for an empty cell."""
+    csv.field_size_limit(LONGEST_LINE)
+    above, header, delimiter = _find_header(path, wanted)
+
+    def parse(literal: bool) -> Iterator[list[str]]:
+        lines = itertools.islice(_lines(path), above + 1, None)
+        rows = csv.reader(lines, delimiter=delimiter, strict=True, quoting=csv.QUOTE_NONE if literal else 0)
+        return (row for row in rows if any(cell.strip() for cell in row))
+
+    yield header
+    literal = delimiter == "\t" and _quotes_are_text(parse(literal=True), parse(literal=False), len(header))
+    for number, row in enumerate(parse(literal), 1):
+        if any(row[len(header) :]):
+            raise Unreadable(
+                f"{shown(path)}, row {number}: {len(row)} cells under {len(header)} headings; check its quotes"
+            )
+        yield [(row[i] or None) if i < len(row) else None for i in range(len(header))]
 
 
-def _pythia_bin(path: Path) -> Iterator[pa.Table]:
-    if path.stat().st_size % (2 * PYTHIA_ROW):
-        raise UserError(f"{path} is not whole rows of {PYTHIA_ROW:,} uint16 tokens; if it is a shard, join the shards")
-    return _array_blocks(np.memmap(path, "<u2", mode="r").reshape(-1, PYTHIA_ROW)[:, :WINDOW])
+def _quotes_are_text(literal: Iterator[list[str]], quoted: Iterator[list[str]], columns: int) -> bool:
+    """Some programs quote a TSV's cells as in a CSV, and others write quotation marks as the text that they are.
+
+    They are text if every line is then a whole row, while reading them as quoting fails or swallows rows.
+    """
+    lines = 0
+    for row in literal:
+        if len(row) != columns:
+            return False
+        lines += 1
+    try:
+        return sum(1 for _ in quoted) < lines and columns > 1
+    except csv.Error:
+        return True
 
 
-_READERS = {
-    ".parquet": _parquet,
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
-    ".json": _json_lines,
-    ".csv": csv_blocks,
-    ".tsv": csv_blocks,
-    ".npy": _npy,
-    ".bin": _pythia_bin,
-}
+def _find_header(path: Path, wanted: tuple[str, ...]) -> tuple[int, list[str], str]:
+    """Returns the number of lines above the header, its headings and its delimiter.
+
+    The header is the first line with a wanted heading, if only a narrower title is above it, or else the first line.
+    """
+    lines = [line[:100_000] for line in itertools.islice(_lines(path), _HEADER_WITHIN)] or [""]
+    delimiters = "\t,;|" if suffix(path) == "tsv" else ",;\t|"
+    rows = {delimiter: [next(csv.reader([line], delimiter=delimiter)) for line in lines] for delimiter in delimiters}
+    for number, delimiter in itertools.product(range(len(lines)), delimiters):
+        header = rows[delimiter][number]
+        title = max((sum(map(bool, row)) for row in rows[delimiter][:number]), default=0)
+        if set(map(field_name, wanted)) & set(map(field_name, header)) and title < max(2, len(header)):
+            return number, header, delimiter
+    delimiter = max(delimiters, key=lambda one: len(rows[one][0]))
+    return 0, rows[delimiter][0] or [""], delimiter

@@ -1,6 +1,8 @@
 """From the user's tables to checked `Samples`."""
 
 import collections
+import functools
+import itertools
 import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,13 +16,14 @@ from memojax import progress
 from memojax.config import HUB_PREFIX
 from memojax.errors import UserError
 from memojax.lm.source import Source
-from memojax.samples import cells, files, hub
+from memojax.samples import cells, files, hub, listing
 from memojax.samples.table import CATEGORIES, KNOWN, LOSSES, Samples, memory_type, token_type
 from memojax.shapes import WINDOW, Windows
 
 MOST_ROWS = 20_000_000
 # At or below this `nl_scores`, EleutherAI calls a window code.
 _CODE_BELOW = 0.45
+_OPENING = 2048  # characters
 
 
 def read_samples(
@@ -47,17 +50,47 @@ def read_samples(
     return samples, {what: count for what, count in counts.items() if count}
 
 
-def open_tables(specs: Iterable[str], max_rows: int | None) -> dict[str, Iterator[pa.Table]]:
-    """The first rows of each file or `hf:` table. Files that are known to be too long are refused unread."""
+def open_tables(
+    specs: Iterable[str], max_rows: int | None, field: str | None = None, optional: bool = False
+) -> dict[str, Iterator[pa.Table]]:
+    """Opens the first rows of each file, folder, glob or `hf:` table. What is known to be too long is refused unread.
+
+    The column `field` takes the place of `text` and `tokens`. A table may lack it only if it is `optional`.
+    """
     tables, total = {}, 0
     for spec in specs:
         if spec.startswith(HUB_PREFIX):
-            tables[spec] = _first_rows(hub.read_dataset(spec), max_rows)
+            blocks = hub.read_table(spec, field)
         else:
-            path = Path(spec).expanduser()
-            _require_room(spec, total := total + min(files.stated_rows(path), max_rows or sys.maxsize))
-            tables[spec] = _first_rows(files.read_file(path), max_rows)
+            paths = table_files(spec)
+            _require_room(spec, total := total + min(sum(map(files.stated_rows, paths)), max_rows or sys.maxsize))
+            read = functools.partial(files.read_blocks, wanted=(*filter(None, [field]), "text", "tokens"))
+            blocks = itertools.chain.from_iterable(map(read, paths))
+        blocks = _first_rows(blocks, max_rows)
+        tables[spec] = map(functools.partial(_use_field, spec, field, optional), blocks) if field else blocks
     return tables
+
+
+def table_files(spec: str) -> list[Path]:
+    """Returns the file itself, or the files of a folder or a glob without those that only describe the data."""
+    found = listing.find_files([Path(spec).expanduser()])
+    data = [path for path in found.files if not listing.METADATA.fullmatch(path.name) and path.suffix != ".idx"]
+    return [path for path in found.files if path in found.named] or data
+
+
+def _use_field(name: str, field: str, optional: bool, block: pa.Table) -> pa.Table:
+    """Renames `field` to `text`, or to `tokens` if it holds ids. The table's own such columns become input_NAME."""
+    headings = block.column_names
+    alike = [heading for heading in headings if cells.field_name(heading) == cells.field_name(field)]
+    if not alike and optional:
+        return block
+    if not alike:
+        raise UserError(f"{name} has no `{field}` column (it has {', '.join(headings):.200})")
+    chosen = headings.index(field if field in headings else alike[0])
+    holds_ids = cells.column_name(field) == "tokens" or pa.types.is_nested(block.schema[chosen].type)
+    names = [f"input_{one}" if cells.column_name(one) in ("text", "tokens") else one for one in headings]
+    names[chosen] = "tokens" if holds_ids else "text"
+    return block.rename_columns(names).replace_schema_metadata(block.schema.metadata)
 
 
 def _require_room(name: str, rows: int) -> None:
@@ -79,7 +112,7 @@ def _convert(
     def place(row: int) -> str:
         return f"{name}, row {start + row + 1}"
 
-    given = _named_columns(block, name)
+    given = named_columns(block, name)
     stamp = json.loads((block.schema.metadata or {}).get(b"memojax", "{}"))
     kept = np.ones(len(block), bool)
     if "tokens" in given:
@@ -106,7 +139,8 @@ def _convert(
     return tokens[kept].astype(token_type(vocab)), table.filter(kept)
 
 
-def _named_columns(block: pa.Table, name: str) -> dict[str, pa.Array]:
+def named_columns(block: pa.Table, name: str) -> dict[str, pa.Array]:
+    """Returns the block's columns, with our names for those that we read."""
     given: dict[str, pa.Array] = {}
     for index, (heading, column) in enumerate(zip(block.column_names, block.columns, strict=True)):
         ours = cells.column_name(heading) or f"column_{index + 1}"
@@ -151,13 +185,24 @@ def _check_tokenizer(stamp: dict[str, str], source: Source, name: str) -> None:
         raise UserError(f"{name} holds the ids of the tokenizer of {stamp['tokenizer']}, not those of {source.name}")
 
 
+def texts_of(column: pa.Array, name: str) -> Iterator[str]:
+    """Yields each cell of a `text` column. A null is an empty text, and any other type is refused."""
+    if not cells.is_text(column) and not pa.types.is_null(column.type):
+        raise UserError(f"{name}: `text` must hold text, not {column.type}")
+    return (cell.as_py() or "" for cell in column)
+
+
 def _tokenize(texts: pa.Array, source: Source, name: str, counts: collections.Counter) -> tuple[Windows, np.ndarray]:
-    if not cells.is_text(texts) and not pa.types.is_null(texts.type):
-        raise UserError(f"{name}: `text` must hold text, not {texts.type}")
+    """Only each text's opening is tokenized, since a tokenizer takes about 100 bytes of memory for a byte of text."""
+    openings = (text[:_OPENING] for text in texts_of(texts, name))
     tokenizer = source.need_tokenizer(f"read the text of {name}")
     tokens, lengths = np.zeros((len(texts), WINDOW), np.int32), np.zeros(len(texts), int)
     for start in range(0, len(texts), 256):
-        for row, ids in enumerate(tokenizer.encode([text or "" for text in texts[start:][:256].to_pylist()]), start):
+        for row, ids in enumerate(tokenizer.encode(batch := list(itertools.islice(openings, 256))), start):
+            # The tokens just before the cut may not be the whole text's, so the window must end well before it.
+            opening, size = batch[row - start], _OPENING
+            while len(opening) == size and len(ids) < 2 * WINDOW:
+                ids = tokenizer.encode(opening := texts[row].as_py()[: (size := 4 * size)])
             tokens[row, : len(ids)], lengths[row] = ids[:WINDOW], len(ids)
     counts[f"texts cut to their first {WINDOW} tokens"] += int((lengths > WINDOW).sum())
     counts[f"texts of fewer than {WINDOW} tokens, left out"] += int((lengths < WINDOW).sum())

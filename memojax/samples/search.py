@@ -37,7 +37,9 @@ class _Queue:
 class Search:
     """`found` maps the position of each window worth keeping to whether it is memorized."""
 
-    def __init__(self, corpus: Corpus, tokenizer: Tokenizer, label: Callable[[Windows], Mask], seed: int) -> None:
+    def __init__(
+        self, corpus: Corpus, tokenizer: Tokenizer | None, label: Callable[[Windows], Mask], seed: int
+    ) -> None:
         self._corpus, self._tokenizer, self._label = corpus, tokenizer, label
         self.found: dict[int, bool] = {}
         self.tried = 0
@@ -78,6 +80,8 @@ class Search:
         )
 
     def _templated(self, windows: Windows) -> list[bool]:
+        if self._tokenizer is None:
+            return [False] * len(windows)
         return [
             templates.is_incrementing(text) or templates.is_periodic(text) for text in self._tokenizer.decode(windows)
         ]

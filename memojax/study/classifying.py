@@ -19,9 +19,9 @@ from memojax.localize.delta import delta
 from memojax.probe import ensemble
 from memojax.probe.cnn import Cnn
 from memojax.probe.steps import BATCH
-from memojax.samples import cells
+from memojax.samples.corpus import require_known
 from memojax.samples.features import complete_features
-from memojax.samples.read import open_tables, read_samples
+from memojax.samples.read import named_columns, open_tables, read_samples, texts_of
 from memojax.samples.table import CATEGORIES, Samples
 from memojax.shapes import PREFIX, WINDOW, Windows
 from memojax.study import inputs, training
@@ -49,6 +49,7 @@ def _cut(job: Job, model: Model, texts: list[tuple[Any, str]]) -> _Input:
     for id_, text in texts:
         text = text.encode(errors="replace").decode()
         (ids,), offsets = tokenizer.encode([text]), tokenizer.offsets(text)
+        require_known(f"text {id_}", ids, model.source.architecture.vocab)
         starts = range(0, len(ids) - WINDOW + 1, job.option("stride"))
         windows += [ids[start : start + WINDOW] for start in starts]
         places += [{"sequence_id": id_, "token_offset": start, "offset": int(offsets[start])} for start in starts]
@@ -64,17 +65,15 @@ def _read(job: Job, model: Model, asked: Config) -> _Input:
     if asked.text:
         return _cut(job, model, [(0, asked.text)])
     specs = inputs.table_specs(asked, model.id)
-    tables = {spec: list(blocks) for spec, blocks in open_tables(specs, asked.max_rows).items()}
-    named = [
-        block.rename_columns(list(map(cells.column_name, block.column_names)))
-        for one in tables.values()
-        for block in one
-    ]
-    if named and all("text" in block.column_names and "tokens" not in block.column_names for block in named):
-        records = enumerate(record for block in named for record in block.to_pylist())
-        return _cut(
-            job, model, [(record.get("sequence_id", number), str(record["text"] or "")) for number, record in records]
-        )
+    tables = {spec: list(blocks) for spec, blocks in open_tables(specs, asked.max_rows, asked.text_field).items()}
+    named = [(spec, named_columns(block, spec)) for spec, blocks in tables.items() for block in blocks]
+    if named and all("text" in columns and "tokens" not in columns for _, columns in named):
+        texts: list[tuple[Any, str]] = []
+        for spec, columns in named:
+            numbers = range(len(texts), len(texts) + len(columns["text"]))
+            ids = columns["sequence_id"].to_pylist() if "sequence_id" in columns else numbers
+            texts += zip(ids, texts_of(columns["text"], spec), strict=True)
+        return _cut(job, model, texts)
     samples, counts = read_samples(tables, model.source, "builtin")
     for what, count in counts.items():
         progress.note(f"{count:,} {what}")

@@ -1,6 +1,8 @@
 """The study's input: reading it, and noticing that it has changed."""
 
 import collections
+import contextlib
+import dataclasses
 import hashlib
 import os
 from collections.abc import Iterable, Sequence
@@ -15,8 +17,11 @@ from memojax.lm.source import Source
 from memojax.samples import documents, hub, listing
 from memojax.samples.corpus import Corpus
 from memojax.samples.features import complete_features
-from memojax.samples.read import open_tables, read_samples
+from memojax.samples.formats import shown
+from memojax.samples.read import open_tables, read_samples, table_files
+from memojax.samples.records import Reading
 from memojax.samples.table import Samples
+from memojax.shapes import Windows
 from memojax.study.job import file_signature
 from memojax.taxonomy.conditions import bind
 from memojax.taxonomy.taxonomy import Taxonomy
@@ -36,55 +41,63 @@ def table_specs(config: Config, model: str) -> list[str]:
     return [hub.fill_size(spec, model) for spec in config.samples]
 
 
-def signature(config: Config, model: str) -> list[str]:
-    """Also the first check of the input: a file that is missing is named here."""
+def signature(config: Config, model: str) -> list[str | None]:
+    """Returns a value that changes when the input may have, and holds None if that cannot be known.
+
+    This is also the first check of the input, so a file that is missing is named here.
+    """
     specs = table_specs(config, model)
-    files = [Path(spec) for spec in specs if not spec.startswith(HUB_PREFIX)]
-    for file in files:
-        if not file.is_file():
-            raise UserError(f"{file} is a folder; give a table's file" if file.is_dir() else f"no such file: {file}")
+    files = [file for spec in specs if not spec.startswith(HUB_PREFIX) for file in table_files(spec)]
     datasets = [spec for spec in specs if spec.startswith(HUB_PREFIX) and hub.parse(spec)]
-    return [file_signature(files), file_signature(listing.list_files(config.corpus)), *datasets]
+    return [file_signature(filter(Path.is_file, files)), corpus_signature(config, config.corpus), *datasets]
 
 
 def corpus_signature(config: Config, paths: Sequence[str]) -> str | None:
     """Hashes the names and bytes of a corpus's files. It is None if they are on the Hub, where we cannot know them."""
-    if any(path.startswith(HUB_PREFIX) for path in paths):
+    if [hub.parse(path) for path in paths if path.startswith(HUB_PREFIX)]:
         return None
     digest = hashlib.sha256()
-    for path in listing.list_files(paths):
-        with path.open("rb") as file:
-            digest.update(os.fsencode(path) + hashlib.file_digest(file, "sha256").digest())
+    for path in listing.find_files(paths).files:
+        digest.update(os.fsencode(path) + b"\0")
+        if path.is_file():  # It is for the reader to report a file that cannot be read.
+            with contextlib.suppress(OSError), path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:16]
 
 
 def input_files(config: Config) -> list[Path]:
     """Returns every local file that the job reads text or ids from."""
     specs = [spec for model in config.model for spec in table_specs(config, model)]
-    specs += [*config.corpus, *config.heldout, *config.documents]
-    return listing.list_files(spec for spec in specs if not spec.startswith(HUB_PREFIX) and Path(spec).exists())
+    files = []
+    for spec in dict.fromkeys([*specs, *config.corpus, *config.heldout, *config.documents]):
+        with contextlib.suppress(UserError):  # A finished run goes on after its input is gone.
+            local = hub.local_folder(spec) if spec.startswith(HUB_PREFIX) else Path(spec).expanduser()
+            files += listing.list_files([local]) if local else []
+    return list(dict.fromkeys(files))
 
 
-def reading(config: Config, source: Source, paths: Iterable[str]) -> documents.Reading:
-    render = source.need_tokenizer("apply a chat template").render_chat if config.chat_template else None
-    return documents.Reading(source.architecture.vocab, config.text_field, render, frozenset(map(Path, paths)))
+def reading(config: Config, source: Source) -> Reading:
+    return Reading(source, config.text_field, bool(config.chat_template), config.bin_type, bool(config.skip_unreadable))
 
 
 def open_corpus(config: Config, source: Source, counts: collections.Counter[str], paths: Sequence[str] = ()) -> Corpus:
-    """The config's, unless other `paths` are given."""
-    paths = paths or config.corpus
-    files = listing.list_files(paths) if paths else listing.own_installation()
-    found = documents.read_documents(files, reading(config, source, paths), counts)
-    corpus = Corpus(found, source.need_tokenizer("read a corpus"))
+    """Reads the config's corpus, or the one at `paths`. `counts` is told what was passed over."""
+    if paths := paths or config.corpus:
+        found = documents.read_corpus(paths, reading(config, source), counts)
+    else:
+        how = dataclasses.replace(reading(config, source), skip_unreadable=True)
+        found = documents.read_documents(listing.Listing(listing.own_installation()), how, counts)
+    corpus = Corpus(found, source.tokenizer, source.architecture.vocab)
     if not corpus.names:
         left_out = "".join(f"; {count:,} {what}" for what, count in counts.items())
-        raise UserError(f"the corpus {', '.join(paths)} holds no UTF-8 text{left_out}")
+        raise UserError(f"the corpus {shown(', '.join(paths))} holds no text or ids{left_out}")
     return corpus
 
 
 def read_table(config: Config, source: Source) -> Input:
-    """With a corpus, its counts of duplicates replace the table's."""
-    blocks = open_tables(table_specs(config, source.name), config.max_rows)
+    """With a corpus, its counts of duplicates replace the table's, and `text_field` may be the corpus's alone."""
+    specs = table_specs(config, source.name)
+    blocks = open_tables(specs, config.max_rows, config.text_field, optional=bool(config.corpus))
     samples, counts = read_samples(blocks, source, str(config.code_detector))
     if config.corpus:
         skipped: collections.Counter[str] = collections.Counter()
@@ -94,12 +107,23 @@ def read_table(config: Config, source: Source) -> Input:
     return Input(samples, samples.digest(), counts)
 
 
+def text_for_features(source: Source, windows: Windows) -> list[str]:
+    """Without a tokenizer each id stands as a character of its own, so repeats are still found, but not counting."""
+    if source.tokenizer:
+        return source.tokenizer.decode(windows)
+    return ["".join(chr(0x20000 + id_) for id_ in row) for row in windows.tolist()]
+
+
 def add_features(samples: Samples, source: Source, config: Config, every_row: bool = False) -> None:
     """Nodes apply to memorized windows only, so a row known not to be one needs no text features."""
     complete_features(
         samples,
         (samples.columns["memorized"] != 0) | every_row,
-        lambda windows: source.need_tokenizer("compute the features of a window's text").decode(windows),
+        lambda windows: (
+            source.need_tokenizer("compute the features of a window's text").decode(windows)
+            if config.samples
+            else text_for_features(source, windows)
+        ),
         str(config.code_detector),
     )
 

@@ -100,7 +100,7 @@ def ablate(config: Config) -> Study:
 
 def classify(config: Config) -> list[dict[str, Any]]:
     """A row for each window of `config.text` or `config.samples`, by the study that is in `config.run`."""
-    own = dataclasses.replace(_on_run(config, "classify"), samples=(), max_rows=None)
+    own = dataclasses.replace(_on_run(config, "classify"), samples=(), max_rows=None, text_field=None)
     devices.start(config.coordinator, config.processes, config.process_index)
     job = Job(own, RunFolder(str(own.out)))
     return classifying.classify(job, _models_of_run(job), config)

@@ -11,6 +11,7 @@ from memojax.config import Config
 from memojax.errors import UserError
 from memojax.lm.source import Source
 from memojax.samples.corpus import Corpus
+from memojax.samples.formats import shown
 from memojax.samples.search import Search
 from memojax.samples.table import Samples, token_type
 from memojax.shapes import WINDOW, Mask
@@ -34,11 +35,11 @@ def scan(job: Job, model: Model) -> inputs.Input:
     config, source, sizes = job.config, model.source, target_sizes(job.config)
     limit = config.scan_limit or (np.inf if config.corpus else QUICKSTART_LIMIT)
     counts: collections.Counter[str] = collections.Counter()
-    progress.note(f"Scanning {', '.join(config.corpus) or 'this Python installation'} for memorized windows")
+    progress.note(f"Scanning {shown(', '.join(config.corpus)) or 'this Python installation'} for memorized windows")
     with inputs.open_corpus(config, source, counts) as corpus:
         if corpus.lengths.max() < WINDOW:
             raise UserError(f"no document of the corpus is as long as a window of {WINDOW} tokens")
-        search = Search(corpus, source.need_tokenizer("read a corpus"), labeller(job, model), job.option("seed"))
+        search = Search(corpus, source.tokenizer, labeller(job, model), job.option("seed"))
 
         def table(with_counts: bool) -> Samples:
             positions, memorized = np.array(sorted(search.found.items()), np.int64).reshape(-1, 2).T
@@ -86,12 +87,13 @@ def table_at(corpus: Corpus, source: Source, config: Config, positions: np.ndarr
 
 
 def describe(samples: Samples, corpus: Corpus, source: Source) -> None:
-    """Adds where each window stands, and its text."""
+    """Adds where each window stands and, if the model has a tokenizer, its text."""
     positions = np.array(samples.ids)
     documents = corpus.documents_at(positions)
     described = {
         "source": [corpus.names[document] for document in documents],
         "token_offset": positions - corpus.starts[documents],
-        "text": source.need_tokenizer("read a corpus").decode(samples.tokens),
     }
+    if source.tokenizer:
+        described["text"] = source.tokenizer.decode(samples.tokens)
     samples.carried = {name: pa.chunked_array([values]) for name, values in described.items()}

@@ -5,19 +5,16 @@ import contextlib
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from memojax import progress
-from memojax.config import HUB_PREFIX
 from memojax.errors import UserError
 from memojax.heads import in_context
 from memojax.heads.survey import ranked, survey, top_count
-from memojax.samples import hub
-from memojax.samples.documents import Document, from_blocks, read_documents
-from memojax.samples.listing import list_files
+from memojax.samples.corpus import require_known
+from memojax.samples.documents import read_corpus
 from memojax.study import inputs, sheets
 from memojax.study.job import Job, Model
 from memojax.study.journal import Journal
@@ -54,18 +51,8 @@ def head_table(job: Job, model: Model) -> pa.Table:
     return sheets.read_csv(model.paths.heads)
 
 
-def _stream(job: Job, model: Model, counts: collections.Counter[str]) -> Iterator[Document]:
-    specs = job.config.documents
-    reading = inputs.reading(job.config, model.source, specs)
-    for spec in specs:
-        if spec.startswith(HUB_PREFIX):
-            yield from from_blocks(spec, hub.read_dataset(spec, block=256), reading)
-        else:
-            yield from read_documents(list_files([spec]), reading, counts)
-
-
 def _documents(job: Job, model: Model) -> tuple[np.ndarray, dict[str, int]]:
-    """The first that are long enough, each behind the token that begins a text."""
+    """Returns the first documents that are long enough, each behind the token that begins a text."""
     architecture, needed = model.source.architecture, in_context.LENGTH - 1
     if architecture.context < in_context.CONTEXT:
         raise UserError(
@@ -73,8 +60,9 @@ def _documents(job: Job, model: Model) -> tuple[np.ndarray, dict[str, int]]:
         )
     rows: list[np.ndarray] = []
     counts: collections.Counter[str] = collections.Counter()
-    with contextlib.closing(_stream(job, model, counts)) as documents:  # type: ignore[type-var]
-        for _, content in documents:
+    found = read_corpus(job.config.documents, inputs.reading(job.config, model.source), counts)
+    with contextlib.closing(found) as documents:  # type: ignore[type-var]
+        for name, content in documents:
             if not isinstance(content, np.ndarray):
                 text = (
                     content[:_OPENING] if isinstance(content, str) else "".join(itertools.islice(content, 1))[:_OPENING]
@@ -83,6 +71,7 @@ def _documents(job: Job, model: Model) -> tuple[np.ndarray, dict[str, int]]:
             if len(content) < needed:
                 counts[f"documents of fewer than {needed} tokens, left out"] += 1
                 continue
+            require_known(name, content[:needed], architecture.vocab)
             rows.append(np.r_[architecture.beginning_of_text, content[:needed]].astype(np.int32))
             if len(rows) == job.option("max_documents"):
                 break

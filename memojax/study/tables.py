@@ -21,7 +21,7 @@ def check_inputs(job: Job) -> None:
     if new or job.asked.samples or job.asked.corpus:
         for model in job.models:
             signature, stored = inputs.signature(job.config, model.id), model.entry.get("input")
-            if stored and stored["signature"] != signature and not _same_content(job, model):
+            if stored and (stored["signature"] != signature or None in signature) and not _same_content(job, model):
                 what = "samples" if job.config.samples else "corpus"
                 raise UserError(
                     f"{what}: the input is not the one that {job.folder.root} was made from; choose another --out "
