@@ -5,6 +5,7 @@ import numpy as np
 import memojax
 from benchmarks import baselines, harness, workloads
 from memojax.audit.windows import Shape
+from memojax.memorization.greedy import matches
 from memojax.shapes import PREFIX, SUFFIX
 
 
@@ -14,13 +15,13 @@ def measure(model: str) -> harness.Result:
     batch = harness.fastest((64, 128), lambda size: baselines.generate(theirs, windows[:128], size))
 
     def baseline() -> np.ndarray:
-        matches = (baselines.generate(theirs, windows[:256], batch) == windows[:256, PREFIX:]).sum(1)
-        return np.where(matches >= near, matches, -1)
+        right = (baselines.generate(theirs, windows[:256], batch) == windows[:256, PREFIX:]).sum(1)
+        return np.where(right >= near, right, -1)
 
     lm.memorized(windows[:64])
     return harness.compare(
         f"Audit, {model.rpartition('/')[2]}",
-        lambda: lm.matches(windows, PREFIX, near),
+        lambda: matches(lm, windows[:, :PREFIX], windows[:, PREFIX:], near, lm.policy.barred),
         baseline,
         lambda ours, expected: harness.require_mostly(ours[:256] == expected, "counts of right tokens"),
         flops=1024 * workloads.decoder_flops(lm.architecture, PREFIX + 6, 7),

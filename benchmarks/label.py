@@ -4,7 +4,7 @@ import numpy as np
 
 import memojax
 from benchmarks import baselines, harness, workloads
-from memojax.lm.model import FIRST_TRY, RIVALS
+from memojax.memorization.greedy import FIRST_TRY, RIVALS
 from memojax.shapes import PREFIX, WINDOW
 
 

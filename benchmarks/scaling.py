@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import memojax
 from benchmarks import workloads
 from benchmarks.process import memojax_usage
-from memojax.lm.model import LanguageModel
+from memojax.memorization.model import StudyModel
 from memojax.samples.table import token_lists
 from memojax.shapes import PREFIX, SUFFIX
 
@@ -18,7 +18,7 @@ MODEL = "EleutherAI/pythia-70m-deduped"
 WINDOWS = 640  # at the smaller size
 
 
-def _measure(work: Path, lm: LanguageModel, times: int) -> dict[str, tuple[float, int]]:
+def _measure(work: Path, lm: StudyModel, times: int) -> dict[str, tuple[float, int]]:
     """Seconds are the stage's own, without the start of Python."""
     natural = workloads.natural_windows(lm.tokenizer, times * WINDOWS)
     windows, memorized = natural.copy(), np.arange(len(natural)) % 2 == 0

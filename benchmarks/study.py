@@ -16,7 +16,7 @@ import torch
 import memojax
 from benchmarks import baselines, harness, workloads
 from benchmarks.extract import require_same_attention
-from memojax.lm.model import LanguageModel
+from memojax.memorization.model import StudyModel
 from memojax.probe import metrics
 from memojax.probe.cnn import Cnn, variants
 from memojax.probe.steps import BATCH
@@ -28,7 +28,7 @@ _MEMORIZED, _OTHER = 2048, 256
 _TIMED = ("Non-Memo, Guess, Others", "Non-Memo, Recite[5], Reconstruct, Others")
 
 
-def _write_table(lm: LanguageModel, path: Path) -> np.ndarray:
+def _write_table(lm: StudyModel, path: Path) -> np.ndarray:
     """Like the paper's table, it comes with labels and features. They are drawn so that every class fills."""
     windows, rng = workloads.natural_windows(lm.tokenizer, _MEMORIZED + _OTHER), np.random.default_rng(0)
     windows[:_MEMORIZED, PREFIX:] = lm.greedy(windows[:_MEMORIZED, :PREFIX])

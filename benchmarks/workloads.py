@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from memojax.lm.architecture import Architecture
-from memojax.lm.model import LanguageModel
 from memojax.lm.tokenizer import Tokenizer
+from memojax.memorization.model import StudyModel
 from memojax.probe.cnn import DENSE_WIDTH, variants
 from memojax.shapes import PREFIX, SUFFIX, WINDOW
 
@@ -29,7 +29,7 @@ def natural_windows(tokenizer: Tokenizer, count: int) -> np.ndarray:
     return np.random.default_rng(0).choice(windows, count, replace=False)
 
 
-def partly_memorized(lm: LanguageModel, count: int) -> np.ndarray:
+def partly_memorized(lm: StudyModel, count: int) -> np.ndarray:
     """Natural windows, of which 3% are given the model's own suffix."""
     windows = natural_windows(lm.tokenizer, count)
     windows[::33, PREFIX:] = lm.greedy(windows[::33, :PREFIX])

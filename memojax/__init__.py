@@ -8,7 +8,7 @@ from memojax.errors import UserError
 
 if TYPE_CHECKING:
     from memojax import cmr
-    from memojax.lm.model import load_model
+    from memojax.memorization.model import load_model
     from memojax.study.fetch import fetch
     from memojax.study.pipeline import ablate, classify, run, score_heads
     from memojax.study.plan import plan
@@ -31,7 +31,7 @@ __all__ = [
 
 # Imported on first use: JAX takes seconds, and `memojax --help` should not.
 _MODULES = {
-    "load_model": "lm.model",
+    "load_model": "memorization.model",
     "fetch": "study.fetch",
     **dict.fromkeys(("run", "score_heads", "ablate", "classify"), "study.pipeline"),
     "plan": "study.plan",

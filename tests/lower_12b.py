@@ -11,10 +11,9 @@ import numpy as np
 
 import memojax
 from memojax import devices
-from memojax.lm import passes
-from memojax.lm.decoder import Decoder
-from memojax.lm.model import FIRST_TRY, compile_pass
+from memojax.kernels import tuning
 from memojax.lm.source import find_model
+from memojax.memorization.programs import abstract_programs
 from memojax.probe import steps
 from memojax.probe.feed import CALL_STEPS
 
@@ -26,21 +25,12 @@ PYTHIA_12B = {
     "num_attention_heads": 40,
     "intermediate_size": 20480,
     "eos_token_id": 0,
+    "dtype": "float16",
 }
 
 
 def shaped(*shape, dtype=np.int32):
     return jax.ShapeDtypeStruct(shape, dtype)
-
-
-def abstract_decoder(architecture, mesh):
-    """Shapes and shardings in mixed precision, without values."""
-
-    def provide(weight):
-        sharding = jax.sharding.NamedSharding(mesh, weight.spec)
-        return jax.ShapeDtypeStruct(weight.shape, np.float16 if weight.operand else np.float32, sharding=sharding)
-
-    return Decoder(architecture, provide)
 
 
 def main(folder):
@@ -49,13 +39,11 @@ def main(folder):
         memojax.Config(model=folder, taxonomies="paper", devices="8x32GB", out=folder / "run")
     ).models
     mesh = devices.mesh(plan.sizing.model_shards)
-    decoder = abstract_decoder(find_model(str(folder)).architecture, mesh)
-    batch = plan.sizing.batch * mesh.shape[devices.DATA]
-    programs = {
-        function.__name__: (compile_pass(function, decoder, mesh), decoder, shaped(batch, length))
-        for function, length in ((passes.predict, 32 + FIRST_TRY), (passes.teacher_forced, 64), (passes.greedy, 32))
-    }
-    programs["predict"] += (jax.ShapeDtypeStruct((2048,), np.int32),)
+    tuning.CPU = tuning.GPU  # These devices stand in for GPUs.
+    names = ("first try", "extraction", "decoding")
+    found = abstract_programs(find_model(str(folder)).architecture, "mixed", mesh, 10**11, names)
+    programs = {name: (program.function, *program.arguments) for name, program in found.items()}
+    decoder = found["decoding"].arguments[0]
     wave = 8 * plan.taxonomies_at_once
     states = jax.tree.map(
         lambda leaf: shaped(wave, *leaf.shape, dtype=leaf.dtype), steps.initial_state("both", 36, 4, 0)

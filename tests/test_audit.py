@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import memojax
 from memojax import Config, UserError
-from memojax.lm.model import LanguageModel
+from memojax.memorization.model import StudyModel
 from memojax.study import journal, reporting
 from tests import tiny
 
@@ -178,7 +178,7 @@ def test_a_reference_model_and_held_out_text(scan, lm, documents, tmp_path):
 
 
 def test_it_goes_on_after_a_kill(scan, audited, corpus, monkeypatch):
-    asked, real = [], LanguageModel.matches
+    asked, real = [], StudyModel.matches
 
     def stops_once(self, windows, *rest):
         asked.append(len(windows))
@@ -186,7 +186,7 @@ def test_it_goes_on_after_a_kill(scan, audited, corpus, monkeypatch):
             raise KeyboardInterrupt
         return real(self, windows, *rest)
 
-    monkeypatch.setattr(LanguageModel, "matches", stops_once)
+    monkeypatch.setattr(StudyModel, "matches", stops_once)
     monkeypatch.setattr(journal, "BLOCK", 5)
     with pytest.raises(KeyboardInterrupt):
         scan(corpus=corpus)

@@ -4,8 +4,9 @@ from safetensors.numpy import load_file
 
 import memojax
 from memojax import UserError
-from memojax.lm.model import FIRST_TRY
-from memojax.lm.unembed import confirm
+from memojax.attention.triangle import pack
+from memojax.memorization.greedy import FIRST_TRY
+from memojax.memorization.windows import continued
 from tests import literal, tiny
 
 
@@ -65,11 +66,17 @@ def test_a_token_that_only_a_rare_token_beats_is_not_memorized(lm, place):
     assert not lm.memorized([window, *common]).any()
 
 
-def test_the_first_try_leaves_close_calls_to_the_second(lm):
-    table = np.asarray(lm.decoder.unembedding[...])
-    hidden = np.array([np.linalg.lstsq(table[[5, 6]], [1, 1 + lead])[0] for lead in (-0.01, 0.01, 1)], np.float32)
-    assert confirm(lm.decoder, hidden, np.full(3, 5), rivals=np.array([5, 6])).tolist() == [1, 1, 0]
-    assert confirm(lm.decoder, hidden, np.full(3, 5))[1:].tolist() == [0, 0]
+@pytest.mark.parametrize(("behind", "tries"), [(0.01, 2), (1, 1)])
+def test_the_first_try_leaves_close_calls_to_the_second(tmp_path, monkeypatch, behind, tries):
+    def constant_logits(tensors):
+        tensors["gpt_neox.final_layer_norm.weight"][:], tensors["gpt_neox.final_layer_norm.bias"][:] = 0, np.eye(32)[0]
+        tensors["embed_out.weight"][5:7, 0] = 9 - behind, 9
+
+    lm, asked = memojax.load_model(tiny.write_model(tmp_path, edit=constant_logits)), []
+    run = lm.runner.run
+    monkeypatch.setattr(lm.runner, "run", lambda *given: asked.append(given[0]) or run(*given))
+    assert not lm.memorized([[6] * 32 + [5] * 32])
+    assert len(asked) == tries
 
 
 def test_the_first_try_takes_its_rivals_from_the_text(tmp_path, monkeypatch):
@@ -82,7 +89,8 @@ def test_the_first_try_takes_its_rivals_from_the_text(tmp_path, monkeypatch):
     lm, asked = memojax.load_model(tiny.write_model(tmp_path, edit=only_high_ids)), []
     windows = np.random.default_rng(0).integers(200, tiny.VOCAB, (200, 64))
     windows[:3, 32:] = lm.greedy(windows[:3, :32])
-    monkeypatch.setattr(lm, "_run", lambda *given, run=lm._run: asked.append(len(given[1])) or run(*given))
+    run = lm.runner.run
+    monkeypatch.setattr(lm.runner, "run", lambda *given: asked.append(len(given[1][0])) or run(*given))
     assert np.flatnonzero(lm.memorized(windows)).tolist() == [0, 1, 2]
     assert asked == [200, 3]
 
@@ -91,9 +99,9 @@ def test_the_first_try_takes_its_rivals_from_the_text(tmp_path, monkeypatch):
 def test_labels_do_not_depend_on_the_batch_size(model, lm, batch_size):
     windows, memorized = tiny.mixed_windows(lm, 75)
     other = memojax.load_model(model, batch_size=batch_size)
-    assert other.decoding_batch == batch_size
     assert (other.memorized(windows) == memorized).all()
     assert (other.greedy(windows[:, :32]) == lm.greedy(windows[:, :32])).all()
+    assert max(program.batch for program in other.runner._programs.values()) == batch_size
 
 
 def test_each_pass_compiles_once_however_many_windows_come(model, lm, compiled):
@@ -102,17 +110,18 @@ def test_each_pass_compiles_once_however_many_windows_come(model, lm, compiled):
     compiled()
     for count in (5, 150, 37):
         fresh.memorized(windows[:count])
-        fresh.continuation(windows[:count], memorized[:count])
-    assert sorted(compiled()) == ["greedy", "predict", "predict", "teacher_forced"]
+        continued(fresh, fresh.policy, windows[:count], memorized[:count])
+    assert sorted(compiled()) == ["generate", "score", "score", "score"]
 
 
 @pytest.mark.parametrize("hint", ["right", "wrong", "all memorized"])
 def test_attention_is_that_of_the_greedy_continuation_whatever_the_hint(lm, hint):
     windows, memorized = tiny.mixed_windows(lm, 6)
-    suffixes, pooled = lm.continuation(windows, {"right": memorized, "wrong": ~memorized}.get(hint, np.ones(6, bool)))
+    likely = {"right": memorized, "wrong": ~memorized}.get(hint, np.ones(6, bool))
+    suffixes, cells = continued(lm, lm.policy, windows, likely)
     assert (suffixes == lm.greedy(windows[:, :32])).all()
     attention = lm.attention(np.hstack([windows[:, :32], suffixes]))
-    np.testing.assert_allclose(pooled, np.stack([attention.max(2), attention.mean(2)], axis=1), rtol=1e-3, atol=1e-6)
+    np.testing.assert_allclose(cells, pack(np.stack([attention.max(2), attention.mean(2)], 1)), rtol=1e-3, atol=1e-6)
 
 
 @pytest.mark.parametrize("precision", ["float32", "mixed"])
@@ -121,6 +130,7 @@ def test_scores_near_a_million_give_finite_causal_maps(tmp_path, precision, sign
     def huge_scores(tensors):
         bias = tensors["gpt_neox.layers.0.attention.query_key_value.bias"].reshape(4, 3, 8)
         bias[:, 0, -1], bias[:, 1, -1] = 1700, sign * 1700  # q.k / sqrt(8) is +-1.02e6
+        tiny.to_float16(tensors)
 
     lm = memojax.load_model(tiny.write_model(tmp_path, edit=huge_scores), precision=precision)
     tokens = tiny.random_windows(1).repeat(2, axis=0)
@@ -130,24 +140,6 @@ def test_scores_near_a_million_give_finite_causal_maps(tmp_path, precision, sign
     assert not np.triu(attention, 1).any()
     assert (attention[0, :, :, :40] == attention[1, :, :, :40]).all()
     assert (attention[0, :, :, 40:] != attention[1, :, :, 40:]).any()
-
-
-def test_mixed_precision_narrows_only_the_blocks_dense_products(model, lm):
-    mixed = memojax.load_model(model, precision="mixed")
-    block = mixed.decoder.blocks[0]
-    assert {dense.kernel.dtype for dense in (block.qkv, block.out, block.up, block.down)} == {np.dtype("float16")}
-    assert mixed.decoder.unembedding.dtype == block.up.bias.dtype == np.float32
-    tokens = tiny.random_windows(2)
-    assert 0 < np.abs(mixed.logits(tokens) - lm.logits(tokens)).max() < 0.05
-
-
-def test_a_model_that_overflows_is_an_error_and_not_a_label(tmp_path):
-    def overflow(tensors):
-        tensors["gpt_neox.layers.0.mlp.dense_h_to_4h.bias"][:] = 1e5
-
-    lm = memojax.load_model(tiny.write_model(tmp_path, edit=overflow), precision="mixed")
-    with pytest.raises(UserError, match=r"not finite.*float32"):
-        lm.memorized(tiny.random_windows(1))
 
 
 @pytest.mark.parametrize("bad", [-1, tiny.VOCAB])

@@ -1,10 +1,12 @@
 import dataclasses
 import json
 import pickle
+import re
 import shutil
 import zipfile
 
 import huggingface_hub
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -12,8 +14,9 @@ from safetensors.numpy import load_file, save_file
 
 import memojax
 from memojax import UserError
-from memojax.lm.sizing import size_model
+from memojax.kernels.tuning import GPU
 from memojax.lm.source import find_model
+from memojax.memorization.programs import size_study
 from tests import tiny
 
 TOKENS = tiny.random_windows(1)
@@ -82,6 +85,66 @@ def test_lm_head_and_old_buffers_load(tmp_path, plain):
 def test_a_missing_spare_or_misshapen_tensor_is_named(tmp_path, edit, message):
     with pytest.raises(UserError, match=message):
         memojax.load_model(tiny.write_model(tmp_path, edit=edit))
+
+
+def renamed(rename, **added):
+    def edit(tensors):
+        new = {rename(name): tensor for name, tensor in tensors.items()}
+        tensors.clear()
+        tensors.update(new | added)
+
+    return edit
+
+
+VALUE_HEAD = {"v_head.summary.weight": np.ones((1, 32), np.float32), "v_head.summary.bias": np.ones(1, np.float32)}
+WRAPPED = {
+    "compiled": renamed("_orig_mod.{}".format),
+    "nested": renamed("module._orig_mod.module.{}".format),
+    "compiled by block": renamed(lambda name: re.sub(r"(layers\.\d\.)", r"\1_orig_mod.", name)),
+    "sharded and checkpointed": renamed(
+        lambda name: re.sub(r"(^|layers\.\d\.)", r"\1_fsdp_wrapped_module._checkpoint_wrapped_module.", name)
+    ),
+    "an attribute of a trainer": renamed("policy.model.{}".format),
+    "value head": renamed(str, **VALUE_HEAD),
+    "value head and its wrapper": renamed("pretrained_model.{}".format, **VALUE_HEAD),
+}
+
+
+@pytest.mark.parametrize("kind", WRAPPED)
+def test_a_wrapped_checkpoint_gives_the_same_logits(tmp_path, plain, kind):
+    lm = memojax.load_model(tiny.write_model(tmp_path, edit=WRAPPED[kind]))
+    assert (lm.logits(TOKENS) == plain.logits(TOKENS)).all()
+
+
+@pytest.mark.parametrize(("prefix", "message"), [("module.", "one weight twice"), ("ema.", "does not explain: ema")])
+def test_a_checkpoint_with_two_models_is_refused(tmp_path, prefix, message):
+    def twice(tensors):
+        tensors.update({prefix + name: 2 * tensor for name, tensor in tensors.items()})
+
+    with pytest.raises(UserError, match=message):
+        memojax.load_model(tiny.write_model(tmp_path, edit=twice))
+
+
+@pytest.mark.parametrize("dropped", [None, "gpt_neox.embed_in.weight", "embed_out.weight"])
+def test_tied_weights_load_from_either_half_and_are_held_once(tmp_path, dropped):
+    def equal(tensors):
+        tensors["gpt_neox.embed_in.weight"] = tensors["embed_out.weight"].copy()
+
+    expected = memojax.load_model(tiny.write_model(tmp_path / "untied", edit=equal))
+    folder = tiny.write_model(tmp_path, edit=lambda t: (equal(t), t.pop(dropped, None)), tie_word_embeddings=True)
+    lm = memojax.load_model(folder)
+    assert (lm.logits(TOKENS) == expected.logits(TOKENS)).all()
+    assert [leaf.shape for leaf in jax.tree.leaves(lm.decoder)].count((tiny.VOCAB, 32)) == 1
+
+
+def test_halves_that_differ_are_both_used_whatever_the_config_says(tmp_path, plain):
+    lm = memojax.load_model(tiny.write_model(tmp_path, tie_word_embeddings=True))
+    assert (lm.logits(TOKENS) == plain.logits(TOKENS)).all()
+
+
+def test_a_float32_checkpoint_stays_wide_whatever_the_config_says(tmp_path):
+    lm = memojax.load_model(tiny.write_model(tmp_path, dtype="float16"), "mixed")
+    assert {leaf.dtype for leaf in jax.tree.leaves(lm.decoder)} == {np.dtype("float32")}
 
 
 def test_bfloat16_weights_stay_bfloat16_in_mixed_precision(tmp_path, plain):
@@ -160,9 +223,11 @@ def test_revisions_with_equal_weights_are_recorded_and_reported(hub, table, tmp_
 
 
 def test_a_model_is_split_only_as_far_as_memory_needs(plain):
-    large = dataclasses.replace(plain.architecture, width=4096, head_size=1024, hidden=16384, layers=32)
-    assert [size_model(large, "mixed", 4, int(gb * 1e9), 256).model_shards for gb in (40, 12, 6)] == [1, 2, 4]
+    large = dataclasses.replace(
+        plain.architecture, width=4096, head_size=1024, hidden=16384, layers=32, weight_type="float16"
+    )
+    assert [size_study(large, "mixed", GPU, 4, int(gb * 1e9), 256).model_shards for gb in (40, 12, 6)] == [1, 2, 4]
     with pytest.raises(UserError, match="too little memory"):
-        size_model(large, "mixed", 4, int(2e9), 256)
+        size_study(large, "mixed", GPU, 4, int(2e9), 256)
     with pytest.raises(UserError, match="model_shards=3 must divide"):
-        size_model(large, "mixed", 4, int(40e9), 256, model_shards=3)
+        size_study(large, "mixed", GPU, 4, int(40e9), 256, model_shards=3)

@@ -9,7 +9,8 @@ import pytest
 
 import memojax
 from memojax import Config, UserError
-from memojax.lm.model import LanguageModel
+from memojax.lm.runner import Runner
+from memojax.memorization.model import StudyModel
 from memojax.samples.table import token_rows
 from memojax.study import folder as folder_module
 from memojax.study import journal
@@ -21,7 +22,7 @@ RECITE, HOPELESS = "Non-Memo, Recite[5], Others", "Non-Memo, Recite[1k], Others"
 
 @pytest.fixture
 def no_model(monkeypatch):
-    monkeypatch.setattr(LanguageModel, "_run", lambda *_, **__: pytest.fail("the model was run"))
+    monkeypatch.setattr(Runner, "run", lambda *_, **__: pytest.fail("the model was run"))
 
 
 def with_claims(table, path, flipped):
@@ -237,7 +238,7 @@ def test_unset_sizes_are_the_most_that_the_data_gives(model, table, tmp_path):
 
 
 def test_labelling_goes_on_from_its_journal(model, table, tmp_path, monkeypatch):
-    asked, real = [], LanguageModel.memorized
+    asked, real = [], StudyModel.memorized
 
     def stops_once(self, windows):
         asked.append(len(windows))
@@ -245,7 +246,7 @@ def test_labelling_goes_on_from_its_journal(model, table, tmp_path, monkeypatch)
             raise KeyboardInterrupt
         return real(self, windows)
 
-    monkeypatch.setattr(LanguageModel, "memorized", stops_once)
+    monkeypatch.setattr(StudyModel, "memorized", stops_once)
     monkeypatch.setattr(journal, "BLOCK", 50)
     monkeypatch.setattr(journal, "_JOURNAL_EVERY", 50)
     config = Config(model=model, samples=table, out=tmp_path)

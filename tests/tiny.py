@@ -79,6 +79,11 @@ def only_letters(tensors):
     tensors["embed_out.weight"][95:] = 0
 
 
+def to_float16(tensors):
+    """An edit that stores the model as Pythia is stored. Mixed precision narrows nothing in a float32 checkpoint."""
+    tensors.update({name: tensor.astype(np.float16) for name, tensor in tensors.items()})
+
+
 def random_windows(count, seed=0):
     return np.random.default_rng(seed).integers(1, 95, (count, 64))
 

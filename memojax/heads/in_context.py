@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy import stats
 
-from memojax.lm.model import LanguageModel
+from memojax.memorization.model import StudyModel
 
 LENGTH = 512  # of a document, with the token that begins it
 _EARLY, _LATE = 51, 501  # the tokens that follow positions 50 and 500
@@ -14,7 +14,7 @@ CONTEXT = _LATE + 1
 
 
 def in_context_scores(
-    lm: LanguageModel, documents: Int[np.ndarray, "document 512"], heads: Bool[np.ndarray, "layer head"]
+    lm: StudyModel, documents: Int[np.ndarray, "document 512"], heads: Bool[np.ndarray, "layer head"]
 ) -> Float[np.ndarray, " document"]:
     """The authors zero values after a library has moved their biases elsewhere, so the biases stay."""
     losses = lm.losses(documents[:, :CONTEXT], (_EARLY, _LATE), heads, keep_bias=True)[0]

@@ -1,5 +1,7 @@
 """What a head does on the repeated prompt, and what its weights would copy."""
 
+from typing import Any
+
 import numpy as np
 from jaxtyping import Float
 
@@ -31,8 +33,8 @@ def copying(decoder: Decoder) -> Float[np.ndarray, "layer head"]:
     """
     architecture = decoder.architecture
 
-    def read(parameter: object) -> np.ndarray:
-        return devices.gather(parameter[...]).astype(np.float32)  # type: ignore[index]
+    def read(parameter: Any, place: Any = ...) -> np.ndarray:
+        return devices.gather(parameter[place]).astype(np.float32)
 
     def centred(array: np.ndarray, axis: int) -> np.ndarray:
         return array if architecture.rms_norm else array - array.mean(axis, keepdims=True)
@@ -43,10 +45,13 @@ def copying(decoder: Decoder) -> Float[np.ndarray, "layer head"]:
         read(decoder.embedding), 1
     )
     scores = []
-    for block in decoder.blocks:
-        values = block.by_group(read(block.qkv.kernel))[:, :, -1] * read(block.attention_norm.scale)[:, None, None]
+    layers = [(stack, place) for stack in decoder.blocks for place in range(len(stack.layers))]
+    for block, place in layers:
+        values = block.by_group(read(block.qkv.kernel, place).T)[:, :, -1]
+        values = values * read(block.attention_norm.scale, place)[:, None, None]
         values = centred(values, 0).swapaxes(0, 1).repeat(architecture.group_size, axis=0)
-        outputs = (centred(read(block.out.kernel), 1) @ circuit).reshape(architecture.heads, architecture.head_size, -1)
+        outputs = centred(read(block.out.kernel, place).T, 1) @ circuit
+        outputs = outputs.reshape(architecture.heads, architecture.head_size, -1)
         eigenvalues = np.linalg.eigvals((outputs @ values).astype(np.float64))
         sizes = np.abs(eigenvalues).sum(1)
         scores.append(eigenvalues.real.sum(1) / np.where(sizes > 0, sizes, 1))

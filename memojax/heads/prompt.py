@@ -22,7 +22,7 @@ def choose_words(lm: LanguageModel) -> tuple[Int[np.ndarray, " 100"], str]:
     # Vocabularies are built commonest first, so a low id stands in for a high bias.
     order, rule = np.arange(architecture.vocab), "with the lowest ids"
     if norm.bias is not None and (bias := devices.gather(norm.bias[...])).any():
-        order = np.argsort(-(devices.gather(lm.decoder.unembedding[...]) @ bias), kind="stable")
+        order = np.argsort(-(devices.gather(lm.decoder.unembedding).astype(np.float32) @ bias), kind="stable")
         rule = "with the largest unembedding bias"
     order = order[~np.isin(order, [architecture.beginning_of_text, *architecture.end_of_text])]
     is_word = np.isin(

@@ -11,7 +11,7 @@ from memojax import cmr, progress
 from memojax.cmr.fitting import FIT_LAGS, is_flat
 from memojax.heads import measures
 from memojax.heads.prompt import WORDS, choose_words, prompt
-from memojax.lm.model import LanguageModel
+from memojax.memorization.model import StudyModel
 
 PARAMETERS = ("beta_enc", "beta_rec", "gamma_ft", "inverse_temperature")
 FLAT = "flat lag curve: nothing to fit"
@@ -67,7 +67,7 @@ def _stability(name: str, values: Float[np.ndarray, "prompt head"]) -> tuple[dic
     return {f"{name}_{kind}": column for kind, column in columns.items()}, float(shared)
 
 
-def survey(lm: LanguageModel, prompts: int = 1) -> Survey:
+def survey(lm: StudyModel, prompts: int = 1) -> Survey:
     """Scores and curves are means over the prompts, and the fit is to the mean curve."""
     words, rule = choose_words(lm)
     layers, heads = lm.architecture.layers, lm.architecture.heads

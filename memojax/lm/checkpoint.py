@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import pickle
 import re
 import zipfile
@@ -17,7 +18,8 @@ from memojax.errors import UserError, first_line
 from memojax.lm.torch_file import TorchFile
 
 # Old checkpoints hold constants that every implementation computes for itself.
-_BUFFERS = re.compile(r"\.((attention|attn)\.(masked_)?bias|rotary_emb\.inv_freq)$")
+BUFFERS = re.compile(r"\.((attention|attn)\.(masked_)?bias|rotary_emb\.inv_freq)$")
+_TYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
 
 
 @contextlib.contextmanager
@@ -32,13 +34,21 @@ def _open(path: Path) -> Any:
     return safe_open(path, framework="numpy") if path.suffix == ".safetensors" else TorchFile(path)
 
 
+def _type(file: Any, name: str) -> str:
+    stored = file.get_dtype(name) if isinstance(file, TorchFile) else file.get_slice(name).get_dtype()
+    return _TYPES.get(stored, stored)
+
+
 class Checkpoint:
     def __init__(self, files: list[Path]) -> None:
         self._files: dict[str, Path] = {}
+        self.types: dict[str, str] = {}
         for path in files:
             with _reading(path):
-                names = _open(path).keys()
-            self._files |= {name: path for name in names if not _BUFFERS.search(name)}
+                file = _open(path)
+                names = list(itertools.filterfalse(BUFFERS.search, file.keys()))
+                self.types |= {name: _type(file, name) for name in names}
+            self._files |= dict.fromkeys(names, path)
 
     @property
     def names(self) -> set[str]:
@@ -50,7 +60,7 @@ class Checkpoint:
             return _open(self._files[name]).get_tensor(name)
 
     def digest(self) -> str:
-        """A hash of the tensors, whichever files hold them."""
+        """Returns a hash of the tensors under their stored names, whichever files hold them."""
         digest = hashlib.sha256()
         for name in sorted(self._files):
             tensor = np.ascontiguousarray(self.read(name))

@@ -1,233 +1,176 @@
-"""A loaded model, as users and the study call it: NumPy in, NumPy out, any number of rows."""
+"""A loaded model, which offers three things: scoring, generating and attention. It takes and gives NumPy arrays."""
 
-import functools
-from collections.abc import Callable, Iterable
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
-from jax.sharding import PartitionSpec as P
-from jaxtyping import Bool, Float, Integer
+from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
-from memojax import devices
 from memojax.errors import UserError
-from memojax.lm import passes
-from memojax.lm.architecture import Architecture
-from memojax.lm.checkpoint import Checkpoint
-from memojax.lm.decoder import Decoder, Knockout
-from memojax.lm.sizing import Sizing, size_model
-from memojax.lm.source import Source, find_model
+from memojax.kernels.unembedding import NOT_FINITE
+from memojax.lm.decoder import Knockout
+from memojax.lm.passes import Generate, Generated, Inspect, Score, Scores
+from memojax.lm.runner import Runner
+from memojax.lm.sequences import Sequences, SequencesLike, as_sequences, buckets, round_up
+from memojax.lm.source import Source
 from memojax.lm.tokenizer import Tokenizer
-from memojax.lm.unembed import NOT_FINITE
-from memojax.lm.weights import load_decoder
-from memojax.shapes import PREFIX, WINDOW, Mask, Suffixes
 
-# The memorization check tries this many suffix tokens first, against this many rivals. Few windows get past them.
-FIRST_TRY, RIVALS = 5, 2048
-# Tokens in a pass on a CPU. More gain nothing, and cost a page fault for each new page.
-_CPU_TOKENS = 1024
-_STRAYS = 4
-
-Pooled = Float[np.ndarray, "window pooling layer query key"]
+# How far narrow arithmetic is taken to move a margin at most. docs/method.md gives what was measured.
+_DOUBT, _BFLOAT16_DOUBT = 0.5, 1.5
 
 
 def default_precision(on_cpu: bool) -> str:
     return "float32" if on_cpu else "mixed"
 
 
-def default_batch(on_cpu: bool) -> int:
-    """Windows in a decoding step."""
-    return 128 if on_cpu else 256
-
-
-def compile_pass(function: Callable[..., Any], decoder: Decoder, mesh: Mesh, **constants: Any) -> Any:
-    """One of `passes`, with the batch split over the mesh's data axis. Every device gets its further arguments."""
-    specs, data = jax.tree.map(lambda weight: weight.sharding.spec, decoder), P(devices.DATA)
-
-    def program(decoder: Decoder, tokens: Any, *whole: Any) -> Any:
-        bound, inputs = functools.partial(function, **constants), (specs, data, *[P()] * len(whole))
-        return jax.shard_map(bound, mesh=mesh, in_specs=inputs, out_specs=data, check_vma=False)(
-            decoder, tokens, *whole
-        )
-
-    program.__name__ = function.__name__
-    return jax.jit(program)
-
-
 class LanguageModel:
-    def __init__(self, source: Source, decoder: Decoder, mesh: Mesh, precision: str, batch_size: int) -> None:
-        self.source, self.decoder, self.mesh, self.precision = source, decoder, mesh, precision
-        self.architecture = decoder.architecture
-        self._replicas = mesh.shape[devices.DATA]
-        # A decoding step has one token a window, so it needs many windows to pay for reading the weights.
-        self.decoding_batch = batch_size * self._replicas
-        self._program = functools.cache(functools.partial(compile_pass, decoder=decoder, mesh=mesh))
+    def __init__(self, source: Source, runner: Runner, precision: str) -> None:
+        self.source, self.runner, self.precision = source, runner, precision
+        self.decoder, self.mesh, self.architecture = runner.decoder, runner.mesh, runner.decoder.architecture
 
     @property
     def tokenizer(self) -> Tokenizer:
         return self.source.need_tokenizer("read or write text")
 
+    @property
+    def doubt(self) -> float:
+        """A margin within this distance of zero may have another sign in float32, unless it was scored as `exact`."""
+        if self.precision == "float32":
+            return 0
+        return _BFLOAT16_DOUBT if self.decoder.embedding.dtype == jnp.bfloat16 else _DOUBT
+
+    def score(self, contexts: SequencesLike, continuations: SequencesLike, **options: Any) -> Scores:
+        """Judges each continuation token, given its context and the true tokens before it. Rows may have any lengths.
+
+        The options are those of `score_at`. Past the end of a row, margins are infinite and losses are zero, so a
+        minimum or a sum over a row needs no mask. Attention needs contexts and continuations that are matrices.
+        """
+        contexts, continuations = self.sequences(contexts), self.sequences(continuations)
+        totals = self.require_fit(contexts, continuations.lengths)
+        uniform = contexts.uniform and continuations.uniform
+        self._require_uniform(uniform, options.get("attention_from"))
+        lengths = np.minimum(round_up(totals, 2**0.5), self.architecture.context)
+        rounded = np.c_[lengths, np.minimum(round_up(continuations.lengths, 4), lengths - 1)]
+        margins = np.full(continuations.ids.shape, np.inf, np.float32)
+        losses, attention = np.zeros_like(margins), None
+        for rows, (length, count), common in buckets(np.c_[totals, continuations.lengths], rounded, uniform):
+            before, after = contexts.take(rows), continuations.take(rows)
+            tokens = before.placed(0, length) + after.placed(before.lengths, length)
+            places = np.minimum(before.lengths[:, None] + np.arange(count), length - 1)
+            own: dict[str, Any] = options if common else options | {"thin": 2}
+            part = self.score_at(tokens, places, **own)
+            width, attention = min(count, continuations.ids.shape[1]), part.attention
+            margins[rows, :width] = np.where(after.filled[:, :width], part.margins[:, :width], np.inf)
+            if part.losses is not None:
+                losses[rows, :width] = np.where(after.filled[:, :width], part.losses[:, :width], 0)
+        return Scores(margins, losses if options.get("losses") else None, attention)
+
+    def score_at(
+        self,
+        tokens: Int[np.ndarray, "row position"],
+        places: Int[np.ndarray, "#row place"],
+        *,
+        barred: tuple[int, ...] = (),
+        exact: bool = False,
+        rivals: Int[np.ndarray, " rival"] | None = None,
+        losses: bool = False,
+        knockout: Knockout | None = None,
+        attention_from: int | None = None,
+        thin: int = 1,
+    ) -> Scores:
+        """Judges the tokens at `places` of a `matrix` of ids. `passes.Score` says what the options mean."""
+        places = np.broadcast_to(places, (len(tokens), places.shape[-1]))
+        pass_ = Score(
+            tokens.shape[1],
+            places.shape[1],
+            barred,
+            exact=exact or self.precision == "float32",
+            rivals=0 if rivals is None else len(rivals),
+            losses=losses,
+            knockout=knockout is not None,
+            attention_from=attention_from,
+            thin=thin,
+        )
+        return self.runner.run(pass_, (tokens, places), (None if rivals is None else rivals.astype(np.int32), knockout))
+
+    def generate(
+        self,
+        contexts: SequencesLike,
+        steps: ArrayLike,
+        *,
+        barred: tuple[int, ...] = (),
+        attention_from: int | None = None,
+        thin: int = 1,
+    ) -> Generated:
+        """Decodes greedily, as float32 would in any precision. `steps` is one number, or a number for each context.
+
+        Decoding does not stop at end-of-text. Past a row's own steps, the result holds -1.
+        """
+        contexts = self.sequences(contexts)
+        counts = np.broadcast_to(np.asarray(steps), contexts.lengths.shape)
+        if counts.dtype.kind not in "iu" or (counts < 1).any():
+            raise UserError("the number of tokens to generate must be a whole number of at least 1")
+        self.require_fit(contexts, counts)
+        self._require_uniform(contexts.uniform and np.ndim(steps) == 0, attention_from)
+        rounded = np.c_[round_up(contexts.lengths, 2), round_up(counts, 4)]
+        tokens, attention = np.full((len(counts), counts.max(initial=0)), -1, np.int32), None
+        for rows, (length, room), common in buckets(np.c_[contexts.lengths, counts], rounded, contexts.uniform):
+            rows = rows[np.argsort(-counts[rows], kind="stable")]  # A batch runs as long as its longest row.
+            pass_, own = Generate(length, room, barred, attention_from, thin if common else 4), contexts.take(rows)
+            padding = length - own.lengths
+            part = self.runner.run(pass_, (own.placed(padding, length), padding, counts[rows]))
+            width, attention = min(room, tokens.shape[1]), part.attention
+            asked = np.arange(width) < counts[rows, None]
+            self.require_finite((part.tokens[:, :width][asked] != NOT_FINITE).all(), exact=True)
+            tokens[rows, :width] = np.where(asked, part.tokens[:, :width], -1)
+        return Generated(tokens, attention)
+
     def attention(self, tokens: ArrayLike) -> Float[np.ndarray, "batch layer head query key"]:
-        """Every head's attention after the softmax, for sequences of any one length."""
-        return self._run(passes.attention, self._checked(tokens), self._replicas)
+        """Returns every head's attention after the softmax, for sequences of any one length."""
+        return self._inspect(tokens, "attention")
 
     def scores(self, tokens: ArrayLike) -> Float[np.ndarray, "batch layer head query key"]:
-        """What goes into the softmax, without the causal mask."""
-        return self._run(passes.scores, self._checked(tokens), self._replicas)
-
-    def losses(
-        self,
-        tokens: ArrayLike,
-        targets: Iterable[int] | None = None,
-        knock_out: ArrayLike | None = None,
-        keep_bias: bool = False,
-    ) -> tuple[Float[np.ndarray, "batch target"], Bool[np.ndarray, "batch target"]]:
-        """The loss in nats of the tokens at `targets` (default: all but the first), and whether each is the greedy one.
-
-        The heads in `knock_out`, a mask [layer, head], give zero or, with `keep_bias`, their values' constant part.
-        """
-        tokens, shape = self._checked(tokens), (self.architecture.layers, self.architecture.heads)
-        places = tuple(map(int, range(1, tokens.shape[1]) if targets is None else targets))
-        heads = np.zeros(shape, bool) if knock_out is None else np.asarray(knock_out)
-        if heads.shape != shape or heads.dtype != bool:
-            raise UserError(f"knock_out must be a mask of booleans of shape {shape}, not {heads.dtype} {heads.shape}")
-        if not places or min(places) < 1 or max(places) >= tokens.shape[1]:
-            raise UserError(f"targets must be positions from 1 to {tokens.shape[1] - 1}")
-        knockout = devices.put(Knockout(heads, np.array(keep_bias)), self.mesh, P())
-        loss, greedy = self._run(passes.losses, tokens, self._batch(max(places)), knockout, targets=places)
-        self._require(np.isfinite(loss).all())
-        return loss, greedy
+        """Returns what goes into attention's softmax, without the causal mask."""
+        return self._inspect(tokens, "scores")
 
     def logits(self, tokens: ArrayLike) -> Float[np.ndarray, "batch position vocab"]:
-        return self._run(passes.logits, self._checked(tokens), self._replicas)
+        return self._inspect(tokens, "logits")
 
-    def memorized(self, windows: ArrayLike) -> Mask:
-        """Whether greedy decoding from each window's prefix gives exactly its suffix."""
-        tokens = self._checked(windows, WINDOW)
-        # One better token refutes a window, and one is nearly always among the text's own commonest. So the first try
-        # skips the rest of the vocabulary, and only the second can say yes.
-        counts = np.bincount(tokens.ravel(), minlength=self.architecture.vocab)
-        common = np.argsort(-counts, kind="stable")[: min(RIVALS, -(-len(counts) // 8))].astype(np.int32)
-        rivals, starts = devices.put(common, self.mesh, P()), tokens[:, : PREFIX + FIRST_TRY]
-        alive: Any = self._finite(self._run(passes.predict, starts, self._batch(PREFIX), rivals)).all(1)
-        if alive.any():
-            # Few windows get here, so the batch is that of longer rows, to waste little on padding.
-            alive[alive] = self._finite(self._run(passes.predict, tokens[alive], self._batch(2 * WINDOW))).all(1)
-        return alive
+    def sequences(self, given: SequencesLike) -> Sequences:
+        """Checks rows of ids of any lengths."""
+        return as_sequences(given, self.architecture.vocab)
 
-    def matches(self, windows: ArrayLike, prefix: int, least: int) -> Integer[np.ndarray, " window"]:
-        """How many suffix tokens greedy decoding gets right, or -1 where that is less than `least`."""
-        tokens = self._checked(windows)
-        suffixes = tokens[:, prefix:]
-        length = suffixes.shape[1]
-        spare = length - least
-        counts, alive = np.full(len(tokens), -1), np.arange(len(tokens))
-        # Once decoding has left the text it seldom finds its way back, so most windows are out after a few tokens.
-        batch = self._batch(tokens.shape[1], decoding=True)
-        for steps in sorted({min(length, spare + 4), min(length, 4 * spare + 4), length}):
-            if alive.size:
-                written = self._finite(self._run(passes.decode, tokens[alive, :prefix], batch, steps=steps))
-                wrong = (written != suffixes[alive, :steps]).sum(1)
-                alive, wrong = alive[wrong <= spare], wrong[wrong <= spare]
-                batch = max(1, batch // self._replicas // 2) * self._replicas
-        counts[alive] = length - wrong
-        return counts
-
-    def greedy(self, prefixes: ArrayLike) -> Suffixes:
-        """The 32 tokens that the model writes after each 32-token prefix."""
-        return self._finite(self._run(passes.greedy, self._checked(prefixes, PREFIX), self.decoding_batch, keep=0))
-
-    def continuation(self, windows: ArrayLike, likely_memorized: Mask) -> tuple[Suffixes, Pooled]:
-        """Each window's greedy suffix, and the pooled attention of its prefix followed by that suffix.
-
-        `likely_memorized` only saves time: one teacher-forced pass settles those windows if it is right.
-        """
-        tokens = self._checked(windows, WINDOW)
-        suffixes = tokens[:, PREFIX:].copy()
-        pooled = np.empty((len(tokens), 2, self.architecture.layers, WINDOW, WINDOW), np.float16)
-        decode = ~likely_memorized
-        if (rows := np.flatnonzero(likely_memorized)).size:
-            confirmed, pooled[rows] = self._run(passes.teacher_forced, tokens[rows], self._batch(WINDOW))
-            decode[rows] = (confirmed != 1).any(1)
-        if decode.any():
-            # One near tie among memorized windows must not cost a whole decoding batch.
-            few = likely_memorized.all() and decode.sum() <= _STRAYS * self._replicas
-            batch = min(self.decoding_batch, _STRAYS * self._replicas) if few else self.decoding_batch
-            suffixes[decode], pooled[decode] = self._run(passes.greedy, tokens[decode, :PREFIX], batch)
-        return self._finite(suffixes), pooled
-
-    def _batch(self, length: int, decoding: bool = False) -> int:
-        """Rows of that length in a pass: no more than fit where a decoding batch of windows does."""
-        most = self.decoding_batch // self._replicas
-        rows = min(most, most * WINDOW // length)
-        if devices.on_cpu() and not decoding:
-            rows = min(rows, _CPU_TOKENS // length)
-        return max(1, rows) * self._replicas
-
-    def _run(
-        self, function: Callable[..., Any], tokens: np.ndarray, batch: int, *whole: Any, keep: Any = None, **fixed: Any
-    ) -> Any:
-        """The last batch is padded, so each pass compiles once. `keep` picks one of several outputs."""
-        padded = np.pad(tokens, ((0, -len(tokens) % batch), (0, 0)))
-        results, waiting = [], None
-        for part in np.split(padded, len(padded) // batch):
-            # The next batch is queued before the last is fetched, so the device never waits for the host.
-            queued = self._program(function, **fixed)(
-                self.decoder, devices.put(part, self.mesh, P(devices.DATA)), *whole
-            )
-            if waiting is not None:
-                results.append(devices.gather(waiting))
-            waiting = queued if keep is None else queued[keep]
-        results.append(devices.gather(waiting))
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(tokens)], *results)
-
-    def _checked(self, tokens: ArrayLike, length: int | None = None) -> Integer[np.ndarray, "batch position"]:
+    def matrix(self, tokens: ArrayLike, length: int | None = None) -> Int[np.ndarray, "batch position"]:
+        """Checks rows of ids that must all have one length."""
         array = np.asarray(tokens)
         if array.ndim != 2 or not array.size or array.dtype.kind not in "iu" or length not in (None, array.shape[1]):
             raise UserError(
                 f"expected token ids of shape [rows, {length or 'length'}], got {array.dtype} {array.shape}"
             )
-        if array.shape[1] > self.architecture.context:
-            raise UserError(
-                f"{self.source.name} takes at most {self.architecture.context} tokens, not {array.shape[1]}"
-            )
-        # JAX would clamp a bad id, or fill with NaN.
-        if (bad := np.argwhere((array < 0) | (array >= self.architecture.vocab))).size:
-            raise UserError(
-                f"row {bad[0, 0]} has the token id {array[tuple(bad[0])]}, "
-                f"out of the model's range 0 to {self.architecture.vocab - 1}"
-            )
-        return array.astype(np.int32)
+        rows = self.sequences(array)
+        self.require_fit(rows, np.zeros_like(rows.lengths))
+        return rows.ids
 
-    def _finite(self, chosen: np.ndarray) -> np.ndarray:
-        self._require((chosen != NOT_FINITE).all())
-        return chosen
-
-    def _require(self, finite: bool | np.bool_) -> None:
+    def require_finite(self, finite: bool | np.bool_, exact: bool = False) -> None:
         if not finite:
-            advice = "try --precision=float32" if self.precision == "mixed" else "its weights may be damaged"
+            advice = "its weights may be damaged" if exact or not self.doubt else "try --precision=float32"
             raise UserError(f"{self.source.name} gives values that are not finite; {advice}")
 
+    def _inspect(self, tokens: ArrayLike, what: str) -> np.ndarray:
+        ids = self.matrix(tokens)
+        return self.runner.run(Inspect(ids.shape[1], what, exact=self.precision == "float32"), (ids,))
 
-def sizing_here(architecture: Architecture, precision: str, model_shards: int | None, batch_size: int | None) -> Sizing:
-    largest = batch_size or default_batch(devices.on_cpu())
-    return size_model(architecture, precision, jax.device_count(), devices.memory(), largest, model_shards)
+    def require_fit(self, contexts: Sequences, more: np.ndarray) -> np.ndarray:
+        """Returns the length of each context with `more` tokens after it, which must fit the model."""
+        if len(more) != len(contexts.lengths):
+            raise UserError(f"there are {len(contexts.lengths)} contexts, but {len(more)} continuations")
+        totals = contexts.lengths + more
+        if totals.max(initial=0) > self.architecture.context:
+            raise UserError(f"{self.source.name} takes at most {self.architecture.context} tokens, not {totals.max()}")
+        return totals
 
-
-def load_model(
-    model: str | Source, precision: str | None = None, model_shards: int | None = None, batch_size: int | None = None
-) -> LanguageModel:
-    """Load a Hub id (`id` or `id@revision`) or a folder onto all devices.
-
-    `precision` is "float32" (the default on a CPU) or "mixed" (elsewhere). The other two are chosen to fit memory.
-    """
-    if precision not in (None, "float32", "mixed"):
-        raise UserError(f"precision must be float32 or mixed, not {precision!r}")
-    source = model if isinstance(model, Source) else find_model(str(model))
-    precision = precision or default_precision(devices.on_cpu())
-    sizing = sizing_here(source.architecture, precision, model_shards, batch_size)
-    mesh = devices.mesh(sizing.model_shards)
-    decoder = load_decoder(source.name, source.architecture, Checkpoint(source.weight_files), precision, mesh)
-    return LanguageModel(source, decoder, mesh, precision, sizing.batch)
+    @staticmethod
+    def _require_uniform(uniform: bool, attention_from: int | None) -> None:
+        if attention_from is not None and not uniform:
+            raise UserError("pooled attention needs rows of one shape, given as a matrix")

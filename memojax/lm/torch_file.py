@@ -53,7 +53,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 class TorchFile:
-    """Offers the two methods of a safetensors handle that we use."""
+    """Offers what we use of a safetensors handle."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -65,6 +65,9 @@ class TorchFile:
 
     def keys(self) -> list[str]:
         return list(self._views)
+
+    def get_dtype(self, name: str) -> str:
+        return np.dtype(_STORAGES[self._views[name].storage.kind]).name
 
     def get_tensor(self, name: str) -> np.ndarray:
         view = self._views[name]

@@ -8,9 +8,11 @@ from jaxtyping import Bool, Float, Int
 from scipy import stats
 
 from memojax.errors import UserError
-from memojax.lm.model import LanguageModel
+from memojax.lm.decoder import Knockout
+from memojax.memorization.model import StudyModel
+from memojax.memorization.windows import judged
 from memojax.probe import intervals
-from memojax.shapes import PREFIX, WINDOW, Windows
+from memojax.shapes import PREFIX, Windows
 
 MEASURES = ("still_memorized", "token_accuracy", "suffix_loss")
 
@@ -49,9 +51,11 @@ def draw_nearby(target: Heads, rng: np.random.Generator) -> Heads:
     return drawn
 
 
-def measure(lm: LanguageModel, windows: Windows, heads: Heads) -> Float[np.ndarray, "window measure"]:
-    """On the true suffix, each token given those before it."""
-    losses, greedy = lm.losses(windows, range(PREFIX, WINDOW), heads)
+def measure(
+    lm: StudyModel, windows: Windows, heads: Heads, prefix: int = PREFIX
+) -> Float[np.ndarray, "window measure"]:
+    """Returns the `MEASURES` of each true suffix while these heads give zero, under the study's policy."""
+    losses, greedy = judged(lm, lm.policy, windows, prefix, Knockout(heads, keep_bias=np.array(False)))
     return np.stack([greedy.all(1), greedy.mean(1), losses.mean(1)], axis=1).astype(np.float32)
 
 

@@ -11,7 +11,8 @@ import pyarrow as pa
 from memojax import progress
 from memojax.config import Config
 from memojax.errors import UserError
-from memojax.lm.model import LanguageModel
+from memojax.memorization.model import StudyModel
+from memojax.memorization.windows import token_losses
 from memojax.samples import cells
 from memojax.samples.table import LOSSES, Samples, token_lists
 from memojax.shapes import PREFIX, Mask, Windows
@@ -24,10 +25,10 @@ from memojax.taxonomy.taxonomy import Taxonomy
 PythonNodes = Mapping[str, Callable[[pa.Table], Any]]
 
 
-def _both_losses(lm: LanguageModel, windows: Windows) -> np.ndarray:
-    """Two float32 in each 64 bits. The first token has no loss, as nothing comes before it."""
-    losses = lm.losses(windows)[0]
-    return np.stack([losses[:, : PREFIX - 1].mean(1), losses[:, PREFIX - 1 :].mean(1)], axis=1).view(np.uint64)[:, 0]
+def _both_losses(lm: StudyModel, windows: Windows, prefix: int = PREFIX) -> np.ndarray:
+    """Returns the mean losses of prefix and suffix, as two float32 in each 64 bits."""
+    losses = token_losses(lm, lm.policy, windows)
+    return np.stack([losses[:, : prefix - 1].mean(1), losses[:, prefix - 1 :].mean(1)], axis=1).view(np.uint64)[:, 0]
 
 
 def add_losses(job: Job, model: Model, wanted: Mask | bool = True) -> None:

@@ -19,8 +19,9 @@ from memojax import devices, progress
 from memojax.attention.store import Store
 from memojax.config import OPTIONS, Config
 from memojax.errors import UserError
-from memojax.lm.model import LanguageModel, default_precision, load_model
+from memojax.lm.model import default_precision
 from memojax.lm.source import Source, find_model
+from memojax.memorization.model import StudyModel, load_model
 from memojax.samples.table import Samples
 from memojax.study import settings
 from memojax.study.folder import RESERVED, RunFolder
@@ -126,7 +127,7 @@ class Job:
             name = self._name(id_)
             self.models.append(Model(id_, name, folder, self.record["models"].get(name, {})))
         self.repeat = 0
-        self._loaded: dict[str, LanguageModel] = {}
+        self._loaded: dict[str, StudyModel] = {}
 
     def named_models(self) -> list[Model]:
         """Those that this job was asked for or, if none was, all."""
@@ -161,7 +162,7 @@ class Job:
         """An option that has been given its value."""
         return self.config.given()[name]
 
-    def language_model(self, model: Model) -> LanguageModel:
+    def language_model(self, model: Model) -> StudyModel:
         """Only one is in memory at a time."""
         if model.id not in self._loaded:
             self.unload()

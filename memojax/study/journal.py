@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from memojax import devices
 from memojax.errors import reading
-from memojax.lm.model import LanguageModel
+from memojax.kernels.tuning import tuning_for
+from memojax.memorization.model import StudyModel
 from memojax.samples.hashing import window_hashes
 from memojax.shapes import Windows
 from memojax.study.job import Job, Model
@@ -15,7 +17,7 @@ from memojax.study.job import Job, Model
 BLOCK = 512  # windows a device, between two updates of a progress bar
 _JOURNAL_EVERY = 2048  # windows a device
 
-Question = Callable[[LanguageModel, Windows], np.ndarray]
+Question = Callable[[StudyModel, Windows], np.ndarray]
 
 
 class Journal:
@@ -64,5 +66,5 @@ def labeller(job: Job, model: Model) -> Journal:
 
 
 def blocks(rows: np.ndarray, times: int = 1) -> list[np.ndarray]:
-    size = times * BLOCK * jax.device_count()
+    size = times * BLOCK * tuning_for(devices.mesh()).block_scale * jax.device_count()
     return [rows[start : start + size] for start in range(0, len(rows), size)]

@@ -9,7 +9,7 @@ from typing import Any
 from memojax import cmr, devices
 from memojax.config import Config
 from memojax.errors import UserError
-from memojax.lm.model import sizing_here
+from memojax.memorization.model import sizing_here
 from memojax.probe.grid import taxonomies_per_device
 from memojax.samples.code import load_fasttext
 from memojax.study import (

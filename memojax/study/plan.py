@@ -12,9 +12,11 @@ from memojax import devices
 from memojax.attention.store import window_bytes
 from memojax.config import Config
 from memojax.errors import UserError
-from memojax.lm.model import default_batch, default_precision
-from memojax.lm.sizing import Sizing, size_model
+from memojax.kernels.tuning import GPU, tuning_for
+from memojax.lm.model import default_precision
+from memojax.lm.sizing import Sizing
 from memojax.lm.source import Source, find_model
+from memojax.memorization.programs import size_study
 from memojax.probe.feed import CALL_STEPS
 from memojax.probe.grid import default_lanes, taxonomies_per_device, taxonomy_bytes
 from memojax.probe.steps import BATCH
@@ -128,8 +130,9 @@ def plan(config: Config) -> Plan:
     for model in config.model:
         inputs.signature(config, model)
     sources = [find_model(model, tokenizer=config.tokenizer) for model in config.model]
-    batch = config.batch_size or default_batch(hardware.on_cpu)
-    sizings = [size_model(s.architecture, precision, *hardware[:2], batch, config.model_shards) for s in sources]
+    tuning = GPU if config.devices else tuning_for(devices.mesh())
+    limits = hardware.devices, hardware.memory, config.batch_size, config.model_shards
+    sizings = [size_study(source.architecture, precision, tuning, *limits) for source in sources]
 
     tables = [_Table(config, source, taxonomies) if config.samples else None for source in sources]
     sizes = asked_sizes(config.train_per_class, config.eval_per_class) or min(

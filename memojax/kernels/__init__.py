@@ -1,0 +1,1 @@
+"""Kernels in their plain form, and as tuned for a kind of device."""

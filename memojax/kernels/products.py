@@ -1,0 +1,58 @@
+"""Ways to multiply float32 activations by a matrix of weights, which may be held in 16 bits. All sum in float32."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+Inputs = Float[Array, "... input"]
+Matrix = Float[Array, "output input"]
+Outputs = Float[Array, "... output"]
+Product = Callable[[Inputs, Matrix], Outputs]
+
+_FLOAT32_DIGITS = 22  # Pieces that hold this many binary digits lose less than a float32 sum of them does.
+_FLOAT16_TOP = 14  # A row is scaled to just under 2 to this power, which float16 can hold.
+
+
+def _multiply(inputs: Inputs, matrix: Matrix, precision: str) -> Outputs:
+    return jnp.einsum("...i,oi->...o", inputs, matrix, precision=precision, preferred_element_type=jnp.float32)
+
+
+def narrow(inputs: Inputs, matrix: Matrix) -> Outputs:
+    """Rounds the inputs to the weights' type. If that is float32, a GPU rounds both to TF32 inside the product."""
+    return _multiply(inputs.astype(matrix.dtype), matrix, "default")
+
+
+def widened(inputs: Inputs, matrix: Matrix) -> Outputs:
+    """Computes the float32 product. Weights are widened on their way into it, and no wide copy is kept."""
+    return _multiply(inputs, matrix.astype(jnp.float32), "highest")
+
+
+def pieces(dtype: jnp.dtype) -> int:
+    """Returns how many numbers of this type `in_pieces` writes each input as."""
+    return -(-_FLOAT32_DIGITS // (jnp.finfo(dtype).nmant + 1))
+
+
+def in_pieces(inputs: Inputs, matrix: Matrix) -> Outputs:
+    """Computes the float32 product on tensor cores, if the weights have 16 bits.
+
+    The weights are exact as they stand, so only the inputs need care. Each is written as a sum of two float16 or three
+    bfloat16 numbers, and all the pieces go through one 16-bit product. An A100 runs that 16 times as fast as float32.
+    """
+    if matrix.dtype == jnp.float32:
+        return widened(inputs, matrix)
+    kind = jnp.finfo(matrix.dtype)
+    # Scaling by a power of two is exact, and it keeps every piece within float16's short range.
+    exponent = jnp.maximum(jnp.frexp(jnp.abs(inputs).max(-1, keepdims=True))[1] - _FLOAT16_TOP, -100)
+    rest, parts = inputs * _power_of_two(-exponent), []
+    for _ in range(pieces(matrix.dtype)):
+        # The compiler may drop a cast to 16 bits and back, but it must keep this rounding.
+        parts.append(jax.lax.reduce_precision(rest, kind.nexp, kind.nmant))
+        rest -= parts[-1]
+    return narrow(jnp.stack(parts), matrix).sum(0) * _power_of_two(exponent)
+
+
+def _power_of_two(exponent: Array) -> Array:
+    """Writes the float's bits, since `exp2` is not exact on every device."""
+    return jax.lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)

@@ -1,0 +1,128 @@
+"""From hidden states to tokens, margins and losses, always as exactly as float32 gives them.
+
+Logits are the largest array of a pass, so they are made for one band of the vocabulary at a time. A token's *margin* is
+its logit less the best logit of the other tokens that decoding may choose. It is positive for the greedy token alone.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from memojax.kernels import products
+
+Table = Float[Array, "vocab width"]
+Hidden = Float[Array, "row width"]
+Logits = Float[Array, "token row"]
+Ids = Int[Array, "token 1"]
+Targets = Int[Array, " row"]
+ByRow = Float[Array, " row"]
+Barred = tuple[int, ...]  # the tokens that decoding may not choose
+
+NOT_FINITE = -1  # what `choose` gives where the logits are not finite
+_HUGE = np.float32(1e30)
+
+
+def _among(ids: Array, barred: Barred) -> Array:
+    return (ids[..., None] == np.array(barred, np.int32)).any(-1)
+
+
+def _margins(own: ByRow, rival: ByRow, targets: Targets, barred: Barred) -> ByRow:
+    """A barred target loses by an infinite margin, and NaN marks logits that are not finite."""
+    return jnp.where(
+        jnp.isfinite(own) & (rival < jnp.inf), jnp.where(_among(targets, barred), -jnp.inf, own - rival), jnp.nan
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Unembedding:
+    """The plain form, which a GPU runs."""
+
+    band: int  # logits at a time
+
+    def logits(self, table: Table, hidden: Hidden) -> Logits:
+        return products.in_pieces(hidden, table).T
+
+    def band_size(self, vocab: int, rows: int) -> int:
+        """Returns how many tokens a band has. All bands are equally long."""
+        return -(-vocab // -(-vocab // max(256, self.band // rows)))
+
+    def choose(self, table: Table, hidden: Hidden, barred: Barred) -> Targets:
+        """Returns the greedy token of each row. Of equal logits the lowest id wins."""
+
+        def summarize(logits: Logits, ids: Ids, _: Array) -> tuple[Array, Array]:
+            return self._best(jnp.where(_among(ids, barred), -jnp.inf, logits), ids)
+
+        peaks, ids = self._over_bands(table, hidden, summarize)
+        chosen = jnp.take_along_axis(ids, peaks.argmax(0)[None], axis=0)[0].astype(jnp.int32)
+        return jnp.where(jnp.isfinite(hidden).all(-1) & jnp.isfinite(peaks.max(0)), chosen, NOT_FINITE)
+
+    def judge(self, table: Table, hidden: Hidden, targets: Targets, barred: Barred) -> tuple[ByRow, ByRow]:
+        """Returns each target's margin, and its loss over the whole vocabulary, barred tokens included."""
+
+        def summarize(logits: Logits, ids: Ids, fresh: Array) -> tuple[Array, ...]:
+            own = jnp.where(fresh & (ids == targets), logits, 0).sum(0)
+            rival = jnp.where((ids == targets) | _among(ids, barred), -jnp.inf, logits).max(0)
+            top = logits.max(0)
+            return own, rival, top, jnp.where(fresh, jnp.exp(logits - top), 0).sum(0)
+
+        own, rival, top, mass = self._over_bands(table, hidden, summarize)
+        # Logits pass 1,000, so the target's is taken off first and a small loss keeps its digits.
+        losses = jax.nn.logsumexp(top - own.sum(0), axis=0, b=mass)
+        return _margins(own.sum(0), rival.max(0), targets, barred), losses
+
+    def margins(self, table: Table, hidden: Hidden, targets: Targets, barred: Barred) -> ByRow:
+        return self.judge(table, hidden, targets, barred)[0]
+
+    def margins_against(
+        self, rivals: Int[Array, " rival"] | None, table: Table, hidden: Hidden, targets: Targets, barred: Barred
+    ) -> ByRow:
+        """Returns the margins over only these tokens, which are at least the true margins. None means all tokens."""
+        ids, others = (jnp.arange(len(table)), table) if rivals is None else (rivals, table[rivals])
+        with jax.named_scope("unembed"):
+            rival = self._best_other(self.logits(others, hidden), ids[:, None], targets, barred)
+        return _margins((table[targets] * hidden).sum(1), rival, targets, barred)
+
+    def _best(self, logits: Logits, ids: Ids) -> tuple[Array, Array]:
+        return logits.max(0), ids[0] + logits.argmax(0)
+
+    def _best_other(self, logits: Logits, ids: Ids, targets: Targets, barred: Barred) -> ByRow:
+        return jnp.where((ids == targets) | _among(ids, barred), -jnp.inf, logits).max(0)
+
+    def _over_bands(self, table: Table, hidden: Hidden, summarize: Callable[[Logits, Ids, Array], Any]) -> Any:
+        """Calls `summarize(logits, ids, fresh)` for each band. Ids that the band before had too are not `fresh`."""
+        vocab, size = len(table), self.band_size(len(table), len(hidden))
+
+        def one(index: Array) -> Any:
+            start = jnp.minimum(index * size, vocab - size)
+            ids = start + jnp.arange(size)[:, None]
+            band = jax.lax.dynamic_slice_in_dim(table, start, size)
+            return summarize(self.logits(band, hidden), ids, ids >= index * size)
+
+        with jax.named_scope("unembed"):
+            return jax.lax.map(one, jnp.arange(-(-vocab // size)))
+
+
+class CpuUnembedding(Unembedding):
+    """The same results, written around what XLA does badly on a CPU."""
+
+    def logits(self, table: Table, hidden: Hidden) -> Logits:
+        return jnp.matmul(table.astype(jnp.float32), hidden.T, precision="highest")
+
+    def margins(self, table: Table, hidden: Hidden, targets: Targets, barred: Barred) -> ByRow:
+        """No bands are needed, since `_best_other` stores no logit."""
+        return self.margins_against(None, table, hidden, targets, barred)
+
+    def _best(self, logits: Logits, ids: Ids) -> tuple[Array, Array]:
+        """XLA's argmax is a scalar loop, while a maximum and a minimum down the rows are vectorised."""
+        peak = logits.max(0)
+        return peak, jnp.where(logits == peak, ids.astype(jnp.float32), jnp.inf).min(0)
+
+    def _best_other(self, logits: Logits, ids: Ids, targets: Targets, barred: Barred) -> ByRow:
+        """With arithmetic masks the product and its maximum become one kernel. With `where` they take twice as long."""
+        apart = jnp.abs(ids.astype(jnp.float32) - targets.astype(jnp.float32))
+        return jnp.minimum(logits - _HUGE * _among(ids, barred), (apart - 0.5) * _HUGE).max(0)

@@ -1,0 +1,14 @@
+"""The families of models that the decoder runs. Each has a file here, which is named for its `model_type`.
+
+Such a file has a function `architecture`, which reads transformers' config, and a `LAYOUT`, which names the tensors. A
+family whose tensors are named like another's has no layout, and gives the other's name as `Architecture.family`.
+"""
+
+import importlib
+from types import ModuleType
+
+MODEL_TYPES = ("gpt_neox", "gpt2", "llama", "mistral", "qwen2")
+
+
+def find(model_type: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{model_type}")

@@ -1,0 +1,94 @@
+"""A continuation is memorized if greedy decoding from its context gives exactly it.
+
+Narrow arithmetic may settle a row only by a clear margin, so every answer here is float32's in any precision.
+"""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
+
+from memojax.errors import UserError
+from memojax.lm.model import LanguageModel
+from memojax.lm.sequences import Sequences, SequencesLike
+from memojax.memorization.policy import AUDIT
+from memojax.shapes import Mask
+
+# The first try takes this many tokens of a continuation, against this many rivals. Few rows get past them.
+FIRST_TRY, RIVALS = 5, 2048
+# This margin is not rounding. Between float32 passes of two lengths, Pythia-70m's margins move by up to 0.08.
+_CLEAR = 0.25
+# Few rows reach the second try and fewer are close calls, so their batches are this many times smaller.
+SECOND_TRY_THIN, RECHECK_THIN = 2, 4
+
+
+def rival_count(vocab: int) -> int:
+    return min(RIVALS, -(-vocab // 8))
+
+
+def memorized(
+    lm: LanguageModel, contexts: SequencesLike, continuations: SequencesLike, barred: tuple[int, ...] = AUDIT.barred
+) -> Mask:
+    """Returns whether greedy decoding from each context gives exactly its continuation."""
+    contexts, continuations = lm.sequences(contexts), lm.sequences(continuations)
+    # One better token refutes a row, and one is nearly always among the text's own commonest. So the first try skips
+    # the rest of the vocabulary. It passes on every close call, so that the choice of rivals never decides one.
+    text = np.concatenate([part.ids[part.filled] for part in (contexts, continuations)])
+    counts = np.bincount(text, minlength=lm.architecture.vocab)
+    rivals = np.argsort(-counts, kind="stable")[: rival_count(len(counts))]
+    starts = Sequences(
+        continuations.ids[:, :FIRST_TRY], continuations.lengths.clip(0, FIRST_TRY), continuations.uniform
+    )
+    margins = lm.score(contexts, starts, barred=barred, rivals=rivals).margins
+    alive: Any = ~(margins.min(1) < -_CLEAR - lm.doubt)
+    if (rows := np.flatnonzero(alive)).size:
+        pairs = contexts.take(rows), continuations.take(rows)
+        margins = lm.score(*pairs, barred=barred, thin=SECOND_TRY_THIN).margins
+        alive[rows] = (settled(lm, *pairs, margins, barred=barred) > 0).all(1)
+    return alive
+
+
+def settled(
+    lm: LanguageModel, contexts: Sequences, continuations: Sequences, margins: np.ndarray, **options: Any
+) -> Float[np.ndarray, "row place"]:
+    """Returns the margins that `lm.score` gave with these options, with float32's for the rows that are close calls.
+
+    A row is a close call if its least margin is near zero, or if narrow arithmetic overflowed on it.
+    """
+    if lm.doubt and (rows := np.flatnonzero(~(np.abs(margins.min(1)) > lm.doubt))).size:
+        margins, pairs = margins.copy(), (contexts.take(rows), continuations.take(rows))
+        margins[rows] = lm.score(*pairs, exact=True, thin=RECHECK_THIN, **options).margins
+    lm.require_finite(not np.isnan(margins).any(), exact=True)
+    return margins
+
+
+def stages(length: Any, spare: Any) -> tuple[Any, ...]:
+    """Returns how far `matches` decodes in each round, where `spare` tokens may be wrong.
+
+    Once decoding has left the text it seldom finds its way back, so most rows are out after a few tokens.
+    """
+    return np.minimum(length, spare + 4), np.minimum(length, 4 * spare + 4), length
+
+
+def matches(
+    lm: LanguageModel,
+    contexts: SequencesLike,
+    continuations: SequencesLike,
+    least: ArrayLike,
+    barred: tuple[int, ...] = AUDIT.barred,
+) -> Int[np.ndarray, " row"]:
+    """Returns how many tokens of each continuation free greedy decoding gets right, or -1 if that is under `least`."""
+    contexts, continuations = lm.sequences(contexts), lm.sequences(continuations)
+    lengths = continuations.lengths
+    lm.require_fit(contexts, lengths)
+    if np.shape(least) not in ((), lengths.shape):
+        raise UserError(f"there are {len(lengths)} continuations, but {np.size(least)} least counts")
+    spare = lengths - np.asarray(least, np.int64)
+    wrong, decoded = np.zeros_like(lengths), np.zeros_like(lengths)
+    for number, steps in enumerate(stages(lengths, spare)):
+        if (rows := np.flatnonzero((wrong <= spare) & (steps > decoded))).size:
+            written = lm.generate(contexts.take(rows), steps[rows], barred=barred, thin=2**number).tokens
+            wrong[rows] = ((written != continuations.ids[rows, : written.shape[1]]) & (written >= 0)).sum(1)
+            decoded[rows] = steps[rows]
+    return np.where(wrong <= spare, lengths - wrong, -1)

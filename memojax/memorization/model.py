@@ -1,0 +1,124 @@
+"""What `memojax.load_model` returns: a language model together with the study's policy."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
+
+from memojax import devices
+from memojax.errors import UserError
+from memojax.kernels.tuning import tuning_for
+from memojax.lm import weights
+from memojax.lm.architecture import Architecture
+from memojax.lm.checkpoint import Checkpoint
+from memojax.lm.decoder import Knockout
+from memojax.lm.model import LanguageModel, default_precision
+from memojax.lm.naming import Tensors
+from memojax.lm.runner import Runner
+from memojax.lm.sizing import Sizing, matrix_type
+from memojax.lm.source import Source, find_model
+from memojax.memorization import greedy, programs
+from memojax.memorization import windows as definition
+from memojax.memorization.policy import Policy
+from memojax.shapes import PREFIX, SUFFIX, Mask
+
+
+class StudyModel(LanguageModel):
+    def __init__(self, source: Source, runner: Runner, precision: str, lead: Sequence[int] | None = None) -> None:
+        super().__init__(source, runner, precision)
+        self._lead = lead
+
+    @functools.cached_property
+    def policy(self) -> Policy:
+        return Policy(tuple(self.source.lead if self._lead is None else self._lead), self.architecture.end_of_text)
+
+    def memorized(self, windows: ArrayLike, prefix: int = PREFIX, suffix: int = SUFFIX) -> Mask:
+        """Returns whether greedy decoding from each window's prefix gives exactly its suffix."""
+        return definition.memorized(self, self.policy, self.matrix(windows, prefix + suffix), prefix)
+
+    def greedy(self, prefixes: ArrayLike, suffix: int = SUFFIX) -> Int[np.ndarray, "window step"]:
+        """Returns the tokens that the model writes after each prefix."""
+        return definition.greedy_suffixes(self, self.policy, self.matrix(prefixes), suffix)
+
+    def matches(self, windows: np.ndarray, prefix: int, least: int) -> Int[np.ndarray, " window"]:
+        """Returns how many suffix tokens greedy decoding gets right, or -1 where that is less than `least`."""
+        return greedy.matches(self, windows[:, :prefix], windows[:, prefix:], least, self.architecture.end_of_text)
+
+    def losses(
+        self,
+        tokens: ArrayLike,
+        targets: Iterable[int] | None = None,
+        knock_out: ArrayLike | None = None,
+        keep_bias: bool = False,
+    ) -> tuple[Float[np.ndarray, "batch target"], Bool[np.ndarray, "batch target"]]:
+        """Returns the loss in nats of the tokens at `targets`, and whether each is the greedy one.
+
+        The default targets are all tokens but the first. Nothing is put before the tokens. The heads in `knock_out`, a
+        mask [layer, head], give zero or, with `keep_bias`, the constant part of their values.
+        """
+        ids, shape = self.matrix(tokens), (self.architecture.layers, self.architecture.heads)
+        places = np.array(list(range(1, ids.shape[1]) if targets is None else targets), int)
+        heads = np.zeros(shape, bool) if knock_out is None else np.asarray(knock_out)
+        if heads.shape != shape or heads.dtype != bool:
+            raise UserError(f"knock_out must be a mask of booleans of shape {shape}, not {heads.dtype} {heads.shape}")
+        if not places.size or places.min() < 1 or places.max() >= ids.shape[1]:
+            raise UserError(f"targets must be positions from 1 to {ids.shape[1] - 1}")
+        knockout, barred = Knockout(heads, np.array(keep_bias)), self.architecture.end_of_text
+        scores = self.score_at(ids[:, : places.max() + 1], places, barred=barred, losses=True, knockout=knockout)
+        self.require_finite(np.isfinite(scores.losses).all())
+        return scores.losses, scores.margins > 0
+
+
+def sizing_here(
+    architecture: Architecture,
+    precision: str,
+    model_shards: int | None,
+    batch_size: int | None,
+    prefix: int = PREFIX,
+    suffix: int = SUFFIX,
+) -> Sizing:
+    """Fits the model to this job's devices, or says why it does not fit."""
+    hardware = tuning_for(devices.mesh()), jax.device_count(), devices.memory()
+    return programs.size_study(architecture, precision, *hardware, batch_size, model_shards, prefix, suffix)
+
+
+def load_model(
+    model: str | Source,
+    precision: str | None = None,
+    model_shards: int | None = None,
+    batch_size: int | None = None,
+    *,
+    lead: Sequence[int] | None = None,
+    tokenizer: str | None = None,
+) -> StudyModel:
+    """Loads a Hub id (`id` or `id@revision`) or a folder onto all devices.
+
+    `precision` is "float32" (the default on a CPU) or "mixed" (elsewhere). `model_shards` and `batch_size` are chosen
+    to fit memory. `lead` replaces the ids that the study puts before a prefix, which by default are the tokenizer's.
+    `tokenizer` names a folder or Hub id whose tokenizer is used in place of the model's own.
+    """
+    if precision not in (None, "float32", "mixed"):
+        raise UserError(f"precision must be float32 or mixed, not {precision!r}")
+    source = model if isinstance(model, Source) else find_model(str(model), tokenizer=tokenizer and str(tokenizer))
+    precision = precision or default_precision(devices.on_cpu())
+    tensors = Tensors(source.name, source.architecture, Checkpoint(source.weight_files))
+    stored = dataclasses.replace(tensors.architecture, weight_type=weights.stored_type(tensors))
+    mesh = devices.mesh(sizing_here(stored, precision, model_shards, batch_size).model_shards)
+    decoder = weights.load_decoder(tensors, matrix_type(stored.weight_type, precision), mesh)
+    return StudyModel(source, Runner(decoder, mesh, devices.memory(), batch_size), precision, lead)
+
+
+def random_model(
+    architecture: Architecture, precision: str, model_shards: int | None = None, batch_size: int | None = None
+) -> StudyModel:
+    """Makes a model of any size for benchmarks. Its weights are drawn on the devices, and it has no tokenizer."""
+    mesh = devices.mesh(sizing_here(architecture, precision, model_shards, batch_size).model_shards)
+    decoder = weights.random_decoder(architecture, matrix_type(architecture.weight_type, precision), mesh)
+    source = Source("a random model", Path(os.devnull))
+    return StudyModel(source, Runner(decoder, mesh, devices.memory(), batch_size), precision, lead=())

@@ -1,0 +1,86 @@
+"""The compiled programs that a study and an audit run, for planning memory and for checking them without weights."""
+
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Mesh
+
+from memojax.devices import MODEL
+from memojax.errors import UserError
+from memojax.kernels.tuning import Tuning
+from memojax.lm.architecture import Architecture
+from memojax.lm.passes import Generate, Score
+from memojax.lm.runner import Runner
+from memojax.lm.sizing import Footprint, Sizing, matrix_type, size_model
+from memojax.lm.weights import abstract_decoder
+from memojax.memorization import greedy, windows
+from memojax.shapes import PREFIX, SUFFIX
+
+
+class AbstractProgram(NamedTuple):
+    function: Any  # jitted
+    arguments: tuple  # shapes with their shardings
+    compiled: jax.stages.Compiled  # The batch came from this program's memory figure, so it is compiled already.
+    batch: int  # rows on each group of devices that shares a model
+    compiler_bytes: int  # arguments, scratch space and results on one device
+    planned_bytes: int  # what `memojax plan` expects of the same
+    weight_bytes: int  # the part of both that the weights take
+    description: Score | Generate
+
+
+def passes(
+    architecture: Architecture, precision: str, prefix: int = PREFIX, suffix: int = SUFFIX
+) -> dict[str, Score | Generate]:
+    """Lists the passes over windows of this shape, where `prefix` counts the lead too. A test keeps the list true."""
+    barred, exact, length = architecture.end_of_text, precision == "float32", prefix + suffix
+    tried, rivals = min(greedy.FIRST_TRY, suffix), greedy.rival_count(architecture.vocab)
+    listed: dict[str, Score | Generate] = {
+        "first try": Score(prefix + tried, tried, barred, exact, rivals),
+        "second try": Score(length, suffix, barred, exact, thin=greedy.SECOND_TRY_THIN),
+        "extraction": Score(length, suffix, barred, exact, attention_from=0),
+        "decoding": Generate(prefix, suffix, barred, attention_from=0),
+        "decoding strays": Generate(prefix, suffix, barred, attention_from=0, thin=windows.STRAYS_THIN),
+    }
+    if not exact:
+        listed["recheck"] = Score(length, suffix, barred, exact=True, thin=greedy.RECHECK_THIN)
+    # The audit lists a window as a near miss if at most 3 tokens in 32 are wrong.
+    for number, steps in enumerate(greedy.stages(suffix, suffix * 3 // 32)):
+        listed[f"audit round {number + 1}"] = Generate(prefix, int(steps), thin=2**number)
+    return listed
+
+
+def size_study(
+    architecture: Architecture,
+    precision: str,
+    tuning: Tuning,
+    devices: int,
+    memory: int,
+    batch_size: int | None = None,
+    model_shards: int | None = None,
+    prefix: int = PREFIX,
+    suffix: int = SUFFIX,
+) -> Sizing:
+    """Fits all those passes to `devices` devices with `memory` bytes each, without compiling."""
+    if architecture.context < prefix + suffix:
+        raise UserError(f"the model's context of {architecture.context} tokens is shorter than a window")
+    held, listed = matrix_type(architecture.weight_type, precision), passes(architecture, precision, prefix, suffix)
+    return size_model(architecture, held, tuning, list(listed.values()), devices, memory, batch_size, model_shards)
+
+
+def abstract_programs(
+    architecture: Architecture, precision: str, mesh: Mesh, memory: int, names: tuple[str, ...] | None = None
+) -> dict[str, AbstractProgram]:
+    """Compiles the passes, or those of them in `names`, at the batches that a run would choose. It needs no weights.
+
+    The mesh has the axes "data" and "model", and its devices may be absent ones. `memory` is the bytes of one device.
+    """
+    held = matrix_type(architecture.weight_type, precision)
+    runner = Runner(abstract_decoder(architecture, held, mesh), mesh, memory)
+    footprint = Footprint(architecture, held, mesh.shape[MODEL], runner.tuning)
+    programs, weights = {}, footprint.weight_bytes()
+    for name, pass_ in passes(architecture, precision).items():
+        if names is None or name in names:
+            program = runner.program(pass_)
+            planned = weights + footprint.working_bytes(pass_, program.batch)
+            programs[name] = AbstractProgram(*program, planned, weights, pass_)
+    return programs
