@@ -1,14 +1,34 @@
-"""All that the language model does differently on a CPU and on a GPU."""
+"""All that is done differently on a CPU and on a GPU, and the one function that chooses between the two."""
 
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from jax.sharding import Mesh
 
-from memojax.kernels import products
+from memojax.kernels import dense, direct, pool, products, rows, spectral
+from memojax.kernels.pool import Bias, Keep, Maps
 from memojax.kernels.unembedding import CpuUnembedding, Unembedding
+
+# block(maps, kernel, bias, keep, causal) is pool(dropout(relu(convolve(maps, kernel) + bias))) on square maps.
+# With `causal`, the caller promises that the maps are zero above the diagonal.
+Block = Callable[[Maps, direct.Kernel, Bias, Keep, bool], Maps]
+Product = Callable[[dense.Weights, dense.Inputs], dense.Outputs]
+
+# JAX's names for the precision of a product. A GPU's tensor cores round the operands to TF32 and sum in float32.
+FLOAT32, TF32 = "highest", "tensorfloat32"
+
+
+class Kernels(NamedTuple):
+    """One way to compute a CNN. All ways give the same result up to rounding."""
+
+    block: Block
+    product: Product
+    batched: bool = False  # whether a device's taxonomies go through each kernel together, rather than in turn
 
 
 class Tuning(NamedTuple):
+    # The language model
     stacked: bool  # The layers are one array and one loop, so the time to compile does not grow with depth.
     exact_product: products.Product
     unembedding: Unembedding
@@ -18,8 +38,32 @@ class Tuning(NamedTuple):
     prefill_rows: int | None  # contexts that are read together before decoding; None means all
     block_scale: int  # how many times more rows than a CPU it is handed between two updates of a progress bar
 
+    # The CNNs
+    convolutions: Mapping[str, Kernels]  # for training and evaluation, by the name that `--convolution` takes
+    convolution: str  # the default among them
+    exact: Kernels  # for Delta: float32, and equal patches give equal outputs, so that the pools keep their ties
+    many_at_once: bool  # whether a device trains as many taxonomies at once as fit, rather than one
+    lanes: int  # how many waves of taxonomies train side by side, each in its own thread
+    data_share: float  # the share of a device's memory that holds attention
+    saves_in_background: bool  # whether training goes on while checkpoints are written
+
+    def kernels(self, convolution: str | None = None) -> Kernels:
+        return self.convolutions[convolution or self.convolution]
+
+
+def _convolutions(precision: str, pool: pool.Pool, product: Product, small_cache: bool) -> dict[str, Kernels]:
+    standard = partial(direct.block, convolve=partial(direct.convolve, precision=precision), pool=pool)
+    transform = partial(spectral.block, precision=precision, pool=pool, small_cache=small_cache)
+    return {
+        "direct": Kernels(standard, product),
+        "grouped": Kernels(standard, product, batched=True),
+        "spectral": Kernels(transform, product, batched=not small_cache),
+    }
+
 
 # A CPU would copy each layer's weights out of a stack, and it wants activations and logits to stay in its cache.
+# One step's products are too small to keep a CPU's cores busy, so two lanes share them. A CPU also shares its memory
+# with other programs, and reads attention from disk faster than it trains on it.
 CPU = Tuning(
     stacked=False,
     exact_product=products.widened,
@@ -29,7 +73,17 @@ CPU = Tuning(
     decoding_tokens=8192,
     prefill_rows=16,
     block_scale=1,
+    convolutions=_convolutions(FLOAT32, pool.fenced, dense.product_in_short_sums, small_cache=True),
+    convolution="spectral",
+    exact=Kernels(rows.block, dense.product_in_short_sums),
+    many_at_once=False,
+    lanes=2,
+    data_share=0.05,
+    saves_in_background=False,
 )
+
+# The paper's authors train with TF32 convolutions, which are PyTorch's default. docs/performance.md compares the three
+# compiled programs from which the default was chosen.
 GPU = Tuning(
     stacked=True,
     exact_product=products.in_pieces,
@@ -39,9 +93,23 @@ GPU = Tuning(
     decoding_tokens=32768,
     prefill_rows=None,
     block_scale=16,
+    convolutions=_convolutions(TF32, pool.plain, partial(dense.product, precision=TF32), small_cache=False),
+    convolution="grouped",
+    exact=Kernels(
+        partial(direct.block, convolve=rows.convolve_at_once, pool=pool.plain),
+        partial(dense.product, precision=FLOAT32),
+    ),
+    many_at_once=True,
+    lanes=1,
+    data_share=0.4,
+    saves_in_background=True,
 )
 
 
-def tuning_for(mesh: Mesh) -> Tuning:
-    """The mesh decides and not the default backend, because programs are also compiled for a GPU that is absent."""
-    return CPU if mesh.devices.flat[0].platform == "cpu" else GPU
+def tuning_for(target: Mesh | str) -> Tuning:
+    """Returns the tuning for a mesh's devices, or for a platform such as "cpu" or "gpu".
+
+    The default backend plays no part, because programs are also compiled for GPUs that this machine lacks.
+    """
+    platform = target if isinstance(target, str) else target.devices.flat[0].platform
+    return CPU if platform == "cpu" else GPU

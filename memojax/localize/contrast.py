@@ -4,34 +4,26 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from memojax import devices
+from memojax.kernels.pool import Maps
+from memojax.kernels.tuning import Kernels
 from memojax.localize.guided import RELUS
-from memojax.probe import direct, rows, transposed
 from memojax.probe.cnn import Affine, Cnn
-from memojax.probe.pool import Maps
 
 
-def _block(maps: Maps, weights: Affine, cpu_convolve: direct.Convolution) -> Maps:
-    """Convolution, ReLU and pool. No ties are left to break on the way back, so there a CPU may use the transform."""
-    convolve = jax.custom_vjp(cpu_convolve)
-    convolve.defvjp(
-        lambda maps, kernel: (cpu_convolve(maps, kernel), kernel),
-        lambda kernel, gradient: (transposed.convolve(gradient, kernel), None),
-    )
-    chosen = convolve if devices.on_cpu() else direct.convolve
-    return direct.block(maps, weights.kernel[...], weights.bias[...], keep=None, causal=False, convolve=chosen)
-
-
-def contrast(cnn: Cnn, maps: Maps, labels: Int[Array, " batch"], gradients: str) -> Maps:
-    """The gradient of the true class's logit, less the mean of the other classes' gradients."""
+def contrast(cnn: Cnn, maps: Maps, labels: Int[Array, " batch"], gradients: str, kernels: Kernels) -> Maps:
+    """Returns the gradient of the true class's logit, less the mean of the other classes' gradients."""
     relu = RELUS[gradients]
+
+    def block(maps: Maps, weights: Affine, causal: bool) -> Maps:
+        return kernels.block(maps, weights.kernel[...], weights.bias[...], None, causal)
 
     def rest(hidden: Maps) -> Float[Array, "class batch"]:
         # After a block's own ReLU, a second one changes only the way back.
-        hidden = relu(_block(relu(hidden), cnn.conv2, rows.convolve))
-        return cnn.dense2(relu(cnn.dense1(hidden.reshape(-1, hidden.shape[-1]))))
+        hidden = relu(block(relu(hidden), cnn.conv2, causal=False))
+        hidden = relu(cnn.dense1(hidden.reshape(-1, hidden.shape[-1]), kernels.product))
+        return cnn.dense2(hidden, kernels.product)
 
-    hidden, to_maps = jax.vjp(lambda maps: _block(maps, cnn.conv1, rows.convolve_causal), maps)
+    hidden, to_maps = jax.vjp(lambda maps: block(maps, cnn.conv1, causal=True), maps)
     logits, to_hidden = jax.vjp(rest, hidden)
     classes = len(logits)
 

@@ -19,8 +19,10 @@ from jaxtyping import Array, Float, Int
 from memojax import devices, progress
 from memojax.attention.store import Cells
 from memojax.attention.triangle import as_images
+from memojax.kernels.tuning import Kernels, tuning_for
 from memojax.localize.contrast import contrast
 from memojax.probe.cnn import Cnn
+from memojax.probe.lanes import read_ahead
 from memojax.shapes import POOLINGS, Rows
 
 BATCH = 16
@@ -38,14 +40,14 @@ def _by_shape(cnns: list[Cnn]) -> Iterator[tuple[Cnn, Int[Array, " cnn"]]]:
 
 
 def batch_delta(
-    cnns: list[Cnn], cells: Float[Array, "batch pooling layer cell"], labels: Int[Array, " batch"], gradients: str
+    cnns: list[Cnn], cells: Float[Array, "batch pooling layer cell"], labels: Int[Array, " batch"], gradients: str, kernels: Kernels
 ) -> Float[Array, "class layer query key"]:
-    """For each class, the sum over its windows of the mean over the CNNs. A label of -1 counts nowhere."""
+    """Returns, for each class, the sum over its windows of the mean over the CNNs. A label of -1 counts nowhere."""
     maps = jax.lax.map(as_images, cells.swapaxes(0, 1))
 
     def add(total: Images, one: tuple[Cnn, Array]) -> tuple[Images, None]:
         cnn, pooling = one
-        values = contrast(cnn, maps[pooling], labels, gradients)
+        values = contrast(cnn, maps[pooling], labels, gradients, kernels)
         peak = values.max((0, 1, 2))
         return total + jnp.maximum(values, 0) * jnp.where(peak > 0, 1 / peak, 0), None
 
@@ -58,9 +60,11 @@ def batch_delta(
 
 
 @functools.cache
-def _program(mesh: Mesh, gradients: str) -> Any:
+def delta_program(mesh: Mesh, gradients: str, kernels: Kernels) -> Any:
+    """Returns the program (cnns, cells, labels) -> each device's `batch_delta`."""
+
     def on_device(cnns: list[Cnn], cells: Array, labels: Array) -> Array:
-        return batch_delta(cnns, cells, labels, gradients)[None]
+        return batch_delta(cnns, cells, labels, gradients, kernels)[None]
 
     split = P(devices.DATA)
     return jax.jit(jax.shard_map(on_device, mesh=mesh, in_specs=(P(), split, split), out_specs=split, check_vma=False))
@@ -69,16 +73,21 @@ def _program(mesh: Mesh, gradients: str) -> Any:
 def delta(
     cnns: list[Cnn], read: Callable[[Rows], Cells], chosen: Rows, labels: np.ndarray, gradients: str = "guided"
 ) -> Float[np.ndarray, "class layer query key"]:
-    """The mean over each class's windows and over the CNNs."""
+    """Returns the mean over each class's windows and over the CNNs."""
     mesh = devices.mesh()
+    program = delta_program(mesh, gradients, tuning_for(mesh).exact)
     size, weights = BATCH * mesh.size, devices.put(cnns, mesh, P())
+
+    def load(start: int) -> tuple[Array, Array]:
+        part, targets = chosen[start : start + size], labels[start : start + size].astype(np.int32)
+        margin = (0, size - len(part))
+        batch = read(np.pad(part, margin, "edge")), np.pad(targets, margin, constant_values=-1)
+        return devices.put(batch, mesh, P(devices.DATA))
+
     total: Any = 0
+    starts = range(0, len(chosen), size)
     with progress.bar("Localizing", len(chosen), quiet_for=1) as bar:
-        for start in range(0, len(chosen), size):
-            part, targets = chosen[start : start + size], labels[start : start + size].astype(np.int32)
-            margin = (0, size - len(part))
-            batch = read(np.pad(part, margin, "edge")), np.pad(targets, margin, constant_values=-1)
-            sums = _program(mesh, gradients)(weights, *devices.put(batch, mesh, P(devices.DATA)))
-            total += devices.gather(sums).sum(0, dtype=np.float64)
-            bar.update(len(part))
+        for start, batch in zip(starts, read_ahead(load, starts), strict=True):
+            total += devices.gather(program(weights, *batch)).sum(0, dtype=np.float64)
+            bar.update(min(size, len(chosen) - start))
     return (total / np.bincount(labels, minlength=len(total)).clip(1)[:, None, None, None]).astype(np.float32)

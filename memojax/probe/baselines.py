@@ -4,13 +4,13 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from memojax.attention.store import Cells
-from memojax.attention.triangle import KEYS, QUERIES
 from memojax.shapes import POOLINGS, Windows
 
 
 def repetition_cells(windows: Windows) -> Cells:
     """In place of attention, one layer that is 1 where query and key are the same token."""
-    same = (windows[:, QUERIES] == windows[:, KEYS]).astype(np.float16)
+    queries, keys = np.tril_indices(windows.shape[1])
+    same = (windows[:, queries] == windows[:, keys]).astype(np.float16)
     return same[:, None, None].repeat(len(POOLINGS), axis=1)
 
 

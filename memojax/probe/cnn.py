@@ -4,14 +4,17 @@ import math
 import zlib
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
+from memojax.errors import UserError
+from memojax.kernels.tuning import Product
 from memojax.shapes import POOLINGS, WINDOW
 
 DENSE_WIDTH = 64
+# Two convolutions of side 8, each with its pool, leave one cell of a window of this many tokens.
+LEAST_LENGTH = 25
 
 
 class Variant(NamedTuple):
@@ -24,10 +27,9 @@ class Variant(NamedTuple):
     def name(self) -> str:
         return f"{self.pooling}-f{self.features}-k{self.kernel}" + (f"-{self.copy}" if self.copy > 1 else "")
 
-    @property
-    def sides(self) -> tuple[int, int]:
-        """The side of the feature maps after the first and the second pool."""
-        first = (WINDOW - self.kernel + 1) // 2
+    def sides(self, length: int) -> tuple[int, int]:
+        """Returns the side of the feature maps after the first and the second pool, for windows of `length` tokens."""
+        first = (length - self.kernel + 1) // 2
         return first, (first - self.kernel + 1) // 2
 
     @property
@@ -50,34 +52,31 @@ class Affine(nnx.Module):
         self.kernel = nnx.Param(rng.uniform(-bound, bound, shape).astype(np.float32))
         self.bias = nnx.Param(rng.uniform(-bound, bound, shape[-1]).astype(np.float32))
 
-    def __call__(self, inputs: Float[Array, "input batch"]) -> Float[Array, "output batch"]:
-        # XLA's CPU product splits one long sum among its threads, so its rounding would depend on their number, and
-        # Adam magnifies that. It does not split short sums.
-        kernel = self.kernel[...]
-        length = math.gcd(len(kernel), 160)
-        parts = kernel.reshape(-1, length, kernel.shape[1]), inputs.reshape(-1, length, inputs.shape[1])
-        return jnp.einsum("pio,pib->pob", *parts, precision="highest").sum(0) + self.bias[...][:, None]
+    def __call__(self, inputs: Float[Array, "input batch"], product: Product) -> Float[Array, "output batch"]:
+        return product(self.kernel[...], inputs) + self.bias[...][:, None]
 
 
 class Cnn(nnx.Module):
     """One variant. The batch is the last axis throughout, so that 16 windows fill a vector register."""
 
-    def __init__(self, variant: Variant, layers: int, classes: int, seed: int) -> None:
+    def __init__(self, variant: Variant, layers: int, classes: int, seed: int, length: int = WINDOW) -> None:
         rng = np.random.default_rng([seed, variant.stream])
         self.variant = variant
-        shapes = _kernel_shapes(variant, layers, classes)
+        shapes = _kernel_shapes(variant, layers, classes, length)
         self.conv1, self.conv2, self.dense1, self.dense2 = (Affine(shape, rng) for shape in shapes)
 
 
-def parameter_count(variant: Variant, layers: int, classes: int) -> int:
-    return sum(math.prod(shape) + shape[-1] for shape in _kernel_shapes(variant, layers, classes))
+def parameter_count(variant: Variant, layers: int, classes: int, length: int = WINDOW) -> int:
+    return sum(math.prod(shape) + shape[-1] for shape in _kernel_shapes(variant, layers, classes, length))
 
 
-def _kernel_shapes(variant: Variant, layers: int, classes: int) -> list[tuple[int, ...]]:
+def _kernel_shapes(variant: Variant, layers: int, classes: int, length: int) -> list[tuple[int, ...]]:
+    if length < LEAST_LENGTH:
+        raise UserError(f"the CNNs need windows of at least {LEAST_LENGTH} tokens, and these have {length}")
     features, kernel = variant.features, variant.kernel
     return [
         (kernel, kernel, layers, features),
         (kernel, kernel, features, features),
-        (variant.sides[1] ** 2 * features, DENSE_WIDTH),
+        (variant.sides(length)[1] ** 2 * features, DENSE_WIDTH),
         (DENSE_WIDTH, classes),
     ]

@@ -1,35 +1,23 @@
 """All variants' forward passes as one computation."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from memojax import devices
-from memojax.attention.triangle import as_images
-from memojax.probe import direct, spectral
+from memojax.attention.triangle import as_images, window_length
+from memojax.kernels.pool import Keep, Maps, draw_keep
+from memojax.kernels.tuning import Block, Kernels
 from memojax.probe.cnn import DENSE_WIDTH, Cnn, Variant
-from memojax.probe.pool import Keep, Maps, draw_keep
-from memojax.shapes import POOLINGS, WINDOW
-
-# block(maps, kernel, bias, keep, causal) = pool(dropout(relu(convolve(maps, kernel) + bias))), on square maps.
-# `causal` promises that the maps are zero above the diagonal.
-Block = Callable[[Maps, direct.Kernel, Array, Keep, bool], Maps]
-CONVOLUTIONS: dict[str, Block] = {"direct": direct.block, "spectral": spectral.block}
+from memojax.shapes import POOLINGS
 
 Cells = Float[Array, "batch pooling layer cell"]
 
 
-def default_convolution() -> str:
-    return "spectral" if devices.on_cpu() else "direct"
-
-
-def dropout_masks(variant: Variant, key: Array | None, batch: int) -> tuple[Keep, Keep, Keep]:
-    """What dropout keeps after the two convolutions and the dense layer (there, bit 0)."""
+def dropout_masks(variant: Variant, key: Array | None, batch: int, length: int) -> tuple[Keep, Keep, Keep]:
+    """Returns what dropout keeps after the two convolutions and after the dense layer, which reads only bit 0."""
     if key is None:
         return None, None, None
-    first, second = variant.sides
+    first, second = variant.sides(length)
     features = variant.features
     bits = draw_keep(jax.random.fold_in(key, variant.stream), (first * first * features + DENSE_WIDTH, batch))
     cells = bits[DENSE_WIDTH:].reshape(first, first, features, batch)
@@ -37,10 +25,10 @@ def dropout_masks(variant: Variant, key: Array | None, batch: int) -> tuple[Keep
     return cells, cells[:second, :second] >> 4, bits[:DENSE_WIDTH]
 
 
-def logits(cnns: list[Cnn], cells: Cells, key: Array | None, convolution: str) -> Float[Array, "variant batch class"]:
-    """Every CNN's logits, with dropout if there is a key."""
-    block = CONVOLUTIONS[convolution]
-    masks = {cnn.variant: dropout_masks(cnn.variant, key, len(cells)) for cnn in cnns}
+def logits(cnns: list[Cnn], cells: Cells, key: Array | None, kernels: Kernels) -> Float[Array, "variant batch class"]:
+    """Returns every CNN's logits, with dropout if there is a key."""
+    block, length = kernels.block, window_length(cells.shape[-1])
+    masks = {cnn.variant: dropout_masks(cnn.variant, key, len(cells), length) for cnn in cnns}
     first: dict[Variant, Maps] = {}
     for index, pooling in enumerate(POOLINGS):
         if sharing := [cnn for cnn in cnns if cnn.variant.pooling == pooling]:
@@ -49,10 +37,10 @@ def logits(cnns: list[Cnn], cells: Cells, key: Array | None, convolution: str) -
     def rest(cnn: Cnn) -> Array:
         _, keep_conv, keep_dense = masks[cnn.variant]
         hidden = block(first[cnn.variant], cnn.conv2.kernel[...], cnn.conv2.bias[...], keep_conv, False)
-        hidden = jax.nn.relu(cnn.dense1(hidden.reshape(-1, len(cells))))
+        hidden = jax.nn.relu(cnn.dense1(hidden.reshape(-1, len(cells)), kernels.product))
         if keep_dense is not None:
             hidden = jnp.where(keep_dense & 1 != 0, 2 * hidden, 0)
-        return cnn.dense2(hidden).T
+        return cnn.dense2(hidden, kernels.product).T
 
     return jnp.stack([rest(cnn) for cnn in cnns])
 
@@ -60,9 +48,9 @@ def logits(cnns: list[Cnn], cells: Cells, key: Array | None, convolution: str) -
 def _first_blocks(
     cnns: list[Cnn], cells: Float[Array, "batch layer cell"], keeps: list[Keep], block: Block
 ) -> dict[Variant, Maps]:
-    """The first blocks of CNNs that read the same maps, as one wide block. Small kernels are padded with zeros."""
+    """Computes the first blocks of CNNs that read the same maps as one wide block, padding small kernels with zeros."""
     sides = [cnn.variant.kernel for cnn in cnns]
-    pooled = max(cnn.variant.sides[0] for cnn in cnns)
+    pooled = [cnn.variant.sides(window_length(cells.shape[-1]))[0] for cnn in cnns]
 
     def side_by_side(arrays: list[Array], size: int, axis: int) -> Array:
         padded = [jnp.pad(a, ((0, size - len(a)), (0, size - len(a)), (0, 0), (0, 0))) for a in arrays]
@@ -70,13 +58,11 @@ def _first_blocks(
 
     masks = [keep for keep in keeps if keep is not None]
     wide = block(
-        as_images(cells, WINDOW + max(sides) - min(sides)),
+        as_images(cells, max(sides) - min(sides)),
         side_by_side([cnn.conv1.kernel[...] for cnn in cnns], max(sides), axis=3),
         jnp.concatenate([cnn.conv1.bias[...] for cnn in cnns]),
-        side_by_side(masks, pooled, axis=2) if masks else None,
+        side_by_side(masks, max(pooled), axis=2) if masks else None,
         True,
     )
     parts = jax.lax.split(wide, [cnn.variant.features for cnn in cnns], axis=2)
-    return {
-        cnn.variant: part[: cnn.variant.sides[0], : cnn.variant.sides[0]] for cnn, part in zip(cnns, parts, strict=True)
-    }
+    return {cnn.variant: part[:side, :side] for cnn, part, side in zip(cnns, parts, pooled, strict=True)}

@@ -1,4 +1,4 @@
-"""Runs a few generators side by side, and hands what they yield to the calling thread."""
+"""Threads that keep the devices busy: jobs that run side by side, and reading that runs ahead."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -6,6 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 Item = TypeVar("Item")
+Key = TypeVar("Key")
 
 
 def run_in_lanes(jobs: Iterable[Iterator[Item]], lanes: int, take: Callable[[Item], object]) -> None:
@@ -26,3 +27,15 @@ def run_in_lanes(jobs: Iterable[Iterator[Item]], lanes: int, take: Callable[[Ite
                     take(item)
                 if job is not None:
                     running[pool.submit(next, job, None)] = job
+
+
+def read_ahead(load: Callable[[Key], Item], keys: Iterable[Key]) -> Iterator[Item]:
+    """Yields `load(key)` for each key. Another thread loads the next item while the caller works on this one."""
+    with ThreadPoolExecutor(1) as pool:
+        ahead = None
+        for key in keys:
+            ready, ahead = ahead, pool.submit(load, key)
+            if ready:
+                yield ready.result()
+        if ahead:
+            yield ahead.result()

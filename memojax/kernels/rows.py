@@ -1,18 +1,42 @@
-"""A direct convolution as one matrix product for each output row, for localization on a CPU.
+"""Delta's convolution, as matrix products over the rows that lie under the kernel.
 
-Its forward pass cannot use `spectral`, whose rounding would break the pools' ties between equal patches at random.
-XLA's own CPU convolution keeps them, but with many input channels it is many times slower than this.
+Equal patches must give equal outputs, or the pools' ties are broken at random. That rules out `spectral`, and cuDNN
+too, which may choose a Fourier transform itself. XLA's own CPU convolution keeps the ties, but with many input
+channels it is many times slower than this.
 """
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from memojax.probe.direct import Kernel
-from memojax.probe.pool import Maps
+from memojax.kernels import direct, pool, transposed
+from memojax.kernels.direct import Kernel
+from memojax.kernels.pool import Bias, Keep, Maps
 
 # Output rows that share one width. Bands may round differently, so this is even: no pool's cell spans two.
 _BAND = 20
+
+
+def convolve_at_once(maps: Maps, kernel: Kernel) -> Maps:
+    """The plain form, which a GPU runs: one product gives all rows, for each of the kernel's columns."""
+    side, outputs = len(kernel), len(maps) - len(kernel) + 1
+    slabs = jnp.stack([maps[y : y + outputs] for y in range(side)])
+    products = jnp.einsum("kyxib,klic->lyxcb", slabs, kernel, precision="highest")
+    return sum((products[x, :, x : x + outputs] for x in range(1, side)), products[0, :, :outputs])
+
+
+def block(maps: Maps, kernel: Kernel, bias: Bias, keep: Keep, causal: bool) -> Maps:
+    """A `tuning.Block` for a CPU, with a gradient for the maps but none for the kernel.
+
+    It goes forward a row at a time. No ties are left to break on the way back, so there it uses the Fourier transform.
+    """
+    forward = convolve_causal if causal else convolve
+    both_ways = jax.custom_vjp(forward)
+    both_ways.defvjp(
+        lambda maps, kernel: (forward(maps, kernel), kernel),
+        lambda kernel, gradient: (transposed.convolve(gradient, kernel), None),
+    )
+    return direct.block(maps, kernel, bias, keep, causal, both_ways, pool.fenced)
 
 
 def convolve(maps: Maps, kernel: Kernel) -> Maps:

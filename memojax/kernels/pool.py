@@ -4,6 +4,9 @@ Attention maps are zero above the diagonal, so ties are everywhere. Like PyTorch
 first of the equal elements, where `jnp.max` would split it.
 """
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +15,9 @@ from jaxtyping import Array, Float, UInt8
 Maps = Float[Array, "y x channel batch"]
 # One byte for each 2 x 2 cell: bit i is set if dropout keeps the cell's element i. None means no dropout.
 Keep = UInt8[Array, "y x channel batch"] | None
+Bias = Float[Array, " channel"]
+# pool(maps, bias, keep) is max_pool(dropout(relu(maps + bias))) in one pass. Both sides of the maps must be even.
+Pool = Callable[[Maps, Bias, Keep], Maps]
 
 _NOWHERE = 4
 
@@ -37,12 +43,6 @@ def draw_keep(key: Array, shape: tuple[int, ...]) -> Array:
     return jax.lax.bitcast_convert_type(words, jnp.uint8).ravel()[:size].reshape(shape)
 
 
-@jax.custom_vjp
-def activate_and_pool(maps: Maps, bias: Float[Array, " channel"], keep: Keep) -> Maps:
-    """pool(dropout(relu(maps + bias))) in one pass. Both sides of `maps` must be even."""
-    return _forward(maps, bias, keep)[0]
-
-
 def _forward(maps: Maps, bias: Array, keep: Keep) -> tuple[Maps, tuple[Array, float]]:
     corners = [corner + bias[:, None] for corner in _corners(maps)]
     scale = 1.0
@@ -53,20 +53,34 @@ def _forward(maps: Maps, bias: Array, keep: Keep) -> tuple[Maps, tuple[Array, fl
     return scale * jnp.maximum(best, 0), (jnp.where(best > 0, winner, jnp.int8(_NOWHERE)), scale)
 
 
-def _backward(saved: tuple[Array, float], gradient: Maps) -> tuple[Maps, Array, None]:
-    winner, scale = saved
-    rows, columns, channels, batch = gradient.shape
-    gradient = jnp.where(winner == _NOWHERE, 0, scale * gradient)
+def _spread(winner: Array, gradient: Maps) -> Array:
+    """Sends each cell's gradient to its winner. The result's axes are [y, 2, x, 2, ...]."""
+    corner = np.arange(4, dtype=np.int8).reshape(2, 1, 2, *(1,) * (winner.ndim - 2))
+    return jnp.where(winner[:, None, :, None] == corner, gradient[:, None, :, None], 0)
 
+
+def _spread_behind_a_fence(winner: Array, gradient: Maps) -> Array:
     def spread() -> Array:
-        corner = np.arange(4, dtype=np.int8).reshape(1, 2, 1, 2, 1)
-        shape = (rows, 1, columns, 1, channels * batch)
-        return jnp.where(winner.reshape(shape) == corner, gradient.reshape(shape), 0)
+        shape = (*winner.shape[:2], -1)
+        return _spread(winner.reshape(shape), gradient.reshape(shape))
 
     # The conditional is a fence. Without it XLA's CPU compiler fuses the next reshape into this loop, which then
     # divides to find each index and is not vectorised; `optimization_barrier` does not stop that.
-    unpooled = jax.lax.cond(winner[0, 0, 0, 0] == 0, spread, spread)
-    return unpooled.reshape(2 * rows, 2 * columns, channels, batch), gradient.sum((0, 1, 3)), None
+    return jax.lax.cond(winner[0, 0, 0, 0] == 0, spread, spread)
 
 
-activate_and_pool.defvjp(_forward, _backward)
+def _backward(spread: Callable[[Array, Maps], Array], saved: tuple[Array, float], gradient: Maps) -> tuple:
+    winner, scale = saved
+    rows, columns, channels, batch = gradient.shape
+    gradient = jnp.where(winner == _NOWHERE, 0, scale * gradient)
+    return spread(winner, gradient).reshape(2 * rows, 2 * columns, channels, batch), gradient.sum((0, 1, 3)), None
+
+
+def _pool(spread: Callable[[Array, Maps], Array]) -> Pool:
+    pool = jax.custom_vjp(lambda maps, bias, keep: _forward(maps, bias, keep)[0])
+    pool.defvjp(_forward, functools.partial(_backward, spread))
+    return pool
+
+
+plain = _pool(_spread)
+fenced = _pool(_spread_behind_a_fence)  # for a CPU

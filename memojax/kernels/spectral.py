@@ -1,4 +1,4 @@
-"""Convolution by a tiled Fourier transform written as real matrix products: the fast one on CPUs.
+"""Convolution by a tiled Fourier transform written as real matrix products. It is the fast one on a CPU.
 
 Maps stay in the layout [y, x, channel, batch], where a transform along y or x is a matrix product from the left, and
 mixing channels is a batched product over frequencies. Nothing is transposed. docs/performance.md has the reasoning.
@@ -8,22 +8,21 @@ import functools
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from memojax.probe import fourier
-from memojax.probe.direct import Kernel
-from memojax.probe.pool import Keep, Maps, activate_and_pool
+from memojax.kernels import fourier
+from memojax.kernels.direct import Kernel
+from memojax.kernels.pool import Bias, Keep, Maps, Pool
 
 # The side of an output tile. Larger tiles overlap less but cost more to transform.
 TILE = 20
 # Up to this side, a map is one tile.
 WHOLE = 24
 
-_matmul = functools.partial(jnp.matmul, precision="highest")
 
-
-def _convolve_tile(maps: Maps, kernel: Kernel, by_frequency: bool) -> Maps:
-    """`by_frequency` finishes one y frequency before the next, so that large spectra never leave the cache."""
+def _convolve_tile(maps: Maps, kernel: Kernel, precision: str, by_frequency: bool) -> Maps:
+    """With `by_frequency`, each y frequency is finished before the next, so that spectra stay in a CPU's cache."""
+    matmul = functools.partial(jnp.matmul, precision=precision)
     n, _, inputs, batch = maps.shape
     side, _, _, channels = kernel.shape
     outputs, frequencies = n - side + 1, n // 2 + 1
@@ -31,18 +30,18 @@ def _convolve_tile(maps: Maps, kernel: Kernel, by_frequency: bool) -> Maps:
 
     def along_x(matrix: np.ndarray, rows: Array) -> Array:
         # With a shared left operand XLA would transpose the right one.
-        return _matmul(jnp.broadcast_to(matrix, (len(rows), *matrix.shape)), rows)
+        return matmul(jnp.broadcast_to(matrix, (len(rows), *matrix.shape)), rows)
 
     def multiply(maps_y: Array, kernel_y: Array) -> Array:
         maps_x = along_x(transform.maps_x, maps_y).reshape(-1, inputs, batch)
         kernel_x = along_x(transform.kernel_x, kernel_y).reshape(-1, channels, inputs)
-        return along_x(transform.inverse_x, _matmul(kernel_x, maps_x).reshape(len(maps_y), 3 * n, -1))
+        return along_x(transform.inverse_x, matmul(kernel_x, maps_x).reshape(len(maps_y), 3 * n, -1))
 
-    maps_y = _matmul(transform.maps_y, maps.reshape(n, -1)).reshape(frequencies, 2 * n, -1)
-    kernel_y = _matmul(transform.kernel_y, kernel.swapaxes(2, 3).reshape(side, -1)).reshape(frequencies, 2 * side, -1)
+    maps_y = matmul(transform.maps_y, maps.reshape(n, -1)).reshape(frequencies, 2 * n, -1)
+    kernel_y = matmul(transform.kernel_y, kernel.swapaxes(2, 3).reshape(side, -1)).reshape(frequencies, 2 * side, -1)
     groups = frequencies if by_frequency else 1
     product = jnp.concatenate(list(map(multiply, jnp.split(maps_y, groups), jnp.split(kernel_y, groups))))
-    return _matmul(transform.inverse_y, product.reshape(2 * frequencies, -1)).reshape(outputs, outputs, channels, batch)
+    return matmul(transform.inverse_y, product.reshape(2 * frequencies, -1)).reshape(outputs, outputs, channels, batch)
 
 
 def _cut(whole: Array, places: list[tuple[int, int]], step: int, size: int) -> Array:
@@ -56,23 +55,25 @@ def _join(tiles: dict[tuple[int, int], Maps], count: int) -> Maps:
     return jnp.concatenate([jnp.concatenate([tiles[i, j] for j in range(count)], axis=1) for i in range(count)])
 
 
-def block(maps: Maps, kernel: Kernel, bias: Float[Array, " channel"], keep: Keep, causal: bool) -> Maps:
-    """See `ensemble.Block`."""
+def block(
+    maps: Maps, kernel: Kernel, bias: Bias, keep: Keep, causal: bool, precision: str, pool: Pool, small_cache: bool
+) -> Maps:
+    """A `tuning.Block`. Tiles of a causal map that lie wholly above the diagonal are not transformed."""
     side, batch = len(kernel), maps.shape[-1]
     pooled = (len(maps) - side + 1) // 2
     if 2 * pooled <= WHOLE:
         used = 2 * pooled + side - 1
-        return activate_and_pool(_convolve_tile(maps[:used, :used], kernel, by_frequency=False), bias, keep)
+        return pool(_convolve_tile(maps[:used, :used], kernel, precision, by_frequency=False), bias, keep)
 
     count, half, reach = -(-2 * pooled // TILE), TILE // 2, TILE + side - 1
     grid = [(i, j) for i in range(count) for j in range(count)]
     live = [(i, j) for i, j in grid if not causal or j * TILE < i * TILE + reach]
 
-    def pool(convolved: Maps, places: list[tuple[int, int]]) -> dict[tuple[int, int], Maps]:
-        tiles = activate_and_pool(convolved, bias, None if keep is None else _cut(keep, places, half, half))
+    def pool_tiles(convolved: Maps, places: list[tuple[int, int]]) -> dict[tuple[int, int], Maps]:
+        tiles = pool(convolved, bias, None if keep is None else _cut(keep, places, half, half))
         return dict(zip(places, jnp.split(tiles, len(places), axis=-1), strict=True))
 
-    tiles = pool(_convolve_tile(_cut(maps, live, TILE, reach), kernel, by_frequency=True), live)
+    tiles = pool_tiles(_convolve_tile(_cut(maps, live, TILE, reach), kernel, precision, by_frequency=small_cache), live)
     if empty := [place for place in grid if place not in live]:
-        tiles |= pool(jnp.zeros((TILE, TILE, len(bias), len(empty) * batch)), empty)
+        tiles |= pool_tiles(jnp.zeros((TILE, TILE, len(bias), len(empty) * batch)), empty)
     return _join(tiles, count)[:pooled, :pooled]
