@@ -4,14 +4,14 @@ import numpy as np
 
 import memojax
 from benchmarks import baselines, harness, workloads
-from memojax.audit.windows import Shape
+from memojax.audit.windows import near_miss_floor
 from memojax.memorization.greedy import matches
 from memojax.shapes import PREFIX, SUFFIX
 
 
 def measure(model: str) -> harness.Result:
     lm, theirs = memojax.load_model(model, "float32"), baselines.causal_model(model)
-    windows, near = workloads.partly_memorized(lm, 1024), Shape(PREFIX, SUFFIX, SUFFIX).near
+    windows, near = workloads.partly_memorized(lm, 1024), near_miss_floor(SUFFIX)
     batch = harness.fastest((64, 128), lambda size: baselines.generate(theirs, windows[:128], size))
 
     def baseline() -> np.ndarray:

@@ -11,8 +11,8 @@ from jax.sharding import PartitionSpec as P
 from benchmarks import baselines, harness, workloads
 from memojax import devices
 from memojax.attention.triangle import pack
+from memojax.kernels.tuning import tuning_for
 from memojax.probe import steps
-from memojax.probe.ensemble import default_convolution
 from memojax.probe.feed import CALL_STEPS
 from memojax.shapes import POOLINGS
 
@@ -27,7 +27,7 @@ def measure(layers: int) -> harness.Result:
 
     mesh, convolution = (
         jax.sharding.Mesh(np.array(jax.devices()[:1])[:, None], devices.mesh().axis_names),
-        default_convolution(),
+        tuning_for().kernels(),
     )
     rows = np.resize(np.arange(len(maps), dtype=np.int32), (1, CALL_STEPS, steps.BATCH))
     arrays = jax.tree.map(lambda leaf: leaf[None], state), pack(maps).astype(np.float16), rows, labels[rows]

@@ -55,6 +55,6 @@ def cnn_flops(layers: int, first: int, rest: int) -> float:
     """One window through the eight variants by direct convolution: `first` passes of conv1, `rest` of the others."""
     total = 0
     for variant in variants():
-        (side1, side2), taps = variant.sides, variant.kernel**2 * variant.features
+        (side1, side2), taps = variant.sides(WINDOW), variant.kernel**2 * variant.features
         total += first * 4 * side1**2 * taps * layers + rest * side2**2 * variant.features * (4 * taps + DENSE_WIDTH)
     return 2 * total

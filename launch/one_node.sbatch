@@ -11,4 +11,5 @@
 #SBATCH --requeue
 set -euo pipefail
 export HF_HUB_OFFLINE="${HF_HUB_OFFLINE:-1}"
-srun memojax run "$@"
+# From Slurm 22.05 to 23.02, srun does not inherit --cpus-per-task.
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" memojax run "$@"

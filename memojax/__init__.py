@@ -10,10 +10,11 @@ if TYPE_CHECKING:
     from memojax import cmr
     from memojax.memorization.model import load_model
     from memojax.study.fetch import fetch
-    from memojax.study.pipeline import ablate, classify, run, score_heads
+    from memojax.study.pipeline import ablate, classify, run, scan, score_heads, search
     from memojax.study.plan import plan
     from memojax.study.results import Study, open_run
 
+__version__ = "0.3.0"
 __all__ = [
     "Config",
     "Study",
@@ -26,14 +27,16 @@ __all__ = [
     "open_run",
     "plan",
     "run",
+    "scan",
     "score_heads",
+    "search",
 ]
 
 # Imported on first use: JAX takes seconds, and `memojax --help` should not.
 _MODULES = {
     "load_model": "memorization.model",
     "fetch": "study.fetch",
-    **dict.fromkeys(("run", "score_heads", "ablate", "classify"), "study.pipeline"),
+    **dict.fromkeys(("run", "scan", "search", "score_heads", "ablate", "classify"), "study.pipeline"),
     "plan": "study.plan",
     "Study": "study.results",
     "open_run": "study.results",

@@ -12,44 +12,38 @@ from typing import Any
 from absl import flags
 
 import memojax
-from memojax.config import OPTIONS, Config
+from memojax.config import OPTIONS, VERBS, Config
 from memojax.errors import UserError
-
-VERBS = {
-    "run": "The whole study. With no flags, the quick start.",
-    "scan": "Audit a corpus: the share that a model has memorized, and the passages.",
-    "label": "Label every row of a table with the model.",
-    "extract": "The study up to the choice of windows and their attention.",
-    "train": "The study up to the CNNs and ranking.csv.",
-    "localize": "The study up to Delta.",
-    "report": "The study up to the figures and report.html.",
-    "classify": "Label and classify new text or windows with a finished study.",
-    "ablate": "Knock out layers or heads, and measure what each class loses.",
-    "heads": "Induction scores and CMR fits for every head.",
-    "crp": "Compute CMR's table of CRPs again, into the file --out.",
-    "plan": "What a study needs, without loading weights.",
-    "fetch": "Download all that a study needs, so that it can run offline.",
-}
+from memojax.options import Machine, Option, declared
 
 
-def usage() -> str:
-    entries = {"--config": "A TOML file with any of the options below. Flags win over it."}
-    for name, option in OPTIONS.items():
-        fallback = ",".join(map(str, option.fallback)) if option.many and option.fallback else option.fallback
-        notes = (
-            f"({', '.join(option.verbs)})" if option.verbs else "",
-            option.help,
-            f"One of {', '.join(option.choices)}." if option.choices else "",
-            "Repeatable." if option.many else "",
-            "" if fallback is None else f"Default: {fallback}.",
-        )
-        entries[f"--{name}"] = " ".join(filter(None, notes))
+def _listing(items: dict[str, str]) -> str:
+    wrapper = textwrap.TextWrapper(100, subsequent_indent=" " * 26)
+    return "\n".join(wrapper.fill(f"  {name:24}{text}") for name, text in items.items())
 
-    def listing(items: dict[str, str]) -> str:
-        wrapper = textwrap.TextWrapper(100, subsequent_indent=" " * 26)
-        return "\n".join(wrapper.fill(f"  {name:24}{text}") for name, text in items.items())
 
-    return f"{memojax.__doc__}\n\nUsage: memojax VERB [--flag=value ...]\n\n{listing(VERBS)}\n\n{listing(entries)}"
+def _explained(option: Option) -> str:
+    default = ",".join(map(str, option.default)) if option.many else option.default
+    notes = [option.help]
+    notes += [f"It is one of {', '.join(option.choices)}."] if option.choices else []
+    notes += ["It can be given several times."] if option.many else []
+    notes += [f"It is on unless you give --no{option.name}."] if default is True else []
+    return " ".join(notes if default in (None, "") or option.kind is bool else [*notes, f"The default is {default}."])
+
+
+def usage(name: str | None = None) -> str:
+    """Returns the help for one verb, or the list of all verbs."""
+    if name not in VERBS:
+        verbs = _listing({name: verb.does for name, verb in VERBS.items()})
+        more = "`memojax VERB --help` lists a verb's options, and `memojax --version` gives the version."
+        return f"{memojax.__doc__}\n\nUsage: memojax VERB [--flag=value ...]\n\n{verbs}\n\n{more}"
+    verb, hardware = VERBS[name], declared(Machine)
+    options = sorted(declared(verb.options).values(), key=lambda option: option.name in hardware)
+    entries = {f"--{option.name}": _explained(option) for option in options}
+    entries["--config"] = "A TOML file that sets any of these options. Flags win over it."
+    example = f"Example:\n  memojax {name} {verb.example}"
+    parts = [textwrap.fill(verb.does, 100), example, f"Options:\n{_listing(entries)}", textwrap.fill(verb.note, 100)]
+    return "\n\n".join(filter(None, parts))
 
 
 def parse(arguments: Sequence[str]) -> tuple[str, Config]:
@@ -68,9 +62,6 @@ def parse(arguments: Sequence[str]) -> tuple[str, Config]:
     if len(words) > 1:
         raise UserError(f"unexpected argument {words[1]!r}; put quotes around a value with spaces")
     given: dict[str, Any] = {name: values[name].value for name in OPTIONS if values[name].present}
-    for name in given:
-        if OPTIONS[name].verbs and words[0] not in (*OPTIONS[name].verbs, "fetch"):
-            raise UserError(f"--{name} is for {' and '.join(OPTIONS[name].verbs)}, not {words[0]}")
     return words[0], Config(**given) if values.config is None else Config.from_toml(values.config, **given)
 
 
@@ -86,15 +77,18 @@ def perform(verb: str, config: Config) -> str:
     if verb == "classify":
         rows = pipeline.classify(config)
         return "\n".join(map(json.dumps if config.json else summary.classified, rows)) if devices.is_leader() else ""
-    whole = {"run": pipeline.run, "report": pipeline.report, "heads": pipeline.score_heads, "ablate": pipeline.ablate}
-    study = whole[verb](config) if verb in whole else pipeline.run(config, until=verb)
+    whole = getattr(pipeline, "score_heads" if verb == "heads" else verb, None)
+    study = whole(config) if whole else pipeline.run(config, until=verb)
     return study.summary() if devices.is_leader() else ""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if "--version" in arguments:
+        print(f"memojax {memojax.__version__}")
+        return 0
     if not arguments or {"-h", "--help"} & set(arguments) or arguments[0] == "help":
-        print(usage())
+        print(usage(next((word for word in arguments if word in VERBS), None)))
         return 0
     # These libraries' notes, such as that PyTorch is missing, say nothing to our users.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

@@ -4,8 +4,11 @@ Every process runs the same host code on the same data and so takes the same dec
 processes' devices and gathered back to each. Only process 0, the leader, writes files.
 """
 
+import contextlib
+import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from importlib import metadata
 from typing import Any
 
 import jax
@@ -14,24 +17,78 @@ import psutil
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from memojax.config import cache_folder
-from memojax.errors import UserError
+from memojax.errors import UserError, first_line
+from memojax.options import cache_folder
 
 DATA, MODEL = "data", "model"
 
 
-def start(coordinator: str | None, processes: int | None, process_index: int | None) -> None:
-    """Join the other processes, if there are any, and keep compiled programs between runs."""
+# Without this a GPU may add in another order each time, and a job that was killed would end with another result.
+DETERMINISTIC = "--xla_gpu_exclude_nondeterministic_ops"
+
+
+def start(coordinator: str | None = None, processes: int | None = None, process_index: int | None = None) -> None:
+    """Starts the devices, joins the other processes if there are any, and keeps compiled programs between runs."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    gpu_build = any(plugin.name.startswith("xla_cuda") for plugin in metadata.entry_points(group="jax_plugins"))
+    if gpu_build and DETERMINISTIC not in os.environ.get("XLA_FLAGS", ""):
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {DETERMINISTIC}=true".strip()
     # Only srun sets SLURM_STEP_NUM_TASKS. A batch script that calls us without it is one process, whatever --ntasks.
-    if jax.distributed.is_initialized() or not (coordinator or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1):
-        return
-    # Unless it is told an address, the coordinator listens on every interface.
-    jax.distributed.initialize(
-        coordinator, processes, process_index, _slurm_device_ids(), coordinator_bind_address=coordinator
-    )
+    if not jax.distributed.is_initialized() and (coordinator or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1):
+        jax.config.update("jax_enable_preemption_service", False)  # It would swallow the SIGTERM that stops us.
+        # Unless it is told an address, the coordinator listens on every interface.
+        jax.distributed.initialize(
+            coordinator, processes, process_index, _slurm_device_ids(), coordinator_bind_address=coordinator
+        )
+    if fault := _backend_fault(gpu_build and jax.config.values["jax_platforms"] != "cpu"):
+        raise UserError(
+            f"the GPU could not be started: {fault.rstrip('.')}. The extra `cuda` needs NVIDIA's driver 580 and "
+            "compute capability 7.5, and `cuda12` works with older ones. To use the CPU, set JAX_PLATFORMS=cpu"
+        )
+
+
+def _backend_fault(gpu_expected: bool) -> str | None:
+    """Tells why there is no GPU where one is expected. JAX itself only logs that, and then uses the CPU."""
+    faults: list[str] = []
+
+    def keep(record: logging.LogRecord) -> bool:
+        if record.exc_info and record.exc_info[1]:
+            faults.append(first_line(record.exc_info[1]))
+        elif record.levelno >= logging.WARNING:
+            faults.append(record.getMessage())
+        return not gpu_expected
+
+    (logger := logging.getLogger("jax._src.xla_bridge")).addFilter(keep)
+    try:
+        missing = jax.default_backend() == "cpu" and gpu_expected
+    except (RuntimeError, AssertionError) as error:  # JAX asserts when none of JAX_PLATFORMS is there.
+        return faults[0] if faults else first_line(error)
+    finally:
+        logger.removeFilter(keep)
+    return (*faults, "JAX's CUDA build is installed, but no NVIDIA GPU is visible")[0] if missing else None
+
+
+def describe() -> str:
+    """Returns the devices in words, such as "8 x NVIDIA H100" or "the CPU"."""
+    kind, count = jax.devices()[0].device_kind, jax.device_count()
+    where = "the CPU" if (kind, count) == ("cpu", 1) else f"{count} x {'CPU' if kind == 'cpu' else kind}"
+    return where + (f" in {jax.process_count()} processes" if jax.process_count() > 1 else "")
+
+
+@contextlib.contextmanager
+def explaining_memory() -> Iterator[None]:
+    """Turns a device that runs out of memory into a message."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # A transfer to the device raises ValueError.
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise UserError(
+            "a device ran out of memory. Finished work is kept; go on with a lower --batch_size or --data_megabytes, "
+            f"a higher --model_shards, or a GPU that nothing else uses ({first_line(error):.120})"
+        ) from error
 
 
 def _slurm_device_ids() -> list[int] | None:
@@ -49,10 +106,6 @@ def _slurm_device_ids() -> list[int] | None:
         return list(range(count))  # Slurm has already bound each task to GPUs of its own.
     share, rank = count // neighbours, int(os.environ["SLURM_LOCALID"])
     return list(range(rank * share, (rank + 1) * share))
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 def mesh(model_shards: int = 1) -> Mesh:

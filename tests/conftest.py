@@ -13,11 +13,18 @@ from hypothesis import settings
 
 import memojax
 from memojax import devices
+from memojax.kernels.tuning import CPU, GPU
 from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
+# Every way to compute the CNNs. A CPU runs those for a GPU too, though without TF32's rounding.
+KERNELS = {
+    f"{device} {name}": kernels
+    for device, tuning in {"cpu": CPU, "gpu": GPU}.items()
+    for name, kernels in tuning.convolutions.items()
+}
 SMALL = {"train_per_class": 24, "eval_per_class": 12, "epochs": 2}
 
 
@@ -109,6 +116,8 @@ def launch(arguments, device_count=1, **environment):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        # A shell starts its background jobs with SIGINT ignored, and their children would inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 

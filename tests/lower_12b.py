@@ -49,8 +49,21 @@ def main(folder):
         lambda leaf: shaped(wave, *leaf.shape, dtype=leaf.dtype), steps.initial_state("both", 36, 4, 0)
     )
     data, rows = shaped(8 * 24_000, 2, 36, 2080, dtype=np.float16), shaped(wave, CALL_STEPS, steps.BATCH)
-    programs["train"] = (steps.training_program(devices.mesh(), "direct"), states, data, rows, rows, *[shaped()] * 3)
-    programs["evaluate"] = (steps.evaluation_program(devices.mesh(), "direct"), states.cnns, data, rows, shaped())
+    programs["train"] = (
+        steps.training_program(devices.mesh(), tuning.GPU.kernels()),
+        states,
+        data,
+        rows,
+        rows,
+        *[shaped()] * 3,
+    )
+    programs["evaluate"] = (
+        steps.evaluation_program(devices.mesh(), tuning.GPU.kernels()),
+        states.cnns,
+        data,
+        rows,
+        shaped(),
+    )
     texts = {
         name: program.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
         for name, (program, *arguments) in programs.items()

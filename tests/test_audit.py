@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import memojax
 from memojax import Config, UserError
-from memojax.memorization.model import StudyModel
+from memojax.memorization import greedy
 from memojax.study import journal, reporting
 from tests import tiny
 
@@ -47,13 +47,13 @@ def corpus(lm, documents, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def audited(model, corpus):
-    return memojax.run(Config(model=model, corpus=corpus, out=corpus.parent / "run"), "scan")
+    return memojax.scan(Config(model=model, corpus=corpus, out=corpus.parent / "run"))
 
 
 @pytest.fixture
 def scan(model, tmp_path, monkeypatch):
     monkeypatch.setattr(reporting, "report", lambda _: None)
-    return lambda **options: memojax.run(Config(**{"model": model, "out": tmp_path / "run"} | options), "scan")
+    return lambda **options: memojax.scan(Config(**{"model": model, "out": tmp_path / "run"} | options))
 
 
 def facts(study):
@@ -67,12 +67,14 @@ def test_matches_counts_what_whole_decoding_gets_right(lm, mistakes):
     windows[:, 32:] = lm.greedy(windows[:, :32])
     for window, places in zip(windows, mistakes, strict=True):
         window[list(places)] += 1
-    assert lm.matches(windows, 32, 29).tolist() == [32 - len(one) if len(one) <= 3 else -1 for one in mistakes]
+    assert greedy.matches(lm, windows[:, :32], windows[:, 32:], 29, barred=(0,)).tolist() == [
+        32 - len(one) if len(one) <= 3 else -1 for one in mistakes
+    ]
 
 
 def test_every_window_is_tested_and_hits_are_merged_longest_first(audited, lm, documents, corpus):
     found = facts(audited)
-    assert (found["windows"], found["tested"], found["rates"]["memorized"]["count"]) == (32, 32, 5)
+    assert (found["windows"], found["tested"], found["rates"]["memorized"]["count"]) == (34, 34, 5)
     assert found["rates"]["Guess"]["count"] + found["rates"]["Recall"]["count"] == 5
     assert [(band["duplicates"], band["rates"]["memorized"]["count"]) for band in found["by_duplicates"]][:2] == [
         ("1", 3),
@@ -86,14 +88,14 @@ def test_every_window_is_tested_and_hits_are_merged_longest_first(audited, lm, d
     assert [(row["file"], row["matches"]) for row in audited.audit(table="near_misses").to_pylist()] == [
         (f"{corpus}:4", 30)
     ]
-    assert audited.audit(table="documents").to_pylist()[0]["share"] == 3 / 5
-    assert len(audited.samples()) == 32
+    assert audited.audit(table="documents").to_pylist()[0]["share"] == 3 / 6
+    assert len(audited.samples()) == 33
 
 
 def test_the_summary_says_what_was_not_tested(audited, documents):
     tokens = sum(map(len, documents))
-    assert (facts(audited)["tokens"], facts(audited)["tokens_tested"]) == (tokens, 32 * 32)
-    assert "1 of its 29 documents (63 tokens) that are shorter than a window" in " ".join(audited.summary().split())
+    assert (facts(audited)["tokens"], facts(audited)["tokens_tested"]) == (tokens, 33 * 32 + 10)
+    assert "1 of its 29 documents (63 tokens) are shorter than a window" in " ".join(audited.summary().split())
 
 
 def test_offsets_count_characters_and_not_bytes(scan, lm, documents, tmp_path):
@@ -105,7 +107,7 @@ def test_offsets_count_characters_and_not_bytes(scan, lm, documents, tmp_path):
 
 def test_finding_nothing_is_a_success(model, tmp_path):
     np.save(tmp_path / "a.npy", tiny.random_windows(5))
-    study = memojax.run(Config(model=model, corpus=tmp_path / "a.npy", out=tmp_path / "run"), "scan")
+    study = memojax.scan(Config(model=model, corpus=tmp_path / "a.npy", out=tmp_path / "run"))
     assert (len(study.audit()), len(study.audit(table="near_misses"))) == (0, 0)
     assert "has memorized 0, or 0%" in (study.path / "report.html").read_text()
 
@@ -178,7 +180,7 @@ def test_a_reference_model_and_held_out_text(scan, lm, documents, tmp_path):
 
 
 def test_it_goes_on_after_a_kill(scan, audited, corpus, monkeypatch):
-    asked, real = [], StudyModel.matches
+    asked, real = [], greedy.matches
 
     def stops_once(self, windows, *rest):
         asked.append(len(windows))
@@ -186,12 +188,12 @@ def test_it_goes_on_after_a_kill(scan, audited, corpus, monkeypatch):
             raise KeyboardInterrupt
         return real(self, windows, *rest)
 
-    monkeypatch.setattr(StudyModel, "matches", stops_once)
+    monkeypatch.setattr(greedy, "matches", stops_once)
     monkeypatch.setattr(journal, "BLOCK", 5)
     with pytest.raises(KeyboardInterrupt):
         scan(corpus=corpus)
     assert scan(corpus=corpus).audit() == audited.audit()
-    assert sum(asked[3:]) == 12
+    assert sum(asked[3:]) == 14
 
 
 def test_what_would_mislead_is_refused(scan, model, corpus, tmp_path):
@@ -202,8 +204,8 @@ def test_what_would_mislead_is_refused(scan, model, corpus, tmp_path):
         ({"model": tmp_path / "lora"}, "merge_and_unload"),
         ({"reference_model": other}, "another tokenizer"),
         ({"text_field": "body"}, "no `body` field"),
-        ({"prefix_length": 500}, "no document is as long as a window of 532"),
-        ({"sample": 5, "scan_limit": 5}, "sample is for an audit"),
+        ({"prefix_length": 5000}, "a window of 5032 tokens does not fit"),
+        ({"scan_limit": 5}, "scan does not use --scan_limit"),
     ):
         with pytest.raises(UserError, match=cause):
             scan(corpus=corpus, **options)

@@ -7,10 +7,12 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 from memojax.attention.triangle import as_images, unpack
+from memojax.kernels.tuning import CPU
 from memojax.probe import ensemble, metrics, steps
 from memojax.probe.cnn import Cnn, Variant, parameter_count, variants
 from memojax.shapes import POOLINGS
 from tests import literal
+from tests.conftest import KERNELS
 
 CELLS = literal.pooled_cells(literal.random_attention(4, layers=2, heads=2))
 LABELS = np.array([0, 1, 2, 1])
@@ -50,7 +52,7 @@ def test_there_are_eight_variants_with_weights_of_their_own(pooling):
 
 def element_masks(variant):
     """Dropout's bits as one mask an element, for each window."""
-    *cells, dense = ensemble.dropout_masks(variant, KEY, len(CELLS))
+    *cells, dense = ensemble.dropout_masks(variant, KEY, len(CELLS), 64)
 
     def expand(keep):
         bits = np.asarray(keep).transpose(3, 2, 0, 1)[..., None] >> np.arange(4) & 1
@@ -62,11 +64,11 @@ def element_masks(variant):
     return list(zip(*map(expand, cells), np.asarray(dense).T & 1, strict=True))
 
 
-@pytest.mark.parametrize("convolution", ensemble.CONVOLUTIONS)
+@pytest.mark.parametrize("convolution", ["cpu spectral", "cpu direct", "gpu spectral", "gpu direct"])
 @pytest.mark.parametrize("dropout", [False, True])
 def test_the_fused_logits_equal_the_literal_network(convolution, dropout):
     cnns = make(variants())
-    for cnn, ours in zip(cnns, logits(cnns, CELLS, KEY if dropout else None, convolution), strict=True):
+    for cnn, ours in zip(cnns, logits(cnns, CELLS, KEY if dropout else None, KERNELS[convolution]), strict=True):
         maps = unpack(CELLS[:, POOLINGS.index(cnn.variant.pooling)]).astype(float)
         masks = element_masks(cnn.variant) if dropout else [(None,) * 3] * len(maps)
         np.testing.assert_allclose(ours, list(map(literal.Network(cnn).forward, maps, masks)), atol=2e-6)
@@ -87,18 +89,18 @@ def test_the_hand_written_gradients_equal_those_of_the_plain_network():
         return sum(-jax.nn.log_softmax(output)[jnp.arange(4), LABELS].mean() for output in outputs)
 
     cnns = make(variants()[2:6])
-    assert_close(gradients(cnns, CELLS, LABELS, None, "spectral"), jax.jit(jax.grad(plain))(cnns), 1e-4)
+    assert_close(gradients(cnns, CELLS, LABELS, None, CPU.kernels()), jax.jit(jax.grad(plain))(cnns), 1e-4)
 
 
 def test_both_convolutions_give_the_same_gradients_under_dropout():
     cnns = make(variants()[2:6])
-    assert_close(*(gradients(cnns, CELLS, LABELS, KEY, name) for name in ensemble.CONVOLUTIONS), 1e-4)
+    assert_close(*(gradients(cnns, CELLS, LABELS, KEY, one) for one in (CPU.kernels(), GPU.kernels())), 1e-4)
 
 
 def test_dropout_gradients_are_the_slope_of_the_loss():
     cnns = make(variants()[:1])
-    slope = gradients(cnns, CELLS, LABELS, KEY, "direct")
-    loss = jax.jit(functools.partial(steps.loss, cells=CELLS, labels=LABELS, key=KEY, convolution="direct"))
+    slope = gradients(cnns, CELLS, LABELS, KEY, GPU.kernels())
+    loss = jax.jit(functools.partial(steps.loss, cells=CELLS, labels=LABELS, key=KEY, kernels=GPU.kernels()))
     up, down = (loss(jax.tree.map(lambda w, g, h=h: w + h * g, cnns, slope)) for h in (1e-3, -1e-3))
     assert float(up - down) / 2e-3 == pytest.approx(
         sum(float((leaf**2).sum()) for leaf in jax.tree.leaves(slope)), rel=0.03
@@ -108,8 +110,8 @@ def test_dropout_gradients_are_the_slope_of_the_loss():
 def test_padding_in_the_last_batch_counts_for_nothing():
     cnns = make(variants()[2:6])
     padded = np.array([0, 1, steps.PADDING, steps.PADDING])
-    doubled = gradients(cnns, CELLS[[0, 1, 0, 1]], LABELS[[0, 1, 0, 1]], None, "spectral")
-    assert_close(gradients(cnns, CELLS, padded, None, "spectral"), doubled, 1e-4)
+    doubled = gradients(cnns, CELLS[[0, 1, 0, 1]], LABELS[[0, 1, 0, 1]], None, CPU.kernels())
+    assert_close(gradients(cnns, CELLS, padded, None, CPU.kernels()), doubled, 1e-4)
 
 
 def test_a_variant_trained_with_the_others_equals_that_variant_alone():
@@ -117,7 +119,7 @@ def test_a_variant_trained_with_the_others_equals_that_variant_alone():
         cnns = make(chosen)
         state, step = steps.State(cnns, steps.OPTIMIZER.init(cnns)), jax.jit(steps.step, static_argnums=4)
         for index in range(3):
-            state = step(state, CELLS, LABELS, jax.random.key(index), "spectral")
+            state = step(state, CELLS, LABELS, jax.random.key(index), CPU.kernels())
         return state.cnns
 
     together = train(variants())

@@ -1,4 +1,5 @@
 import collections
+import types
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +10,9 @@ import memojax
 from memojax import Config
 from memojax.attention.triangle import unpack
 from memojax.probe import baselines
+from memojax.study import controls, training
+from memojax.study.selections import Side
+from tests import tiny
 from tests.conftest import SMALL, snapshot
 from tests.test_study import min_f1
 
@@ -38,10 +42,34 @@ def test_the_controls(study, model, table, tmp_path):
     assert list(scores) == ["attention", "shuffled labels", "repetition pattern", "source"]
     assert (scores["attention"], scores["source"]) == (study.ranking["min_f1"][0].as_py(), 1)
     assert scores["shuffled labels"] < 0.4
+    assert "control fails" not in " ".join(controlled.summary().split())
     assert len({controlled.delta(control=kind).tobytes() for kind in ("", "plain", "random")}) == 3
     before = snapshot(controlled.path)
     memojax.run(Config(out=controlled.path), "localize")
     assert snapshot(controlled.path) == before
+
+
+def test_a_planted_leak_fails_the_shuffled_control(model, table, tmp_path, monkeypatch):
+    def trains_on_the_evaluation_side(taxonomy, done, selections, store, real=training.task):
+        task, labels = real(taxonomy, done, selections, store), selections.side(taxonomy, "eval").labels
+        return task._replace(train_rows=np.tile(task.eval_rows, 10), train_labels=np.tile(labels, 10))
+
+    monkeypatch.setattr(training, "task", trains_on_the_evaluation_side)
+    config = Config(model=model, samples=table, out=tmp_path, controls=True, **SMALL | {"epochs": 4})
+    leaky = memojax.run(config, "train")
+    assert [row["leak"] for row in leaky.controls().to_pylist() if row["control"] == "shuffled labels"] == [1]
+    assert "The shuffled-label control fails" in " ".join(leaky.summary().split())
+
+
+def test_text_that_stands_on_both_sides_gets_one_shuffled_label():
+    windows = tiny.random_windows(60)
+    windows[30:40, :40] = windows[:10, 24:]
+    store = types.SimpleNamespace(windows=windows, rows=np.array)
+    sides = [Side(list(range(start, start + 30)), np.arange(30) % 3) for start in (0, 30)]
+    labels = np.array(list(controls._random_labels(store, sides, seed=0).values()))
+    assert (labels[30:40] == labels[:10]).all()
+    assert np.bincount(labels[:30]).tolist() == [10, 10, 10]
+    assert (labels[:30] != sides[0].labels).any()
 
 
 def test_the_repetition_pattern_is_all_that_its_classifier_sees():

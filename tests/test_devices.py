@@ -89,6 +89,25 @@ def test_two_processes_agree_with_one(options, one_device, tmp_path):
     assert_same_study(tmp_path, one_device)
 
 
+def test_sigterm_stops_several_processes(options, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = [
+        "launch/study.py",
+        *flags(out=tmp_path, coordinator=coordinator, processes=2, **options | {"epochs": 999}),
+    ]
+    processes = [launch([*command, f"--process_index={index}"]) for index in (0, 1)]
+    try:
+        next(line for line in processes[0].stdout if "Extracting" in line)
+        for process in processes:
+            process.terminate()
+        assert all("Finished work is kept" in process.communicate(timeout=60)[0] for process in processes)
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [130, 130]
+
+
 def test_a_model_split_over_devices_gives_the_same_attention(options, one_device, tmp_path):
     finish(launch(["-m", "memojax", "extract", *flags(out=tmp_path, model_shards=2, **options)], device_count=4))
     study, ids = memojax.open_run(tmp_path), one_device.selection()["sequence_id"]
@@ -161,6 +180,7 @@ def test_the_slurm_files_hand_their_flags_to_memojax(tmp_path, script):
     (tmp_path / "srun").chmod(0o755)
     command = [shutil.which("bash"), ROOT / "launch" / script, "--config=configs/paper.toml", "--out=a b"]
     words = subprocess.run(
-        command, env={"PATH": str(tmp_path)}, capture_output=True, text=True, check=True
+        command, env={"PATH": str(tmp_path), "SLURM_CPUS_PER_TASK": "32"}, capture_output=True, text=True, check=True
     ).stdout.splitlines()
+    assert "--cpus-per-task=32" in words
     assert [words[0], *words[-4:]] == ["1", "memojax", "run", "--config=configs/paper.toml", "--out=a b"]

@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 
 from memojax import UserError
+from memojax.kernels.tuning import CPU, GPU
 from memojax.probe import feed, grid, metrics, steps
 from memojax.probe.checkpoints import load_checkpoint, save_checkpoint
 from tests import literal
 
 LABELS = np.arange(120) % 3
 SETTINGS = grid.Settings(
-    layers=2, epochs=2, seed=0, pooling="both", convolution="spectral", per_device=1, data_bytes=1 << 30
+    layers=2, epochs=2, seed=0, pooling="both", kernels=CPU.kernels(), per_device=1, data_bytes=1 << 30
 )
 
 
@@ -64,9 +65,9 @@ def test_the_grid_equals_a_plain_loop_over_batches(alone):
         for index, start in enumerate(range(0, 40, 16), 3 * epoch):
             rows = np.pad(order[start : start + 16], (0, max(0, start - 24)), constant_values=-1)
             key = jax.random.fold_in(jax.random.key(0), index)
-            state = step(state, CELLS[rows], np.where(rows < 0, steps.PADDING, LABELS[rows]), key, "spectral")
+            state = step(state, CELLS[rows], np.where(rows < 0, steps.PADDING, LABELS[rows]), key, CPU.kernels())
     outputs = jax.nn.log_softmax(
-        jax.jit(steps.ensemble.logits, static_argnums=3)(state.cnns, CELLS[90:], None, "spectral")
+        jax.jit(steps.ensemble.logits, static_argnums=3)(state.cnns, CELLS[90:], None, CPU.kernels())
     )
     np.testing.assert_allclose(alone["a", 2].log_probabilities[1], outputs, atol=1e-4)
 
@@ -96,12 +97,16 @@ def test_lanes_change_no_bit_and_compile_nothing_more(alone, compiled):
         assert_same(side_by_side[key], trained)
 
 
-def test_the_gpu_path_gives_the_same():
+@pytest.mark.parametrize("convolution", GPU.convolutions)
+def test_the_gpu_path_gives_the_same(convolution):
     tasks = [
         task("a", train=16)._replace(eval_rows=np.arange(3)),
         task("b", 10, train=16)._replace(eval_rows=np.arange(3)),
     ]
-    direct, spectral = train(tasks, convolution="direct", per_device=2, epochs=1), train(tasks, epochs=1)
+    direct, spectral = (
+        train(tasks, kernels=GPU.kernels(convolution), saves_in_background=True, per_device=2, epochs=1),
+        train(tasks, epochs=1),
+    )
     for key, trained in direct.items():
         np.testing.assert_allclose(trained.log_probabilities, spectral[key].log_probabilities, atol=1e-4)
 
@@ -109,7 +114,7 @@ def test_the_gpu_path_gives_the_same():
 def test_streaming_equals_resident_data(alone, monkeypatch):
     for module in (feed, grid):
         monkeypatch.setattr(module, "CALL_STEPS", 1)
-    assert grid._capacity([[task("a")]], layers=2, data_bytes=1) == 16
+    assert grid._capacity([[task("a")]], dataclasses.replace(SETTINGS, data_bytes=1), lanes=1) == 16
     assert_same(train([task("a")], data_bytes=1)["a", 2], alone["a", 2], 1e-5)
 
 

@@ -53,7 +53,7 @@ def planted(lm, tmp_path_factory):
 def test_scan_stops_when_it_has_enough_and_a_study_goes_on_from_it(model, planted, tmp_path):
     path, texts, memorized = planted
     options = {"taxonomies": "Non-Memo, Others", "train_per_class": 10, "eval_per_class": 5}
-    study = memojax.run(Config(model=model, corpus=path, out=tmp_path, **options), "scan")
+    study = memojax.search(Config(model=model, corpus=path, out=tmp_path, **options))
     rows = study.samples().to_pylist()
     assert 30 <= len(rows) <= study.record["models"]["tiny"]["input"]["counts"]["windows tried"] < 500
     for row in rows:
@@ -67,7 +67,7 @@ def test_scan_stops_when_it_has_enough_and_a_study_goes_on_from_it(model, plante
 def test_finding_nothing_is_a_result_for_scan_and_an_error_for_a_study(model, lm, tmp_path):
     (tmp_path / "a.txt").write_text("".join(lm.tokenizer.decode(tiny.random_windows(20))))
     config = Config(model=model, corpus=tmp_path / "a.txt", out=tmp_path / "run")
-    assert set(memojax.run(config, "scan").samples()["category"].to_pylist()) == {"Non-Memo"}
+    assert set(memojax.search(config).samples()["category"].to_pylist()) == {"Non-Memo"}
     with pytest.raises(UserError, match="class Guess is too small: it has 0 windows"):
         memojax.run(config)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from memojax.audit.windows import CHANGES, Tested
+from memojax.audit.outcome import CHANGES, Outcome
 from memojax.lm.tokenizer import Tokenizer
 from memojax.samples.corpus import Corpus
 from memojax.samples.table import CATEGORIES
@@ -37,35 +37,43 @@ def _places(corpus: Corpus, positions: np.ndarray) -> dict[str, pa.Array]:
     return {"file": _named(documents, corpus.names), "token_offset": pa.array(positions - corpus.starts[documents])}
 
 
-def _excerpts(corpus: Corpus, tokenizer: Tokenizer, positions: np.ndarray, lengths: np.ndarray) -> dict[str, pa.Array]:
-    places = _places(corpus, positions)
-    texts = [tokenizer.decode([corpus.read(*span)])[0] for span in zip(positions, lengths, strict=True)]
+def _excerpts(
+    corpus: Corpus, tokenizer: Tokenizer | None, positions: np.ndarray, lengths: np.ndarray
+) -> dict[str, pa.Array]:
+    """Without a tokenizer, the text and its offset in characters are null."""
+    places, spans, unknown = _places(corpus, positions), zip(positions, lengths, strict=True), [None] * len(positions)
+    texts = [tokenizer.decode([corpus.read(*span)])[0] for span in spans] if tokenizer else unknown
     return places | {
         "file": places["file"].dictionary_decode(),
-        "offset": pa.array(_characters(corpus, tokenizer, positions), pa.int64()),
+        "offset": pa.array(_characters(corpus, tokenizer, positions) if tokenizer else unknown, pa.int64()),
         "length": pa.array(lengths, pa.int64()),
         "text": pa.array(texts, pa.large_string()),
     }
 
 
-def window_table(tested: Tested) -> pa.Table:
+def window_table(outcome: Outcome) -> pa.Table:
+    windows = outcome.windows
     columns = {
-        "sequence_id": tested.positions,
-        **_places(tested.corpus, tested.positions),
-        "memorized": tested.memorized,
-        "category": _named(tested.categories, CATEGORIES),
-        "matches": pa.array(tested.matches, mask=tested.matches < 0),
-        "sequence_duplicates": tested.duplicates,
+        "sequence_id": windows.positions,
+        **_places(windows.corpus, windows.positions),
+        "memorized": outcome.memorized,
+        "category": _named(outcome.categories, CATEGORIES),
+        "matches": pa.array(outcome.matches, mask=outcome.matches < 0),
+        "sequence_duplicates": outcome.duplicates,
+        **({} if outcome.before is None else {"change": _named(outcome.changes, CHANGES)}),
+        "prefix_length": windows.prefixes,
+        "suffix_length": windows.suffixes,
     }
-    return pa.table(columns if tested.before is None else columns | {"change": _named(tested.changes, CHANGES)})
+    return pa.table(columns)
 
 
-def document_table(tested: Tested) -> pa.Table:
-    """Those with the most memorized windows first. A document of which nothing was tested has no share."""
-    corpus, documents = tested.corpus, tested.corpus.documents_at(tested.positions)
-    kinds = {"tested": slice(None), "memorized": tested.memorized, "guess": tested.categories == 1}
-    kinds |= {"recall": tested.categories == 2, "near_misses": tested.near_misses}
-    counts = {name: np.bincount(documents[rows], minlength=len(corpus.names)) for name, rows in kinds.items()}  # type: ignore[call-overload]
+def document_table(outcome: Outcome) -> pa.Table:
+    """Documents with the most memorized windows come first. One of which nothing was tested has no share."""
+    corpus = outcome.windows.corpus
+    documents = corpus.documents_at(outcome.windows.positions)
+    kinds = {"tested": documents >= 0, "memorized": outcome.memorized, "guess": outcome.categories == 1}
+    kinds |= {"recall": outcome.categories == 2, "near_misses": outcome.near_misses}
+    counts = {name: np.bincount(documents[rows], minlength=len(corpus.names)) for name, rows in kinds.items()}
     share = pa.array(counts["memorized"] / counts["tested"].clip(1), mask=counts["tested"] == 0)
     table = pa.table(
         {"file": pa.array(corpus.names, pa.large_string()), "tokens": corpus.lengths, **counts, "share": share}
@@ -73,26 +81,25 @@ def document_table(tested: Tested) -> pa.Table:
     return table.sort_by([("memorized", "descending")])
 
 
-def passage_table(tested: Tested, tokenizer: Tokenizer) -> pa.Table:
-    """Memorized windows are one passage while each suffix starts no later than the one before it ends."""
-    hits = np.flatnonzero(tested.memorized)
-    positions = tested.positions[hits]
-    opens = np.diff(positions, prepend=-2 * tested.shape.length) > tested.shape.suffix
-    passage, starts = opens.cumsum() - 1, positions[opens]
+def passage_table(outcome: Outcome, tokenizer: Tokenizer | None) -> pa.Table:
+    """Memorized windows are one passage as long as each suffix starts no later than the one before it ends."""
+    rows = np.flatnonzero(outcome.memorized)
+    hits = outcome.windows[rows]
+    opens = hits.splits > np.r_[-1, hits.ends][:-1]
+    passage, starts = opens.cumsum() - 1, hits.positions[opens]
 
     def count(windows: np.ndarray) -> np.ndarray:
-        return np.bincount(passage[windows[hits]], minlength=len(starts))
+        return np.bincount(passage[windows[rows]], minlength=len(starts))
 
-    windows, recalled = count(tested.memorized), count(tested.categories == 2)
-    lengths = positions[windows.cumsum() - 1] + tested.shape.length - starts
-    columns = _excerpts(tested.corpus, tokenizer, starts, lengths) | {
+    windows, recalled = count(outcome.memorized), count(outcome.categories == 2)
+    columns = _excerpts(hits.corpus, tokenizer, starts, hits.ends[windows.cumsum() - 1] - starts) | {
         "category": pa.array(np.where(2 * recalled >= windows, "Recall", "Guess"), pa.string()),
         "windows": windows,
         "recall_windows": recalled,
-        "sequence_duplicates": np.minimum.reduceat(tested.duplicates[hits], np.flatnonzero(opens)),
+        "sequence_duplicates": np.minimum.reduceat(outcome.duplicates[rows], np.flatnonzero(opens)),
     }
-    if tested.before is not None:
-        new = count(~tested.before)
+    if outcome.before is not None:
+        new = count(~outcome.before)
         columns |= {
             "change": pa.array(np.where(2 * new >= windows, CHANGES[1], CHANGES[3]), pa.string()),
             "new_windows": new,
@@ -100,8 +107,9 @@ def passage_table(tested: Tested, tokenizer: Tokenizer) -> pa.Table:
     return pa.table(columns).sort_by([("length", "descending")])
 
 
-def near_miss_table(tested: Tested, tokenizer: Tokenizer) -> pa.Table:
-    rows = np.flatnonzero(tested.near_misses)
-    columns = _excerpts(tested.corpus, tokenizer, tested.positions[rows], np.full(len(rows), tested.shape.length))
-    columns |= {"matches": tested.matches[rows], "sequence_duplicates": tested.duplicates[rows]}
+def near_miss_table(outcome: Outcome, tokenizer: Tokenizer | None) -> pa.Table:
+    rows = np.flatnonzero(outcome.near_misses)
+    near = outcome.windows[rows]
+    columns = _excerpts(near.corpus, tokenizer, near.positions, near.ends - near.positions)
+    columns |= {"matches": outcome.matches[rows], "sequence_duplicates": outcome.duplicates[rows]}
     return pa.table(columns).sort_by([("matches", "descending")])

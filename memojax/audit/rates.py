@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from memojax.audit.windows import CHANGES, Tested
+from memojax.audit.outcome import CHANGES, Outcome
 from memojax.shapes import Mask
 
 # The highest duplicate count of each band but the last.
@@ -19,32 +19,32 @@ def _rate(hits: Mask, sampled: bool) -> dict[str, Any]:
     return {"count": count, "share": count / len(hits), "low": low, "high": high}
 
 
-def rates(tested: Tested) -> dict[str, Any]:
-    corpus, shape = tested.corpus, tested.shape
-    windows = int(corpus.window_counts(shape.stride, shape.length).sum())
-    sampled, short = len(tested.positions) < windows, corpus.lengths < shape.length
+def rates(outcome: Outcome, length: int) -> dict[str, Any]:
+    """`length` is that of a whole window."""
+    windows, corpus = outcome.windows, outcome.windows.corpus
+    sampled, short = len(windows) < windows.total, corpus.lengths < length
     kinds = {
-        "memorized": tested.memorized,
-        "Guess": tested.categories == 1,
-        "Recall": tested.categories == 2,
-        "near misses": tested.near_misses,
+        "memorized": outcome.memorized,
+        "Guess": outcome.categories == 1,
+        "Recall": outcome.categories == 2,
+        "near misses": outcome.near_misses,
     }
-    by_duplicates, bands = [], np.searchsorted(_BANDS, tested.duplicates)
+    by_duplicates, bands = [], np.searchsorted(_BANDS, outcome.duplicates)
     for band in np.unique(bands).tolist():
         least, most = (0, *_BANDS)[band] + 1, (*_BANDS, None)[band]
         name = f"{least} or more" if most is None else str(least) if least == most else f"{least} to {most}"
         shares = {kind: _rate(hits[bands == band], sampled) for kind, hits in kinds.items()}
         by_duplicates.append({"duplicates": name, "tested": int((bands == band).sum()), "rates": shares})
-    if tested.before is not None:
-        kinds |= {name: tested.changes == index for index, name in enumerate(CHANGES) if index}
+    if outcome.before is not None:
+        kinds |= {name: outcome.changes == index for index, name in enumerate(CHANGES) if index}
     return {
         "documents": len(corpus.names),
         "tokens": int(corpus.lengths.sum()),
         "short_documents": int(short.sum()),
         "short_tokens": int(corpus.lengths[short].sum()),
-        "tokens_tested": int(np.minimum(np.diff(tested.positions), shape.suffix).sum()) + shape.suffix,
-        "windows": windows,
-        "tested": len(tested.positions),
+        "tokens_tested": int((windows.ends - np.maximum(windows.splits, np.r_[0, windows.ends][:-1])).sum()),
+        "windows": windows.total,
+        "tested": len(windows),
         "rates": {kind: _rate(hits, sampled) for kind, hits in kinds.items()},
         "by_duplicates": by_duplicates,
     }

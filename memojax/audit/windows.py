@@ -1,88 +1,118 @@
-"""The windows that an audit tests, and what is found in each."""
+"""The windows that an audit tests. Each shows the model a part of a document as training did."""
 
 import dataclasses
-import math
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-import pyarrow as pa
 
 from memojax.errors import UserError
-from memojax.lm.tokenizer import Tokenizer
 from memojax.samples.corpus import Corpus
-from memojax.samples.features import complete_features
 from memojax.samples.read import MOST_ROWS
-from memojax.samples.table import BLOCK, Samples
-from memojax.shapes import Mask
-from memojax.taxonomy.taxonomy import GUESS_RECALL
-
-CHANGES = ("never memorized", "newly memorized", "no longer memorized", "already memorized")
+from memojax.shapes import Mask, Rows
 
 
-class Shape(NamedTuple):
+class Cutting(NamedTuple):
+    """How documents are cut into windows."""
+
     prefix: int
     suffix: int
     stride: int
+    lead: tuple[int, ...] = ()  # the ids that the tokenizer puts before a text
+    templated: bool = False  # A chat template decides for itself whether a text starts with those ids.
 
     @property
     def length(self) -> int:
         return self.prefix + self.suffix
 
+
+def near_miss_floor(suffix: Any) -> Any:
+    """Returns the fewest right tokens that make a near miss, which is 29 of 32."""
+    return -(-29 * suffix // 32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Windows:
+    """Windows of one corpus, in the order of their positions. Those of short documents have lengths of their own."""
+
+    corpus: Corpus
+    lead: tuple[int, ...]
+    total: int  # how many the corpus has, of which these may be a sample
+    positions: np.ndarray
+    prefixes: np.ndarray
+    suffixes: np.ndarray
+    led: Mask  # whether the model is shown `lead` before the prefix
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, rows: Rows) -> Self:
+        parts = {name: getattr(self, name)[rows] for name in ("positions", "prefixes", "suffixes", "led")}
+        return dataclasses.replace(self, **parts)
+
     @property
-    def near(self) -> int:
-        """The fewest right tokens of a near miss: 29 of 32."""
-        return math.ceil(self.suffix * 29 / 32)
+    def splits(self) -> np.ndarray:
+        """The position at which each suffix starts."""
+        return self.positions + self.prefixes
+
+    @property
+    def ends(self) -> np.ndarray:
+        return self.splits + self.suffixes
+
+    def pairs(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Returns what the model is given for each window, and what it must reproduce."""
+        lead, contexts, continuations = np.array(self.lead, np.int32), [], []
+        for position, prefix, suffix, led in zip(self.positions, self.prefixes, self.suffixes, self.led, strict=True):
+            tokens = self.corpus.read(int(position), int(prefix + suffix))
+            # In a packed corpus, a window may open where a text does, and so bring its own lead.
+            bare = not led or np.array_equal(tokens[:prefix][: len(lead)], lead)
+            contexts.append(tokens[:prefix] if bare else np.concatenate([lead, tokens[:prefix]]))
+            continuations.append(tokens[prefix:])
+        return contexts, continuations
+
+    def by_shape(self) -> Iterator[tuple[Rows, int, int]]:
+        """Yields the rows of each shape that occurs, with its prefix and suffix lengths."""
+        shapes = self.prefixes.astype(np.int64) << 32 | self.suffixes
+        for shape in np.unique(shapes).tolist():
+            yield np.flatnonzero(shapes == shape), shape >> 32, shape & 0xFFFFFFFF
+
+    def copies_in(self, corpus: Corpus) -> np.ndarray:
+        """Counts how often each suffix occurs in `corpus`."""
+        counts = np.zeros(len(self), np.int64)
+        for length in np.unique(self.suffixes).tolist():
+            rows = np.flatnonzero(self.suffixes == length)
+            counts[rows] = corpus.count_runs(self.corpus.hashes(self.splits[rows], length), length)
+        return counts
 
 
-def choose_windows(corpus: Corpus, shape: Shape, sample: int | None, seed: int) -> np.ndarray:
-    """Their positions, in order: all, or a uniform sample without replacement."""
-    total = int(corpus.window_counts(shape.stride, shape.length).sum())
-    if not total:
-        raise UserError(
-            f"no document is as long as a window of {shape.length} tokens; lower --prefix_length and --suffix_length"
-        )
+def _own_leads(corpus: Corpus, lead: tuple[int, ...]) -> Mask:
+    """Tells for each document whether its ids already start with the lead."""
+    if not lead:
+        return np.zeros(len(corpus.lengths), bool)
+    return np.array([tuple(corpus.read(start, len(lead)).tolist()) == lead for start in corpus.starts[:-1].tolist()])
+
+
+def choose_windows(corpus: Corpus, cutting: Cutting, sample: int | None, seed: int) -> Windows:
+    """Returns all windows of the corpus, or a uniform sample without replacement.
+
+    A window starts every `stride` tokens, and one more ends where its document does. A document that is shorter than
+    a window is one window, whose prefix is its first half.
+    """
+    own_lead = _own_leads(corpus, cutting.lead)
+    starts, lengths = corpus.starts[:-1] + own_lead * len(cutting.lead), corpus.lengths - own_lead * len(cutting.lead)
+    room = (lengths - cutting.length).clip(0)
+    before = np.r_[0, np.where(lengths > 1, -(-room // cutting.stride) + 1, 0).cumsum()]
+    if not (total := int(before[-1])):
+        raise UserError("there is nothing to test: no document has two tokens or more")
     if min(total, sample or total) > MOST_ROWS:
         raise UserError(
             f"the corpus has {total:,} windows, and an audit tests at most {MOST_ROWS:,}; give a lower --sample"
         )
-    numbers = (
-        np.sort(np.random.default_rng(seed).choice(total, sample, replace=False)) if sample and sample < total else None
-    )
-    return corpus.positions(shape.stride, shape.length, numbers)
-
-
-def categorize(
-    corpus: Corpus, tokenizer: Tokenizer, shape: Shape, positions: np.ndarray, memorized: Mask
-) -> np.ndarray:
-    """Each window's index in `CATEGORIES`."""
-    categories, hits = np.zeros(len(positions), np.int8), np.flatnonzero(memorized)
-    for rows in np.split(hits, range(BLOCK, len(hits), BLOCK)):
-        samples = Samples(pa.array(rows), corpus.windows(positions[rows], shape.length))
-        complete_features(samples, np.ones(len(rows), bool), tokenizer.decode, "column", shape.prefix)
-        categories[rows] = GUESS_RECALL.if_memorized(samples.columns)
-    return categories
-
-
-@dataclasses.dataclass
-class Tested:
-    corpus: Corpus
-    shape: Shape
-    positions: np.ndarray
-    matches: np.ndarray  # suffix tokens that greedy decoding gets right; -1 below a near miss
-    categories: np.ndarray
-    duplicates: np.ndarray  # of the suffix, in the audited corpus
-    before: Mask | None = None  # whether the reference model has memorized it
-
-    @property
-    def memorized(self) -> Mask:
-        return self.matches == self.shape.suffix
-
-    @property
-    def near_misses(self) -> Mask:
-        return (self.matches >= 0) & ~self.memorized
-
-    @property
-    def changes(self) -> np.ndarray:
-        """Indices in `CHANGES`."""
-        assert self.before is not None
-        return self.memorized + 2 * self.before.astype(np.int8)
+    sampled = sample is not None and sample < total
+    numbers = np.sort(np.random.default_rng(seed).choice(total, sample, replace=False)) if sampled else np.arange(total)
+    documents = np.searchsorted(before, numbers, side="right") - 1
+    positions = starts[documents] + np.minimum(cutting.stride * (numbers - before[documents]), room[documents])
+    sizes = np.minimum(lengths[documents], cutting.length).astype(np.int32)
+    prefixes = np.where(sizes < cutting.length, sizes // 2, cutting.prefix)
+    led = own_lead[documents] | (not cutting.templated)
+    return Windows(corpus, cutting.lead, total, positions, prefixes, sizes - prefixes, led)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from jax.sharding import Mesh
 
+from memojax import devices
 from memojax.kernels import dense, direct, pool, products, rows, spectral
 from memojax.kernels.pool import Bias, Keep, Maps
 from memojax.kernels.unembedding import CpuUnembedding, Unembedding
@@ -29,6 +30,7 @@ class Kernels(NamedTuple):
 
 class Tuning(NamedTuple):
     # The language model
+    precision: str  # the default of `--precision`
     stacked: bool  # The layers are one array and one loop, so the time to compile does not grow with depth.
     exact_product: products.Product
     unembedding: Unembedding
@@ -65,6 +67,7 @@ def _convolutions(precision: str, pool: pool.Pool, product: Product, small_cache
 # One step's products are too small to keep a CPU's cores busy, so two lanes share them. A CPU also shares its memory
 # with other programs, and reads attention from disk faster than it trains on it.
 CPU = Tuning(
+    precision="float32",
     stacked=False,
     exact_product=products.widened,
     unembedding=CpuUnembedding(band=1 << 18),
@@ -85,6 +88,7 @@ CPU = Tuning(
 # The paper's authors train with TF32 convolutions, which are PyTorch's default. docs/performance.md compares the three
 # compiled programs from which the default was chosen.
 GPU = Tuning(
+    precision="mixed",
     stacked=True,
     exact_product=products.in_pieces,
     unembedding=Unembedding(band=1 << 26),
@@ -106,10 +110,6 @@ GPU = Tuning(
 )
 
 
-def tuning_for(target: Mesh | str) -> Tuning:
-    """Returns the tuning for a mesh's devices, or for a platform such as "cpu" or "gpu".
-
-    The default backend plays no part, because programs are also compiled for GPUs that this machine lacks.
-    """
-    platform = target if isinstance(target, str) else target.devices.flat[0].platform
-    return CPU if platform == "cpu" else GPU
+def tuning_for(mesh: Mesh | None = None) -> Tuning:
+    """Returns the tuning for this job's devices, or for those of a mesh, which may be GPUs that this machine lacks."""
+    return CPU if (mesh or devices.mesh()).devices.flat[0].platform == "cpu" else GPU

@@ -20,10 +20,6 @@ from memojax.lm.tokenizer import Tokenizer
 _DOUBT, _BFLOAT16_DOUBT = 0.5, 1.5
 
 
-def default_precision(on_cpu: bool) -> str:
-    return "float32" if on_cpu else "mixed"
-
-
 class LanguageModel:
     def __init__(self, source: Source, runner: Runner, precision: str) -> None:
         self.source, self.runner, self.precision = source, runner, precision

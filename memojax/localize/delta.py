@@ -40,7 +40,11 @@ def _by_shape(cnns: list[Cnn]) -> Iterator[tuple[Cnn, Int[Array, " cnn"]]]:
 
 
 def batch_delta(
-    cnns: list[Cnn], cells: Float[Array, "batch pooling layer cell"], labels: Int[Array, " batch"], gradients: str, kernels: Kernels
+    cnns: list[Cnn],
+    cells: Float[Array, "batch pooling layer cell"],
+    labels: Int[Array, " batch"],
+    gradients: str,
+    kernels: Kernels,
 ) -> Float[Array, "class layer query key"]:
     """Returns, for each class, the sum over its windows of the mean over the CNNs. A label of -1 counts nowhere."""
     maps = jax.lax.map(as_images, cells.swapaxes(0, 1))

@@ -18,12 +18,12 @@ from memojax.lm import weights
 from memojax.lm.architecture import Architecture
 from memojax.lm.checkpoint import Checkpoint
 from memojax.lm.decoder import Knockout
-from memojax.lm.model import LanguageModel, default_precision
+from memojax.lm.model import LanguageModel
 from memojax.lm.naming import Tensors
 from memojax.lm.runner import Runner
 from memojax.lm.sizing import Sizing, matrix_type
 from memojax.lm.source import Source, find_model
-from memojax.memorization import greedy, programs
+from memojax.memorization import programs
 from memojax.memorization import windows as definition
 from memojax.memorization.policy import Policy
 from memojax.shapes import PREFIX, SUFFIX, Mask
@@ -45,10 +45,6 @@ class StudyModel(LanguageModel):
     def greedy(self, prefixes: ArrayLike, suffix: int = SUFFIX) -> Int[np.ndarray, "window step"]:
         """Returns the tokens that the model writes after each prefix."""
         return definition.greedy_suffixes(self, self.policy, self.matrix(prefixes), suffix)
-
-    def matches(self, windows: np.ndarray, prefix: int, least: int) -> Int[np.ndarray, " window"]:
-        """Returns how many suffix tokens greedy decoding gets right, or -1 where that is less than `least`."""
-        return greedy.matches(self, windows[:, :prefix], windows[:, prefix:], least, self.architecture.end_of_text)
 
     def losses(
         self,
@@ -84,7 +80,7 @@ def sizing_here(
     suffix: int = SUFFIX,
 ) -> Sizing:
     """Fits the model to this job's devices, or says why it does not fit."""
-    hardware = tuning_for(devices.mesh()), jax.device_count(), devices.memory()
+    hardware = tuning_for(), jax.device_count(), devices.memory()
     return programs.size_study(architecture, precision, *hardware, batch_size, model_shards, prefix, suffix)
 
 
@@ -106,7 +102,7 @@ def load_model(
     if precision not in (None, "float32", "mixed"):
         raise UserError(f"precision must be float32 or mixed, not {precision!r}")
     source = model if isinstance(model, Source) else find_model(str(model), tokenizer=tokenizer and str(tokenizer))
-    precision = precision or default_precision(devices.on_cpu())
+    precision = precision or tuning_for().precision
     tensors = Tensors(source.name, source.architecture, Checkpoint(source.weight_files))
     stored = dataclasses.replace(tensors.architecture, weight_type=weights.stored_type(tensors))
     mesh = devices.mesh(sizing_here(stored, precision, model_shards, batch_size).model_shards)

@@ -91,7 +91,8 @@ def train_grid(
     ]
     lanes = max(1, min(settings.lanes, len(waves)))
     feeds = [
-        Feed(read, settings.window, devices.mesh(), _capacity(waves, settings, lanes)) for _ in range(lanes if waves else 0)
+        Feed(read, settings.window, devices.mesh(), _capacity(waves, settings, lanes))
+        for _ in range(lanes if waves else 0)
     ]
 
     def with_a_feed(wave: list[Task], starts: list[Trained]) -> Iterator[int | _Epoch]:

@@ -60,7 +60,9 @@ def _update(state: State, gradients: list[Cnn]) -> State:
     return State(optax.apply_updates(state.cnns, updates), optimizer)
 
 
-def step(state: State, cells: ensemble.Cells, labels: Int[Array, " batch"], key: Array | None, kernels: Kernels) -> State:
+def step(
+    state: State, cells: ensemble.Cells, labels: Int[Array, " batch"], key: Array | None, kernels: Kernels
+) -> State:
     return _update(state, jax.grad(loss)(state.cnns, cells, labels, key, kernels))
 
 

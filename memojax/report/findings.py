@@ -20,6 +20,10 @@ _QUICKSTART = (
     "The corpus was this Python installation. The classes come from different kinds of file, so this run shows the "
     "method and proves nothing about the model."
 )
+_OLD_RULES = (
+    "The audit of {} was made by the rules of memojax 0.2, which miss real leaks. Do not rely on it: "
+    "run `memojax scan` on this folder again."
+)
 _FEW_GROUPS = 10
 
 
@@ -128,6 +132,14 @@ def _controls(model: ModelContents) -> Iterator[str]:
     for taxonomy, rows in grouped(model.controls, "taxonomy").items():
         scores = "; ".join(f"{row['control']} {score(row)}" for row in rows)
         yield f'Minimum F1 of the controls for "{shown(taxonomy)}" in {model.name}: {scores}.'
+        shuffled = next(row for row in rows if row["control"] == "shuffled labels")
+        if shuffled.get("leak") is None:
+            yield "Those shuffled labels were scored as memojax 0.2 did, in a way that cannot show a leak."
+        elif shuffled["leak"]:
+            yield (
+                f"The shuffled-label control fails. Its mean recall of {score(shuffled, 'mean_recall')} is above "
+                "chance, so the evaluation windows or their labels reach training, and the scores are too high."
+            )
 
 
 def _ablation(model: ModelContents) -> Iterator[str]:
@@ -210,6 +222,8 @@ def _audit(model: ModelContents) -> Iterator[str]:
     if not (audit := model.entry.get("audit")):
         return
     rates, shape = audit["rates"], audit["shape"]
+    if "rules" not in audit:
+        yield _OLD_RULES.format(model.name)
     tested = f"a uniform sample of {audit['tested']:,} of the" if audit["tested"] < audit["windows"] else "all"
     yield (
         f"Of {tested} {audit['windows']:,} windows, {model.name} has memorized {rates['memorized']['count']:,}, or "
@@ -225,10 +239,14 @@ def _audit(model: ModelContents) -> Iterator[str]:
             f"Of {heldout['tested']:,} held-out windows it reproduces {_split(heldout['rates'])}."
             + _left_out(leaks | heldout["counts"])
         )
-    yield (
+    untested = (
         f"Not tested: {percent(1 - audit['tokens_tested'] / audit['tokens'])} of the corpus's {audit['tokens']:,} "
-        f"tokens are in no tested suffix. That includes {audit['short_documents']:,} of its {audit['documents']:,} "
-        f"documents ({audit['short_tokens']:,} tokens) that are shorter than a window of "
-        f"{shape['prefix'] + shape['suffix']}, and the first {shape['prefix']} tokens of the others."
-        f"{_left_out(audit['counts'])} Only verbatim greedy continuations were tried, every {shape['stride']} tokens."
+        f"tokens are in no tested suffix. That includes the first {shape['prefix']} tokens of each document. "
+        f"{audit['short_documents']:,} of its {audit['documents']:,} documents ({audit['short_tokens']:,} tokens) are "
+        f"shorter than a window of {shape['prefix'] + shape['suffix']}, and "
+    )
+    untested += "the model was given their first half." if "rules" in audit else "they were not tested at all."
+    yield (
+        f"{untested}{_left_out(audit['counts'])} Only verbatim greedy continuations were tried, every "
+        f"{shape['stride']} tokens."
     )

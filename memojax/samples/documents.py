@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from memojax.config import HUB_PREFIX
+from memojax.options import HUB_PREFIX
 from memojax.samples import arrays, files, hub
 from memojax.samples.formats import SOURCE_CODE, Kind, Unreadable, identify, open_text, opening, shown, suffix
 from memojax.samples.listing import METADATA, Listing, find_files

@@ -10,8 +10,8 @@ from urllib.parse import quote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from memojax.config import HUB_PREFIX, cache_folder
 from memojax.errors import UserError, first_line
+from memojax.options import HUB_PREFIX, cache_folder
 from memojax.samples.cells import READ, column_name, field_name
 from memojax.samples.files import read_blocks
 from memojax.samples.table import BLOCK

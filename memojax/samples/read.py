@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from memojax import progress
-from memojax.config import HUB_PREFIX
 from memojax.errors import UserError
 from memojax.lm.source import Source
+from memojax.options import HUB_PREFIX
 from memojax.samples import cells, files, hub, listing
 from memojax.samples.table import CATEGORIES, KNOWN, LOSSES, Samples, memory_type, token_type
 from memojax.shapes import WINDOW, Windows

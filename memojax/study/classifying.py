@@ -15,6 +15,7 @@ from memojax.attention.store import Cells
 from memojax.attention.triangle import unpack
 from memojax.config import Config
 from memojax.errors import UserError
+from memojax.kernels.tuning import Kernels, tuning_for
 from memojax.localize.delta import delta
 from memojax.probe import ensemble
 from memojax.probe.cnn import Cnn
@@ -82,17 +83,14 @@ def _read(job: Job, model: Model, asked: Config) -> _Input:
     )
 
 
-@functools.partial(jax.jit, static_argnames="convolution")
-def _mean_probabilities(cnns: list[Cnn], batch: jax.Array, convolution: str) -> jax.Array:
-    return jax.nn.softmax(ensemble.logits(cnns, batch, None, convolution)).mean(0)
+@functools.partial(jax.jit, static_argnames="kernels")
+def _mean_probabilities(cnns: list[Cnn], batch: jax.Array, kernels: Kernels) -> jax.Array:
+    return jax.nn.softmax(ensemble.logits(cnns, batch, None, kernels)).mean(0)
 
 
 def _probabilities(cnns: list[Cnn], maps: Cells) -> np.ndarray:
     padded = np.pad(maps, [(0, -len(maps) % BATCH), (0, 0), (0, 0), (0, 0)])
-    parts = [
-        _mean_probabilities(cnns, part, ensemble.default_convolution())
-        for part in np.split(padded, len(padded) // BATCH)
-    ]
+    parts = [_mean_probabilities(cnns, part, tuning_for().kernels()) for part in np.split(padded, len(padded) // BATCH)]
     return np.concatenate(parts)[: len(maps)]
 
 

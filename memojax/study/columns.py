@@ -1,6 +1,5 @@
 """Columns that are computed only when asked for: the model's losses, and nodes written in Python."""
 
-import dataclasses
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -90,9 +89,7 @@ def with_node_columns(config: Config, nodes: PythonNodes) -> Config:
         )
 
     names = config.taxonomies or [f"Non-Memo, {', '.join(nodes)}, Others"]
-    return dataclasses.replace(
-        config, taxonomies=list(map(spelled, names)), localize=config.localize and spelled(config.localize)
-    )
+    return config.replaced(taxonomies=list(map(spelled, names)), localize=config.localize and spelled(config.localize))
 
 
 def add_nodes(job: Job, model: Model, nodes: PythonNodes) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from memojax.attention.store import Store
 from memojax.probe import baselines, grid, steps
 from memojax.probe.feed import Reader
 from memojax.probe.intervals import COLUMNS, Evaluated, scores_with_intervals
@@ -13,11 +14,11 @@ from memojax.shapes import PREFIX
 from memojax.study import sheets, tables, training
 from memojax.study.job import Job, Model
 from memojax.study.localizing import localized_taxonomy, store_delta
-from memojax.study.selections import Selections
+from memojax.study.selections import Selections, Side
 from memojax.taxonomy.split import overlap_groups, shared_runs
 from memojax.taxonomy.taxonomy import Taxonomy
 
-SOURCE = "source"
+SOURCE, SHUFFLED = "source", "shuffled labels"
 
 
 def score_controls(job: Job) -> None:
@@ -39,6 +40,20 @@ def _train(job: Job, task: grid.Task, read: Reader, layers: int) -> np.ndarray:
     return results[-1].log_probabilities
 
 
+def _random_labels(store: Store, sides: list[Side], seed: int) -> dict[Any, int]:
+    """Deals the labels to the windows at random, before training and scoring see either.
+
+    An evaluation window that shares text with a training window gets that window's label. So the CNNs can beat chance
+    on these labels exactly when they know something of the evaluation side, which is a leak.
+    """
+    rng, windows = np.random.default_rng(seed), store.windows[store.rows([*sides[0].ids, *sides[1].ids])]
+    train, evaluation = (rng.permutation(side.labels) for side in sides)
+    runs = shared_runs(windows)
+    shared = runs[len(train) :] @ runs[: len(train)].T
+    evaluation = np.where(shared.sum(1) > 0, train[shared.argmax(1)], evaluation)
+    return dict(zip([*sides[0].ids, *sides[1].ids], np.r_[train, evaluation].tolist(), strict=True))
+
+
 def _controls(job: Job, model: Model, taxonomy: Taxonomy, selections: Selections) -> list[dict[str, Any]]:
     store, sides = model.store(), [selections.side(taxonomy, side) for side in ("train", "eval")]
     task, labels = training.task(taxonomy, 0, selections, store), sides[1].labels
@@ -47,11 +62,13 @@ def _controls(job: Job, model: Model, taxonomy: Taxonomy, selections: Selections
     def repetition(rows: np.ndarray, out: np.ndarray) -> None:
         out[:] = baselines.repetition_cells(seen[rows])
 
-    rng = np.random.default_rng(job.option("seed"))
-    shuffled = task._replace(train_labels=rng.permutation(task.train_labels))
+    shuffled = selections.relabelled(taxonomy, _random_labels(store, sides, job.option("seed")))
     results = {
         "attention": Evaluated(training.restore(job, model, taxonomy).log_probabilities, labels),
-        "shuffled labels": Evaluated(_train(job, shuffled, store.read, store.layers), rng.permutation(labels)),
+        SHUFFLED: Evaluated(
+            _train(job, training.task(taxonomy, 0, shuffled, store), store.read, store.layers),
+            shuffled.side(taxonomy, "eval").labels,
+        ),
         "repetition pattern": Evaluated(_train(job, task, repetition, 1), labels),
     }
     samples = tables.load_samples(model)
@@ -61,10 +78,10 @@ def _controls(job: Job, model: Model, taxonomy: Taxonomy, selections: Selections
         results[SOURCE] = Evaluated(baselines.from_value(train, task.train_labels, evaluation), labels)
     model.samples = None
     groups = overlap_groups(shared_runs(store.windows[task.eval_rows]))
-    return [
-        {"taxonomy": taxonomy.name, "control": name} | scores_with_intervals([one], groups)
-        for name, one in results.items()
-    ]
+    rows: dict[str, dict[str, Any]] = {name: {"taxonomy": taxonomy.name, "control": name} for name in results}
+    found = {name: rows[name] | scores_with_intervals([one], groups) for name, one in results.items()}
+    found[SHUFFLED]["leak"] = int(found[SHUFFLED].get("mean_recall_low", 0) > 1 / len(taxonomy.classes))
+    return list(found.values())
 
 
 def localize_controls(job: Job) -> None:

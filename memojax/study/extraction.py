@@ -54,6 +54,9 @@ class Extractor:
         return self._refuted()
 
     def _add(self, rows: Rows, suffixes: Suffixes, cells: Cells) -> None:
+        if "precision" not in self._job.record["frozen"]["label"]:
+            self._job.freeze("label")
+            self._job.save()
         windows, ids = self._samples.tokens[rows], self._samples.ids.take(rows)
         writer = functools.partial(write_part, ids=ids, windows=windows, greedy_suffixes=suffixes, cells=cells)
         self._job.folder.write(self._model.paths.attention / part_name(self._next_part), writer)
@@ -100,7 +103,7 @@ def check_reuse(job: Job) -> None:
         old = RunFolder(job.config.reuse)
         if "label" not in old.record["frozen"]:
             raise UserError(f"reuse: {old.root} is not a run folder of a study")
-        if (theirs := old.record["frozen"]["label"]["precision"]) != job.config.precision:
+        if (theirs := old.record["frozen"]["label"].get("precision", job.config.precision)) != job.config.precision:
             raise UserError(
                 f"reuse: the precision of {old.root} is {theirs}, and this study's is {job.config.precision}"
             )

@@ -1,7 +1,8 @@
 """`memojax fetch`: all downloads, so that the study itself can run offline."""
 
-from memojax.config import HUB_PREFIX, Config
+from memojax.config import Config
 from memojax.lm.source import find_model
+from memojax.options import HUB_PREFIX
 from memojax.samples.code import FASTTEXT_MODEL, load_fasttext
 from memojax.samples.hub import fetch_corpus, fetch_table
 from memojax.study import inputs, settings

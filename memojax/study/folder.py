@@ -5,15 +5,15 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 
 from memojax import devices
 from memojax.errors import UserError, first_line
+from memojax.study import lock, privacy
 from memojax.taxonomy.taxonomy import Taxonomy
 
 FORMAT_VERSION = 1
@@ -72,6 +72,7 @@ class RunFolder:
         self.confusions = self.figures / "confusions.json"
         self._work = self.root / _WORK
         self.writes = 0
+        self.private = False  # whether what we write is for the owner alone
         self.record = self._read_record()
 
     @property
@@ -120,34 +121,46 @@ class RunFolder:
         """The only job in this folder. A job that fails before it records anything leaves nothing behind."""
         if self.root.exists() and not self.root.is_dir():
             raise UserError(f"{self.root} is a file; --out must be a folder")
-        lock, was_there = filelock.FileLock(self._work / "lock"), self.root.exists()
+        was_there, holding = self.root.exists(), contextlib.ExitStack()
+
+        def tidy() -> None:
+            shutil.rmtree(self._work / "partial", ignore_errors=True)
+            if not self.exists and not self.journal("").exists():
+                shutil.rmtree(self._work, ignore_errors=True)
+                if not was_there and not any(self.root.iterdir()):
+                    self.root.rmdir()
 
         def acquire() -> None:
             try:
                 self._work.mkdir(parents=True, exist_ok=True)
-                lock.acquire(blocking=False)
-            except filelock.Timeout:
+                holding.enter_context(lock.held(self._work / "lock"))
+            except BlockingIOError:
                 raise UserError(
                     f"another memojax job is working in {self.root}; wait for it, or choose another --out"
                 ) from None
             except OSError as error:
                 raise UserError(f"cannot write in {self.root}: {error.strerror}; choose another --out") from error
+            holding.callback(tidy)
             shutil.rmtree(self._work / "partial", ignore_errors=True)
 
-        devices.on_leader(acquire)
-        try:
+        with holding:
+            devices.on_leader(acquire)
             self.record = self._read_record()
             for name in () if self.exists else set(RESERVED) - {_WORK}:
                 self.require_free(name)
             yield
-        finally:
-            if lock.is_locked:
-                shutil.rmtree(self._work / "partial", ignore_errors=True)
-                if not self.exists and not self.journal("").exists():
-                    shutil.rmtree(self._work, ignore_errors=True)
-                    if not was_there and not any(self.root.iterdir()):
-                        self.root.rmdir()
-                lock.release()
+
+    def protect(self, inputs: Iterable[Path], remote: bool) -> None:
+        """Leaves all our files to their owner if an input is not public, or is `remote` so that we cannot know.
+
+        The mode of run.json tells later jobs, which may no longer see the inputs.
+        """
+        closed = self.exists and not (self.root / RECORD).stat().st_mode & 0o077
+        self.private = closed or remote or not privacy.are_public(inputs, self.root)
+        if self.private:
+            devices.on_leader(
+                lambda: privacy.close(*(self.root / name for name in (*RESERVED, *self.record["models"])))
+            )
 
     def write(self, path: Path, writer: Callable[[Path], object], together: bool = False) -> None:
         """`writer` makes a file or folder at the path it is given, which then takes `path`'s place in one step.
@@ -163,7 +176,10 @@ class RunFolder:
             if partial.is_file():
                 with partial.open("rb+") as file:
                     os.fsync(file.fileno())
-            path.parent.mkdir(parents=True, exist_ok=True)
+            if self.private:
+                privacy.close(partial)
+            for folder in path.relative_to(self.root).parents[-2::-1]:
+                (self.root / folder).mkdir(0o700 if self.private else 0o777, exist_ok=True)
             partial.replace(path)
 
         try:

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memojax.config import HUB_PREFIX, Config
+from memojax.config import Config
 from memojax.errors import UserError
 from memojax.lm.source import Source
+from memojax.options import HUB_PREFIX
 from memojax.samples import documents, hub, listing
 from memojax.samples.corpus import Corpus
 from memojax.samples.features import complete_features

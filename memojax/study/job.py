@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import hashlib
+import operator
 import platform
 import re
 import time
@@ -15,24 +16,30 @@ from typing import Any
 
 import jax
 
-from memojax import devices, progress
+import memojax
+from memojax import progress
 from memojax.attention.store import Store
-from memojax.config import OPTIONS, Config
+from memojax.config import Config
 from memojax.errors import UserError
-from memojax.lm.model import default_precision
+from memojax.kernels.tuning import tuning_for
 from memojax.lm.source import Source, find_model
 from memojax.memorization.model import StudyModel, load_model
+from memojax.options import declared
 from memojax.samples.table import Samples
 from memojax.study import settings
 from memojax.study.folder import RESERVED, RunFolder
+from memojax.study.options import StudyOptions
 from memojax.taxonomy.taxonomy import parse_taxonomy
 
-_LIBRARIES = ("memojax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tensorstore", "transformers", "numpy")
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tensorstore", "transformers", "numpy")
 
 
 def file_signature(paths: Iterable[Path]) -> str:
-    """Changes when a file may have. While it doesn't, we need not read the files to know that they are the same."""
-    stats = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    """Returns a value that changes whenever one of the files may have, so that unchanged ones need not be read.
+
+    An editor can put back a file's size and its time of modification, but not its ctime.
+    """
+    stats = [(str(path), *operator.attrgetter("st_size", "st_mtime_ns", "st_ctime_ns")(path.stat())) for path in paths]
     return hashlib.sha256(repr(stats).encode()).hexdigest()[:16]
 
 
@@ -46,15 +53,23 @@ def same_model(one: dict[str, Any], other: dict[str, Any]) -> bool:
 class Model:
     """One model of a study. `entry` is what run.json says of it; it is empty until the model has a result."""
 
-    def __init__(self, id_: str, name: str, folder: RunFolder, entry: dict[str, Any], repeat: int = 0) -> None:
-        self.id, self.name, self.entry = id_, name, entry
+    def __init__(
+        self,
+        id_: str,
+        name: str,
+        folder: RunFolder,
+        entry: dict[str, Any],
+        repeat: int = 0,
+        tokenizer: str | None = None,
+    ) -> None:
+        self.id, self.name, self.entry, self.tokenizer = id_, name, entry, tokenizer
         self.paths = folder.model(name, repeat)
         self._skipped = f"skipped_in_repeat_{repeat}" if repeat else "skipped"
         self.samples: Samples | None = None  # once a stage has needed them
 
     @functools.cached_property
     def source(self) -> Source:
-        return find_model(self.id, self.entry.get("commit"))
+        return find_model(self.id, self.entry.get("commit"), self.tokenizer)
 
     @property
     def skipped(self) -> dict[str, str]:
@@ -68,11 +83,9 @@ class Model:
         return Store(self.paths.attention, self.entry["layers"])
 
     def signature(self) -> str | None:
-        return (
-            None
-            if self.source.commit
-            else file_signature([self.source.folder / "config.json", *self.source.weight_files])
-        )
+        """Covers the whole folder, since the tokenizer and the chat template decide results too."""
+        folders = [Path(name) for name in (self.id, self.tokenizer) if name and Path(name).is_dir()]
+        return file_signature(sorted(path for one in folders for path in one.iterdir() if path.is_file()))
 
     def describe(self) -> dict[str, Any]:
         architecture, tokenizer = self.source.architecture, self.source.tokenizer
@@ -84,13 +97,14 @@ class Model:
             "architecture": json_form(dataclasses.asdict(architecture)),
             "layers": architecture.layers,
             "file_signature": self.signature(),
+            "lead": list(self.source.lead),
         }
 
     def require_unchanged(self) -> None:
         """A Hub model is pinned by its commit, but a folder may have been written to."""
-        if not self.entry or self.entry["commit"] or not Path(self.id).is_dir():
+        if not self.entry or not (self.entry["commit"] or Path(self.id).is_dir()):
             return
-        if self.signature() != self.entry["file_signature"]:
+        if self.signature() != (self.entry["file_signature"] or file_signature([])):
             now = self.describe()
             if not same_model(now, self.entry) or now["tokenizer_sha256"] != self.entry["tokenizer_sha256"]:
                 raise UserError(
@@ -120,12 +134,12 @@ class Job:
         _follow_moves(asked, folder.record)
         self.asked, self.folder, self.record = asked, folder, folder.record
         self.config = settings.resolve(asked, folder.record)
-        self.set(precision=self.config.precision or default_precision(devices.on_cpu()))
+        self.set(precision=self.config.precision or tuning_for().precision)
         self.taxonomies = list(map(parse_taxonomy, self.config.taxonomies))
         self.models: list[Model] = []
         for id_ in self.config.model:
             name = self._name(id_)
-            self.models.append(Model(id_, name, folder, self.record["models"].get(name, {})))
+            self.models.append(Model(id_, name, folder, self.record["models"].get(name, {}), 0, self.config.tokenizer))
         self.repeat = 0
         self._loaded: dict[str, StudyModel] = {}
 
@@ -141,7 +155,7 @@ class Job:
             jobs.append(job := copy.copy(self))
             job.repeat = number
             job.set(seed=(self.option("seed") + number) % 2**31)
-            job.models = [Model(one.id, one.name, self.folder, one.entry, number) for one in self.models]
+            job.models = [Model(one.id, one.name, self.folder, one.entry, number, one.tokenizer) for one in self.models]
         return jobs
 
     def _name(self, id_: str) -> str:
@@ -156,7 +170,7 @@ class Job:
         return name
 
     def set(self, **values: Any) -> None:
-        self.config = dataclasses.replace(self.config, **values)
+        self.config = self.config.replaced(**values)
 
     def option(self, name: str) -> Any:
         """An option that has been given its value."""
@@ -168,7 +182,13 @@ class Job:
             self.unload()
             progress.note(f"Loading {model.id}")
             config = self.config
-            self._loaded[model.id] = load_model(model.source, config.precision, config.model_shards, config.batch_size)
+            self._loaded[model.id] = load_model(
+                model.source,
+                config.precision,
+                config.model_shards,
+                config.batch_size,
+                lead=model.entry.get("lead", ()) if model.entry else None,
+            )
         return self._loaded[model.id]
 
     def unload(self) -> None:
@@ -177,6 +197,7 @@ class Job:
     def register(self, model: Model) -> None:
         if not model.entry:
             model.entry = self.record["models"][model.name] = model.describe()
+            self.remember("tokenizer")
 
     def freeze(self, stage: str, **constants: Any) -> None:
         if not self.repeat:
@@ -184,16 +205,21 @@ class Job:
                 name: getattr(self.config, name) for name in settings.FROZEN[stage]
             } | constants
 
+    def thaw(self, stage: str, name: str) -> None:
+        self.record["frozen"][stage].pop(name, None)
+
     def remember(self, *names: str) -> None:
         """Later jobs in this folder inherit these options. Call it once they have proved good, and then `save`."""
         if not self.repeat:
             self.record["config"] |= json_form({name: getattr(self.config, name) for name in names})
 
     def remember_study(self) -> None:
-        self.remember(*(name for name in self.config.given() if not OPTIONS[name].verbs))
+        self.remember(*(name for name in self.config.given() if name in declared(StudyOptions)))
 
     def save(self) -> None:
-        self.record["libraries"] = {"python": platform.python_version()} | {name: _version(name) for name in _LIBRARIES}
+        self.record["libraries"] = {"python": platform.python_version(), "memojax": memojax.__version__} | {
+            name: _version(name) for name in _LIBRARIES
+        }
         self.record["devices"] = {
             "kind": jax.devices()[0].device_kind,
             "count": jax.device_count(),
@@ -216,5 +242,5 @@ class Job:
 def _version(library: str) -> str | None:
     try:
         return metadata.version(library)
-    except metadata.PackageNotFoundError:  # memojax itself, run from a checkout
+    except metadata.PackageNotFoundError:
         return None

@@ -1,16 +1,19 @@
 """What each verb does, stage by stage."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from memojax import cmr, devices
-from memojax.config import Config
+import jax
+
+from memojax import cmr, devices, progress
+from memojax.config import OPTIONS, VERBS, Config
 from memojax.errors import UserError
+from memojax.kernels.tuning import tuning_for
 from memojax.memorization.model import sizing_here
-from memojax.probe.grid import taxonomies_per_device
+from memojax.options import HUB_PREFIX, JobOptions, declared
+from memojax.probe.capacity import capacity
 from memojax.samples.code import load_fasttext
 from memojax.study import (
     ablating,
@@ -21,6 +24,7 @@ from memojax.study import (
     controls,
     examples,
     extraction,
+    inputs,
     localizing,
     reporting,
     scoring,
@@ -31,17 +35,33 @@ from memojax.study import (
 )
 from memojax.study.folder import RunFolder
 from memojax.study.job import Job, Model
+from memojax.study.options import ClassifyOptions
 from memojax.study.results import Study
 
-STAGES = ("scan", "label", "extract", "train", "localize", "report")
+STAGES = ("label", "extract", "train", "localize", "report")
+
+
+def _start(verb: str, asked: Config, folder: RunFolder) -> Job:
+    job = Job(asked, folder)
+    kind = VERBS[verb].also or VERBS[verb].options
+    values = job.config.given() | asked.given()
+    for name, need in kind(**{name: values[name] for name in declared(kind) if name in values}).idle():
+        if asked.given().get(name, OPTIONS[name].default) != OPTIONS[name].default:
+            raise UserError(f"--{name} does nothing here: it needs {need}")
+    progress.note(f"memojax is running on {devices.describe()}, in {job.config.precision} precision.")
+    return job
 
 
 @contextlib.contextmanager
-def _working(config: Config) -> Iterator[Job]:
+def _working(verb: str, config: Config) -> Iterator[Job]:
+    config.given(verb)
     devices.start(config.coordinator, config.processes, config.process_index)
     folder = RunFolder(settings.run_folder_path(config))
-    with folder.locked():
-        yield Job(config, folder)
+    with folder.locked(), devices.explaining_memory():
+        job = _start(verb, config, folder)
+        specs = (*job.config.samples, *job.config.corpus, *job.config.heldout, *job.config.documents)
+        folder.protect(inputs.input_files(job.config), remote=any(spec.startswith(HUB_PREFIX) for spec in specs))
+        yield job
 
 
 def run(config: Config | None = None, until: str = "report", nodes: columns.PythonNodes | None = None) -> Study:
@@ -50,39 +70,58 @@ def run(config: Config | None = None, until: str = "report", nodes: columns.Pyth
     `nodes` maps names that the taxonomies use to functions, each from a table of memorized windows to a flag a row.
     """
     config = columns.with_node_columns(config or Config(), nodes) if nodes else config or Config()
+    if until == "scan":
+        return scan(config)
     if until not in STAGES:
         raise UserError(f"unknown stage {until!r}; the stages are {', '.join(STAGES)}")
-    if until == "scan" and config.samples:
-        raise UserError("scan reads a corpus, not samples; `memojax label` takes both, and counts duplicates")
-    with _working(config) as job:
-        if until == "scan" and _is_audit(job):
-            tables.check_inputs(job)
-            with job.stage("scan"):
-                auditing.audit(job)
-            _report(job)
-        elif until in ("scan", "label"):
-            _check(job)
-            _label(job, every_row=until == "label")
+    with _working("run" if until == "report" else until, config) as job:
+        _check(job)
+        if until == "label":
+            _label(job, every_row=True)
         else:
-            _check(job)
             _study(job, STAGES[: STAGES.index(until) + 1], nodes or {})
     return Study(job.folder)
 
 
-def report(config: Config) -> Study:
-    """`run`, but for a folder that holds results and no study, whose report is only written again."""
-    frozen = RunFolder(settings.run_folder_path(config)).record["frozen"]
-    if config.given().keys() - {"out"} or "extract" in frozen or not frozen.keys() & {"audit", "heads"}:
-        return run(config)
-    with _working(config) as job:
+def scan(config: Config) -> Study:
+    """Audits `config.corpus`: tests all its windows, or a sample of them."""
+    with _working("scan", config) as job:
+        if not job.config.corpus:
+            raise UserError("scan needs --corpus, the text to audit; `memojax search` finds windows for a study")
+        with job.stage("scan"):
+            auditing.audit(job)
         _report(job)
+    return Study(job.folder)
+
+
+def search(config: Config | None = None) -> Study:
+    """Searches a corpus, the likeliest windows first, until a study's classes can be filled."""
+    with _working("search", config or Config()) as job:
+        _check(job)
+        _label(job, every_row=False)
+    return Study(job.folder)
+
+
+def report(config: Config) -> Study:
+    """Finishes the study that the folder holds, if it holds one, and draws all its results."""
+    with _working("report", _on_run(config.replaced(out=settings.run_folder_path(config)), "report")) as job:
+        _models_of_run(job)
+        if "extract" in job.record["frozen"]:
+            if new := set(job.config.taxonomies) - set(job.record["config"]["taxonomies"]):
+                raise UserError(f'{job.folder.root} has no results for "{min(new)}"; `memojax run` adds a taxonomy')
+            _check(job)
+            _study(job, STAGES, {})
+        elif unused := sorted(config.given().keys() - declared(JobOptions).keys()):
+            raise UserError(f"--{unused[0]} does nothing here: {job.folder.root} holds no study")
+        else:
+            _report(job)
     return Study(job.folder)
 
 
 def score_heads(config: Config | None = None) -> Study:
     """Induction scores and CMR fits for every head of each model and, with `documents`, the in-context score."""
     config = config or Config()
-    with _working(dataclasses.replace(config, out=config.out or "runs/heads")) as job:
+    with _working("heads", config.replaced(out=config.out or "runs/heads")) as job:
         with job.stage("heads"):
             surveying.score_heads(job, job.named_models())
         _report(job)
@@ -91,7 +130,9 @@ def score_heads(config: Config | None = None) -> Study:
 
 def ablate(config: Config) -> Study:
     """Knock out `config.heads` in the study that is in `config.run`."""
-    with _working(_on_run(config, "ablate")) as job:
+    if config.run and config.out and Path(config.run).expanduser().resolve() != Path(config.out).expanduser().resolve():
+        raise UserError("ablate does not use --out: it writes into the folder of --run")
+    with _working("ablate", _on_run(config, "ablate")) as job:
         with job.stage("ablate"):
             ablating.ablate(job, _models_of_run(job))
         _report(job)
@@ -100,17 +141,24 @@ def ablate(config: Config) -> Study:
 
 def classify(config: Config) -> list[dict[str, Any]]:
     """A row for each window of `config.text` or `config.samples`, by the study that is in `config.run`."""
-    own = dataclasses.replace(_on_run(config, "classify"), samples=(), max_rows=None, text_field=None)
+    for name, need in ClassifyOptions(**config.given("classify")).idle():
+        if name in config.given():
+            raise UserError(f"--{name} does nothing here: it needs {need}")
+    own = _on_run(config, "classify").replaced(samples=(), max_rows=None, text_field=None)
     devices.start(config.coordinator, config.processes, config.process_index)
-    job = Job(own, RunFolder(str(own.out)))
-    return classifying.classify(job, _models_of_run(job), config)
+    job = _start("classify", own, RunFolder(str(own.out)))
+    with devices.explaining_memory():
+        return classifying.classify(job, _models_of_run(job), config)
 
 
 def write_crp_table(config: Config) -> str:
+    config.given("crp")
     path = Path(config.out or "crp_table.npz").expanduser()
     if path.exists():
         raise UserError(f"{path} exists; choose another --out")
     path.parent.mkdir(parents=True, exist_ok=True)
+    devices.start()
+    progress.note(f"memojax is running on {devices.describe()}, in float32 precision.")
     table = cmr.compute_table(seed=config.seed or 0)
     with path.open("xb") as file:
         table.save(file)
@@ -123,7 +171,7 @@ def _on_run(config: Config, verb: str) -> Config:
         raise UserError(f"{verb} needs --run=DIR, the folder of a study")
     if not RunFolder(path).exists:
         raise UserError(f"{path} is not a run folder: it has no run.json")
-    return dataclasses.replace(config, out=path)
+    return config.replaced(out=path)
 
 
 def _models_of_run(job: Job) -> list[Model]:
@@ -131,15 +179,6 @@ def _models_of_run(job: Job) -> list[Model]:
         if not model.entry:
             raise UserError(f"{job.folder.root} has no results for {model.id}")
     return models
-
-
-def _is_audit(job: Job) -> bool:
-    """Asking for a number of windows, or giving no corpus, asks for the search that tries the likeliest first."""
-    asked = job.asked
-    searching = not job.config.corpus or asked.scan_limit or asked.train_per_class or asked.eval_per_class
-    if searching and (names := sorted(asked.given().keys() & settings.AUDIT_ONLY)):
-        raise UserError(f"{names[0]} is for an audit, which needs a corpus and takes no scan_limit or class sizes")
-    return not searching
 
 
 def _check(job: Job) -> None:
@@ -152,7 +191,7 @@ def _check(job: Job) -> None:
     for model in job.models:
         if not model.paths.selection.exists():
             sizing_here(model.source.architecture, job.option("precision"), config.model_shards, config.batch_size)
-            taxonomies_per_device(model.source.architecture.layers, devices.memory(), devices.on_cpu())
+            capacity(model.source.architecture.layers, tuning_for(), jax.device_count(), devices.memory())
         if not model.paths.samples.exists() and config.code_detector == "fasttext":
             load_fasttext()
 

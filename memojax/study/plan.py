@@ -12,19 +12,17 @@ from memojax import devices
 from memojax.attention.store import window_bytes
 from memojax.config import Config
 from memojax.errors import UserError
-from memojax.kernels.tuning import GPU, tuning_for
-from memojax.lm.model import default_precision
+from memojax.kernels.tuning import GPU, Tuning, tuning_for
 from memojax.lm.sizing import Sizing
 from memojax.lm.source import Source, find_model
 from memojax.memorization.programs import size_study
+from memojax.probe.capacity import capacity, taxonomy_bytes
 from memojax.probe.feed import CALL_STEPS
-from memojax.probe.grid import default_lanes, taxonomies_per_device, taxonomy_bytes
 from memojax.probe.steps import BATCH
 from memojax.study import columns, inputs, settings
 from memojax.study.folder import RunFolder
 from memojax.study.footprint import disk_bytes
 from memojax.study.scanning import target_sizes
-from memojax.study.training import data_bytes
 from memojax.taxonomy.selection import Selection, Selector, Shortfall, Sizes, asked_sizes, largest_sizes
 from memojax.taxonomy.taxonomy import Taxonomy, parse_taxonomy
 
@@ -32,7 +30,7 @@ from memojax.taxonomy.taxonomy import Taxonomy, parse_taxonomy
 class Hardware(NamedTuple):
     devices: int
     memory: int
-    on_cpu: bool
+    tuning: Tuning
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,11 +89,11 @@ def _gb(size: int) -> str:
 
 def _hardware(spec: str | None) -> Hardware:
     if spec is None:
-        return Hardware(jax.device_count(), devices.memory(), devices.on_cpu())
+        return Hardware(jax.device_count(), devices.memory(), tuning_for())
     if not (match := re.fullmatch(r"([1-9]\d{0,4})x(\d{1,5}(?:\.\d+)?)gb", spec.lower().replace(" ", ""))):
         raise UserError(f"devices must look like 8x80GB, not {spec!r}")
     # JAX takes three quarters of a GPU unless told otherwise.
-    return Hardware(int(match[1]), int(0.75 * float(match[2]) * 2**30), on_cpu=False)
+    return Hardware(int(match[1]), int(0.75 * float(match[2]) * 2**30), GPU)
 
 
 class _Table:
@@ -126,13 +124,12 @@ def plan(config: Config) -> Plan:
     folder = RunFolder(settings.run_folder_path(config))
     config = settings.resolve(config, folder.record)
     hardware, taxonomies = _hardware(config.devices), list(map(parse_taxonomy, config.taxonomies))
-    precision = config.precision or default_precision(hardware.on_cpu)
+    precision = config.precision or hardware.tuning.precision
     for model in config.model:
         inputs.signature(config, model)
     sources = [find_model(model, tokenizer=config.tokenizer) for model in config.model]
-    tuning = GPU if config.devices else tuning_for(devices.mesh())
     limits = hardware.devices, hardware.memory, config.batch_size, config.model_shards
-    sizings = [size_study(source.architecture, precision, tuning, *limits) for source in sources]
+    sizings = [size_study(source.architecture, precision, hardware.tuning, *limits) for source in sources]
 
     tables = [_Table(config, source, taxonomies) if config.samples else None for source in sources]
     sizes = asked_sizes(config.train_per_class, config.eval_per_class) or min(
@@ -169,11 +166,12 @@ def _plan_model(
     windows = min(repeats * windows, table.rows) if table else repeats * windows
     layers = source.architecture.layers
     most_alike = max(map(classes.count, classes), default=1)
-    at_once = min(taxonomies_per_device(layers, hardware.memory, hardware.on_cpu), -(-most_alike // hardware.devices))
-    at_once *= min(default_lanes(layers, hardware.memory, hardware.on_cpu, hardware.devices), max(1, len(classes)))
+    room = capacity(layers, hardware.tuning, hardware.devices, hardware.memory, config.data_megabytes)
+    at_once = min(room.per_device, -(-most_alike // hardware.devices))
+    at_once *= min(room.lanes, max(1, len(classes)))
     data = min(windows, at_once * max(classes, default=0) * sum(sizes)) * window_bytes(layers)
     streamed = 2 * at_once * CALL_STEPS * BATCH * window_bytes(layers)
-    data = min(data, max(streamed, data_bytes(config, hardware.memory, hardware.on_cpu)))
+    data = min(data, max(streamed, room.data_bytes))
     disk = disk_bytes(layers, windows, repeats * classes, sizes, config.epochs)
     exact = bool(table and table.exact)
     return ModelPlan(

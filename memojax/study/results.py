@@ -163,7 +163,7 @@ def _first_distinct(listing: pa.Table) -> list[dict[str, Any]]:
     """Copies of one passage would crowd out the others."""
     rows: dict[str, dict[str, Any]] = {}
     for row in (row for batch in listing.to_batches(_LISTED) for row in batch.to_pylist()):
-        rows.setdefault(row.get("text", row["file"]), row)
+        rows.setdefault(row.get("text") or f"{row['file']} {row.get('token_offset')}", row)
         if len(rows) == _LISTED:
             break
     return list(rows.values())

@@ -1,7 +1,8 @@
 """selection.parquet: which windows each taxonomy trains and is evaluated on."""
 
+import copy
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -36,6 +37,14 @@ class Selections:
         assert self._table is not None
         rows = self._table.filter((pc.field("taxonomy") == taxonomy.name) & (pc.field("side") == side))
         return Side(rows["sequence_id"].to_pylist(), np.array(pc.index_in(rows["class"], pa.array(taxonomy.classes))))
+
+    def relabelled(self, taxonomy: Taxonomy, labels: dict) -> Self:
+        """Returns one taxonomy's selection with another class index for each id."""
+        assert self._table is not None
+        other, rows = copy.copy(self), self._table.filter(pc.field("taxonomy") == taxonomy.name)
+        classes = pa.array(taxonomy.classes).take([labels[id_] for id_ in rows["sequence_id"].to_pylist()])
+        other._table = rows.set_column(rows.column_names.index("class"), "class", classes)
+        return other
 
     def extended(self, samples: Samples, selections: dict[Taxonomy, Selection]) -> pa.Table:
         added = [

@@ -1,29 +1,29 @@
 """Which settings a job runs with: what was asked, what the run folder has frozen, and the defaults."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
-from memojax.config import HUB_PREFIX, OPTIONS, Config
+from memojax.config import OPTIONS, Config
 from memojax.errors import UserError
+from memojax.options import HUB_PREFIX
 from memojax.taxonomy.families import expand
 from memojax.taxonomy.taxonomy import parse_taxonomy
 
+_READING = ("text_field", "chat_template", "bin_type")
 # The first job to finish a stage freezes these, since results made with other values would not compare.
 FROZEN = {
     "scan": ("seed", "scan_limit"),
-    "label": ("precision", "code_detector", "max_rows", "text_field", "chat_template"),
+    "label": ("precision", "code_detector", "max_rows", *_READING),
     "extract": ("seed", "split", "train_per_class", "eval_per_class", "match_on"),
     "train": ("epochs", "pooling"),
     "localize": ("gradients",),
-    "audit": ("seed", "precision", "stride", "sample", "prefix_length", "suffix_length", "text_field", "chat_template"),
+    "audit": ("seed", "precision", "stride", "sample", "prefix_length", "suffix_length", *_READING),
     "heads": ("precision", "prompts"),
     "icl": ("seed", "max_documents", "icl_draws"),
     "ablate": ("draws", "ablate_windows"),
 }
 # Later jobs inherit these, and may change them.
-_INHERITED = ("repeats", "controls", "reference_model", "heldout")
-AUDIT_ONLY = {name for name, option in OPTIONS.items() if "scan" in option.verbs}
+_INHERITED = ("repeats", "controls", "reference_model", "heldout", "tokenizer", "skip_unreadable")
 
 
 def run_folder_path(asked: Config) -> str:
@@ -33,10 +33,10 @@ def run_folder_path(asked: Config) -> str:
 def resolve(asked: Config, record: dict[str, Any]) -> Config:
     """Models and taxonomies add to the folder's. Options that depend on the data or the device may stay unset."""
     given, recorded = asked.given(), record["config"]
-    values = {name: option.fallback for name, option in OPTIONS.items() if option.fallback is not None}
+    values = {name: option.default for name, option in OPTIONS.items()}
     values |= {name: recorded[name] for name in _INHERITED if name in recorded} | given
     for stage, stored in record["frozen"].items():
-        frozen = {name: stored.get(name) for name in FROZEN.get(stage, ())}
+        frozen = {name: stored.get(name) for name in FROZEN.get(stage, ()) if name in stored or name != "precision"}
         for name in frozen:
             if (given.get(name, frozen[name]) or None) != (frozen[name] or None):
                 raise UserError(
@@ -50,13 +50,13 @@ def resolve(asked: Config, record: dict[str, Any]) -> Config:
     models = [*recorded.get("model", ()), *map(model_id, asked.model)]
     named = [*asked.taxonomies, *filter(None, [asked.localize])]
     taxonomies = [*recorded.get("taxonomies", ()), *named] or values["taxonomies"]
-    return dataclasses.replace(
-        Config(**values),
+    return Config(**values).replaced(
         out=run_folder_path(asked),
         model=models or [entry["id"] for entry in record["models"].values()] or values["model"],
         samples=[_absolute(spec) for spec in inputs.get("samples", ())],
         corpus=[_absolute(path) for path in inputs.get("corpus", ())],
         reference_model=values.get("reference_model") and model_id(values["reference_model"]),
+        tokenizer=values.get("tokenizer") and model_id(values["tokenizer"]),
         heldout=[_absolute(path) for path in values.get("heldout", ())],
         documents=[_absolute(spec) for spec in asked.documents],
         taxonomies=[taxonomy.name for taxonomy in expand(taxonomies, values["duplicate_thresholds"])],

@@ -7,7 +7,7 @@ import numpy as np
 
 from memojax import progress
 from memojax.errors import UserError
-from memojax.samples.table import CATEGORIES, Samples, read_stored_samples, write_samples
+from memojax.samples.table import CATEGORIES, LOSSES, Samples, read_stored_samples, write_samples
 from memojax.study import inputs
 from memojax.study.job import Job, Model
 from memojax.study.journal import Journal, blocks, labeller
@@ -78,7 +78,10 @@ def store(job: Job, model: Model, found: inputs.Input) -> None:
         "sha256": found.digest,
         "counts": found.counts,
     }
+    ran = "precision" in job.record["frozen"].get("label", ()) or found.samples.columns["verified"].any()
     job.freeze("label")
+    if not ran:
+        job.thaw("label", "precision")
     job.remember("samples", "corpus")
     save_samples(job, model)
 
@@ -100,6 +103,8 @@ def save_samples(job: Job, model: Model) -> None:
         "without_duplicate_count": int(np.isnan(samples.columns["sequence_duplicates"]).sum()),
         **dict(zip(CATEGORIES, counts, strict=True)),
     }
+    if entry["rows"]["verified"] or samples.carried.keys() & set(LOSSES):
+        job.freeze("label")
     job.save()  # First, so that the model's folder is known to be ours.
     stamp = {"model": model.id, "tokenizer": model.id} | {
         key: entry[key] for key in ("weights_sha256", "tokenizer_sha256")

@@ -6,22 +6,13 @@ import jax
 
 from memojax import devices
 from memojax.attention.store import Store
-from memojax.config import Config
+from memojax.kernels.tuning import tuning_for
 from memojax.probe import cnn, grid, steps
+from memojax.probe.capacity import capacity
 from memojax.probe.checkpoints import load_checkpoint, save_checkpoint
-from memojax.probe.ensemble import default_convolution
 from memojax.study.job import Job, Model
 from memojax.study.selections import Selections
 from memojax.taxonomy.taxonomy import Taxonomy, parse_taxonomy
-
-# Shares of a device's memory for attention. A CPU shares its memory, and reads from disk faster than it trains.
-_ACCELERATOR_DATA, _CPU_DATA = 0.4, 0.05
-
-
-def data_bytes(config: Config, memory: int, on_cpu: bool) -> int:
-    return int(
-        1e6 * config.data_megabytes if config.data_megabytes else memory * (_CPU_DATA if on_cpu else _ACCELERATOR_DATA)
-    )
 
 
 def restore(job: Job, model: Model, taxonomy: Taxonomy, epoch: int | None = None) -> grid.Trained:
@@ -42,16 +33,15 @@ def train(job: Job) -> None:
 
 
 def grid_settings(job: Job, layers: int) -> grid.Settings:
-    memory, on_cpu = devices.memory(), devices.on_cpu()
+    tuning = tuning_for()
     return grid.Settings(
-        layers=layers,
-        epochs=job.option("epochs"),
-        seed=job.option("seed"),
-        pooling=job.option("pooling"),
-        convolution=job.config.convolution or default_convolution(),
-        per_device=grid.taxonomies_per_device(layers, memory, on_cpu),
-        data_bytes=data_bytes(job.config, memory, on_cpu),
-        lanes=grid.default_lanes(layers, memory, on_cpu, jax.device_count()),
+        layers,
+        job.option("epochs"),
+        job.option("seed"),
+        job.option("pooling"),
+        tuning.kernels(job.config.convolution),
+        *capacity(layers, tuning, jax.device_count(), devices.memory(), job.config.data_megabytes),
+        tuning.saves_in_background,
     )
 
 
@@ -65,7 +55,7 @@ def _train_model(job: Job, model: Model, selections: Selections, unfinished: dic
         learning_rate=steps.LEARNING_RATE,
         weight_decay=steps.WEIGHT_DECAY,
     )
-    job.set(convolution=settings.convolution)
+    job.set(convolution=job.config.convolution or tuning_for().convolution)
     job.remember("epochs", "pooling", "convolution")
     job.record["outputs"].clear()
     job.save()

@@ -5,12 +5,14 @@ import torch
 
 from benchmarks import baselines
 from memojax.attention.triangle import as_images
+from memojax.kernels.tuning import tuning_for
 from memojax.localize.contrast import contrast
 from memojax.localize.delta import delta
 from memojax.localize.guided import RELUS
 from memojax.probe import ensemble, steps
 from memojax.probe.cnn import variants
 from tests import literal
+from tests.conftest import KERNELS
 
 # A gradient jumps where a ReLU's input is within rounding of zero. With seed 0, one such input is 5e-9.
 ATTENTION = literal.random_attention(6, layers=3, heads=4, seed=1)
@@ -24,13 +26,13 @@ def parameters(cnn):
     return [parameter.detach().cpu().numpy() for parameter in baselines.network(cnn).parameters()]
 
 
-@pytest.mark.parametrize("convolution", ensemble.CONVOLUTIONS)
+@pytest.mark.parametrize("convolution", ["cpu spectral", "gpu direct"])
 def test_logits_gradients_and_adamw_steps(convolution):
-    logits = jax.jit(ensemble.logits, static_argnums=3)(STATE.cnns, CELLS, None, convolution)
-    gradients = jax.jit(jax.grad(steps.loss), static_argnums=4)(STATE.cnns, CELLS, LABELS, None, convolution)
+    logits = jax.jit(ensemble.logits, static_argnums=3)(STATE.cnns, CELLS, None, KERNELS[convolution])
+    gradients = jax.jit(jax.grad(steps.loss), static_argnums=4)(STATE.cnns, CELLS, LABELS, None, KERNELS[convolution])
     state, step = STATE, jax.jit(steps.step, static_argnums=4)
     for _ in range(3):
-        state = step(state, CELLS, LABELS, None, convolution)
+        state = step(state, CELLS, LABELS, None, KERNELS[convolution])
 
     for index, cnn in enumerate(STATE.cnns):
         net, maps = baselines.network(cnn).eval(), baselines.pool_heads(HEADS, cnn.variant.pooling)
@@ -60,7 +62,7 @@ def test_guided_gradients_match_hooks_on_relu_modules(index):
         logits = (baselines.guide(net) if kind == "guided" else net)(pooled)
         each = [torch.autograd.grad(logit.sum(), pooled, retain_graph=True)[0] for logit in logits.T]
         expected = torch.einsum("bc,cblyx->yxlb", weights, torch.stack(each)).cpu()
-        ours[kind] = jax.jit(contrast, static_argnums=3)(cnn, maps, LABELS, kind)
+        ours[kind] = jax.jit(contrast, static_argnums=(3, 4))(cnn, maps, LABELS, kind, tuning_for().exact)
         np.testing.assert_allclose(ours[kind], expected, atol=1e-5 * float(expected.abs().max()))
     assert np.abs(ours["guided"] - ours["plain"]).max() > 0.3 * np.abs(ours["plain"]).max()
 

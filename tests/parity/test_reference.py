@@ -13,9 +13,9 @@ import pytest
 import memojax
 from memojax import Config
 from memojax.attention.store import Store
+from memojax.kernels.tuning import tuning_for
 from memojax.lm.source import find_model
 from memojax.probe import grid, metrics
-from memojax.probe.ensemble import default_convolution
 from memojax.samples import code
 from memojax.samples.table import token_rows
 from memojax.study import inputs, reporting
@@ -61,7 +61,7 @@ def test_shuffled_labels_score_at_chance(trained):
     rows = store.rows(trained.selection()["sequence_id"].to_pylist())  # the training side, then the other
     rng, results = np.random.default_rng(0), []
     train_labels, eval_labels = (rng.permutation(np.arange(3 * size) % 3) for size in (280, 130))
-    settings = grid.Settings(6, 3, 0, "both", default_convolution(), per_device=1, data_bytes=1 << 30)
+    settings = grid.Settings(6, 3, 0, "both", tuning_for().kernels(), per_device=1, data_bytes=1 << 30)
     task = grid.Task("shuffled", 3, rows[:840], train_labels, rows[840:])
     grid.train_grid([task], store.read, settings, None, lambda _, result: results.append(result))
     scores = metrics.scores(metrics.tally(results[-1].log_probabilities, eval_labels))

@@ -1,0 +1,1 @@
+"""Knock-outs: what memorized windows lose when heads or layers are switched off."""

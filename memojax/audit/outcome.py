@@ -1,0 +1,50 @@
+"""What an audit found in each of its windows."""
+
+import dataclasses
+
+import numpy as np
+import pyarrow as pa
+
+from memojax.audit.windows import Windows
+from memojax.lm.tokenizer import Tokenizer
+from memojax.samples.features import complete_features
+from memojax.samples.table import BLOCK, Samples
+from memojax.shapes import Mask
+from memojax.taxonomy.taxonomy import GUESS_RECALL
+
+CHANGES = ("never memorized", "newly memorized", "no longer memorized", "already memorized")
+
+
+@dataclasses.dataclass
+class Outcome:
+    windows: Windows
+    matches: np.ndarray  # how many suffix tokens greedy decoding gets right, or -1 if it is not even a near miss
+    categories: np.ndarray  # indices in CATEGORIES
+    duplicates: np.ndarray  # how often the suffix occurs in the audited corpus
+    before: Mask | None = None  # whether the reference model has memorized the window
+
+    @property
+    def memorized(self) -> Mask:
+        return self.matches == self.windows.suffixes
+
+    @property
+    def near_misses(self) -> Mask:
+        return (self.matches >= 0) & ~self.memorized
+
+    @property
+    def changes(self) -> np.ndarray:
+        """Indices in `CHANGES`."""
+        assert self.before is not None
+        return self.memorized + 2 * self.before.astype(np.int8)
+
+
+def categorize(windows: Windows, memorized: Mask, tokenizer: Tokenizer | None) -> np.ndarray:
+    """Returns each window's index in `CATEGORIES`. Without a tokenizer there is no text, so ROUGE alone finds Guess."""
+    categories, hits = np.zeros(len(windows), np.int8), np.flatnonzero(memorized)
+    decode = tokenizer.decode if tokenizer else lambda rows: [""] * len(rows)
+    for alike, prefix, suffix in windows[hits].by_shape():
+        for rows in np.split(hits[alike], range(BLOCK, len(alike), BLOCK)):
+            samples = Samples(pa.array(rows), windows.corpus.windows(windows.positions[rows], prefix + suffix))
+            complete_features(samples, np.ones(len(rows), bool), decode, "column", prefix)
+            categories[rows] = GUESS_RECALL.if_memorized(samples.columns)
+    return categories

@@ -1,0 +1,170 @@
+"""How an option is declared and checked, and the options that several products share.
+
+An option is a field of a dataclass. Its name, type and default make the flag, the TOML key and the field of `Config`.
+No module of options imports anything heavy, so that `memojax --help` is instant.
+"""
+
+import dataclasses
+import operator
+import os
+import typing
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from memojax.errors import UserError
+
+HUB_PREFIX = "hf:"
+Group = TypeVar("Group")
+
+
+class Option(NamedTuple):
+    name: str
+    kind: type  # of the value or, if there may be `many`, of each value
+    many: bool
+    default: Any
+    help: str
+    choices: tuple[str, ...] = ()
+    least: int = 1
+
+    def checked(self, value: Any) -> Any:
+        """Returns the value in its one form. Numbers may come as text, and one value may stand for a list."""
+        if not self.many:
+            return None if value is None else self._one(value)
+        values = () if value is None else value if isinstance(value, list | tuple) else (value,)
+        if self.kind is int:
+            values = [part for one in values for part in (one.split(",") if isinstance(one, str) else (one,))]
+        return tuple(dict.fromkeys(map(self._one, values)))
+
+    def _one(self, value: Any) -> Any:
+        if self.kind is bool:
+            if not isinstance(value, bool):
+                raise UserError(f"{self.name} must be true or false, not {value!r:.60}")
+            return value
+        if self.kind is int:
+            try:
+                number = int(value) if isinstance(value, str) else operator.index(value)
+            except (TypeError, ValueError):
+                number = -1
+            if isinstance(value, bool) or not self.least <= number < 2**31:
+                raise UserError(f"{self.name} must be a whole number from {self.least} to 2^31 - 1, not {value!r:.60}")
+            return number
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if not isinstance(value, str) or not value.strip() or "\0" in value:
+            raise UserError(f"{self.name} must be text that is not empty, not {value!r:.60}")
+        if self.choices and value not in self.choices:
+            raise UserError(f"{self.name} must be one of {', '.join(self.choices)}, not {value!r:.60}")
+        return value
+
+
+def option(default: Any, help: str, **limits: Any) -> Any:
+    """Declares an option. A default of None means that the value is chosen from the data or the device."""
+    return dataclasses.field(default=default, metadata={"help": help, **limits})
+
+
+@typing.dataclass_transform(frozen_default=True, kw_only_default=True)
+def group(cls: type[Group]) -> type[Group]:
+    return dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+
+
+def declared(cls: Any) -> dict[str, Option]:
+    """Returns the options of a group by name."""
+    found = {}
+    for field in dataclasses.fields(cls):
+        kind: Any = (*typing.get_args(field.type), field.type)[0]
+        many = typing.get_origin(field.type) is tuple
+        found[field.name] = Option(field.name, kind, many, field.default, **field.metadata)
+    return found
+
+
+def cache_folder() -> Path:
+    """Returns the folder for compiled programs and fetched data sets."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "memojax"
+
+
+@group
+class Output:
+    out: str | None = option(None, "The folder for the results.")
+
+    def idle(self) -> Iterator[tuple[str, str]]:
+        """Yields each option that the others leave without effect, and what it would need."""
+        return iter(())
+
+
+@group
+class Seed:
+    seed: int = option(0, "The seed of every random choice.", least=0)
+
+
+@group
+class Machine:
+    precision: str | None = option(
+        None,
+        "The language model's arithmetic. The default is float32 on a CPU, and mixed on a GPU.",
+        choices=("float32", "mixed"),
+    )
+    batch_size: int | None = option(None, "The most windows that the language model takes at once on a device.")
+    model_shards: int | None = option(None, "How many devices share one copy of the model. By default, as few as fit.")
+    coordinator: str | None = option(None, "The HOST:PORT of process 0, to run several processes outside Slurm.")
+    processes: int | None = option(None, "How many processes meet at the coordinator.")
+    process_index: int | None = option(None, "Which of those processes this one is, counting from 0.", least=0)
+
+
+@group
+class JobOptions(Machine, Output):
+    """What every verb that runs a model in a run folder takes."""
+
+    model: tuple[str, ...] = option(("EleutherAI/pythia-70m-deduped",), "A Hub id, id@revision or a model's folder.")
+    tokenizer: str | None = option(None, "A Hub id or folder with the tokenizer, if the model was saved without it.")
+
+
+@group
+class TextField:
+    text_field: str | None = option(None, "The field or column that holds the text, the token ids or the messages.")
+
+
+@group
+class Reading(TextField):
+    """How the files of a corpus are read."""
+
+    chat_template: bool = option(False, "The records hold messages, which go through the model's chat template.")
+    bin_type: str | None = option(
+        None, "The type of the ids in a .bin file that has no .idx file.", choices=("uint16", "uint32")
+    )
+    skip_unreadable: bool = option(False, "Go on without the data files that cannot be read, and name them.")
+
+
+@group
+class CorpusOptions(Reading):
+    corpus: tuple[str, ...] = option((), "Training text: a file, a folder, a glob, or hf:DATASET[:CONFIG]:SPLIT.")
+
+
+@group
+class TableOptions(TextField):
+    samples: tuple[str, ...] = option(
+        (), "A table of windows: Parquet, JSON Lines, CSV, .npy, Pythia's .bin, or hf:DATASET:SPLIT[+SPLIT]."
+    )
+    max_rows: int | None = option(None, "Read only this many rows of each table.")
+
+
+@group
+class Lengths:
+    prefix_length: int = option(32, "How many tokens of a window the model is given.")
+    suffix_length: int = option(32, "How many tokens it must then reproduce.", least=4)
+
+
+@group
+class Stride:
+    stride: int = option(32, "How many tokens lie between the start of one window and the start of the next.")
+
+
+@group
+class Focus:
+    localize: str | None = option(
+        None, "The taxonomy to look into. The default is Guess / Recall if that was trained, or else the first."
+    )
+
+
+@group
+class StoredRun(Focus, JobOptions):
+    run: str | None = option(None, "The folder of the study to work on.")
