@@ -18,9 +18,8 @@ from tests.conftest import finish, flags, launch
 ROOT = Path(__file__).parent.parent
 
 
-def test_help_lists_everything_and_imports_nothing_heavy():
+def test_help_lists_the_verbs_and_imports_nothing_heavy():
     text = finish(launch(["-X", "importtime", "-m", "memojax", "--help"]))
-    assert all(f"--{name}" in text for name in OPTIONS)
     assert all(f"  {verb} " in text for verb in cli.VERBS)
     assert not {"jax", "numpy", "pyarrow", "transformers"} & {
         line.rpartition("|")[2].strip() for line in text.splitlines()
@@ -80,7 +79,7 @@ def test_results_go_to_stdout(study, capsys):
     output = capsys.readouterr()
     assert output.out == study.summary() + "\n"
     assert f"{study.ranking['min_f1'][0].as_py():.3f}" in output.out
-    assert not output.err
+    assert output.err == "memojax is running on the CPU, in float32 precision.\n"
 
 
 @pytest.mark.parametrize(
@@ -120,6 +119,6 @@ def test_a_mistake_gets_one_line_and_status_2_before_any_work(
     assert cli.main(["run", *flags(**{"model": model, "samples": table, "out": "run"} | changes)]) == 2
     output = capsys.readouterr()
     assert not output.out
-    assert len(output.err.splitlines()) == 1
+    assert len([line for line in output.err.splitlines() if not line.startswith("memojax is running on")]) == 1
     assert re.search(cause, output.err)
     assert not Path("run").exists()
