@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from memojax.probe.cnn import Cnn
 from memojax.shapes import PREFIX, SUFFIX
+from memojax.study.probe.cnn import Cnn
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 torch.backends.cudnn.allow_tf32 = False

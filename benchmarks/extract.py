@@ -9,10 +9,10 @@ import pyarrow as pa
 
 import memojax
 from benchmarks import baselines, harness, workloads
-from memojax.attention.extract import extract
-from memojax.attention.store import Store, part_name, write_part
-from memojax.attention.triangle import unpack
 from memojax.shapes import PREFIX, WINDOW
+from memojax.study.extract import extract
+from memojax.study.probe.triangle import unpack
+from memojax.study.store import Store, part_name, write_part
 
 
 def require_same_attention(ours: np.ndarray, per_head: np.ndarray) -> None:

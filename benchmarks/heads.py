@@ -7,7 +7,7 @@ import numpy as np
 import memojax
 from benchmarks import harness
 from benchmarks.process import memojax_usage
-from memojax import cmr
+from memojax.heads import cmr
 from memojax.heads.survey import curves_of
 
 MODEL, HEADS = "openai-community/gpt2", 1440

@@ -3,9 +3,9 @@
 import numpy as np
 
 from benchmarks import baselines, harness, workloads
-from memojax.attention.triangle import pack
-from memojax.localize.delta import delta
-from memojax.probe.cnn import Cnn, variants
+from memojax.study.delta.delta import delta
+from memojax.study.probe.cnn import Cnn, variants
+from memojax.study.probe.triangle import pack
 
 LAYERS, HEADS, CLASSES, WINDOWS = 36, 40, 3, 16
 

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import memojax
 from benchmarks import workloads
 from benchmarks.process import memojax_usage
+from memojax.data.table import token_lists
 from memojax.memorization.model import StudyModel
-from memojax.samples.table import token_lists
 from memojax.shapes import PREFIX, SUFFIX
 
 MODEL = "EleutherAI/pythia-70m-deduped"

@@ -16,9 +16,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from benchmarks import workloads
 from benchmarks.process import memojax_usage
-from memojax.lm.source import find_model
-from memojax.lm.tokenizer import Tokenizer
-from memojax.samples.table import token_lists
+from memojax.data.table import token_lists
+from memojax.model.source import find_model
+from memojax.model.tokenizer import Tokenizer
 from memojax.shapes import WINDOW
 
 MODEL = "EleutherAI/pythia-70m-deduped"

@@ -16,12 +16,12 @@ import torch
 import memojax
 from benchmarks import baselines, harness, workloads
 from benchmarks.extract import require_same_attention
+from memojax.data.table import token_lists
 from memojax.memorization.model import StudyModel
-from memojax.probe import metrics
-from memojax.probe.cnn import Cnn, variants
-from memojax.probe.steps import BATCH
-from memojax.samples.table import token_lists
 from memojax.shapes import PREFIX, WINDOW
+from memojax.study.probe import metrics
+from memojax.study.probe.cnn import Cnn, variants
+from memojax.study.probe.steps import BATCH
 
 TRAIN, EVAL, EPOCHS = 96, 48, 3
 _MEMORIZED, _OTHER = 2048, 256

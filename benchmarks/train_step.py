@@ -10,11 +10,11 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks import baselines, harness, workloads
 from memojax import devices
-from memojax.attention.triangle import pack
 from memojax.kernels.tuning import tuning_for
-from memojax.probe import steps
-from memojax.probe.feed import CALL_STEPS
 from memojax.shapes import POOLINGS
+from memojax.study.probe import steps
+from memojax.study.probe.feed import CALL_STEPS
+from memojax.study.probe.triangle import pack
 
 LAYERS = flags.DEFINE_integer("layers", 36, "The language model's layers: the CNNs' input channels.", lower_bound=1)
 _BASELINE_STEPS = 8

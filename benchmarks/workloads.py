@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from memojax.lm.architecture import Architecture
-from memojax.lm.tokenizer import Tokenizer
 from memojax.memorization.model import StudyModel
-from memojax.probe.cnn import DENSE_WIDTH, variants
+from memojax.model.architecture import Architecture
+from memojax.model.tokenizer import Tokenizer
 from memojax.shapes import PREFIX, SUFFIX, WINDOW
+from memojax.study.probe.cnn import DENSE_WIDTH, variants
 
 
 def library_files() -> list[Path]:

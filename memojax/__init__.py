@@ -7,7 +7,7 @@ from memojax.config import Config
 from memojax.errors import UserError
 
 if TYPE_CHECKING:
-    from memojax import cmr
+    from memojax.heads import cmr
     from memojax.memorization.model import load_model
     from memojax.study.fetch import fetch
     from memojax.study.pipeline import ablate, classify, run, scan, score_heads, search
@@ -45,7 +45,7 @@ _MODULES = {
 
 def __getattr__(name: str) -> Any:
     if name == "cmr":
-        return importlib.import_module("memojax.cmr")
+        return importlib.import_module("memojax.heads.cmr")
     if name not in _MODULES:
         raise AttributeError(f"module 'memojax' has no attribute {name!r}")
     return getattr(importlib.import_module(f"memojax.{_MODULES[name]}"), name)

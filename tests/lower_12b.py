@@ -12,10 +12,10 @@ import numpy as np
 import memojax
 from memojax import devices
 from memojax.kernels import tuning
-from memojax.lm.source import find_model
 from memojax.memorization.programs import abstract_programs
-from memojax.probe import steps
-from memojax.probe.feed import CALL_STEPS
+from memojax.model.source import find_model
+from memojax.study.probe import steps
+from memojax.study.probe.feed import CALL_STEPS
 
 PYTHIA_12B = {
     "model_type": "gpt_neox",

@@ -3,7 +3,7 @@
 import sys
 
 from memojax import cli
-from memojax.probe import grid
+from memojax.study.probe import grid
 
 if __name__ == "__main__":
     order = grid.batch_order

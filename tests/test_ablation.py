@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import memojax
 from memojax import Config, UserError
-from memojax.localize import ablation
-from memojax.samples.table import token_rows
+from memojax.ablation import knockouts as ablation
+from memojax.data.table import token_rows
 from tests.conftest import snapshot
 
 

@@ -15,8 +15,8 @@ import memojax
 from memojax import Config, UserError
 from memojax.audit.outcome import categorize
 from memojax.audit.windows import Cutting, choose_windows
-from memojax.samples.corpus import Corpus
-from memojax.samples.documents import Document
+from memojax.data.corpus import Corpus
+from memojax.data.documents import Document
 from memojax.study import reporting
 from tests import literal, tiny
 from tests.test_audit import write_lines

@@ -6,7 +6,7 @@ import pytest
 
 import memojax
 from memojax import Config, UserError, cli
-from memojax.samples.table import token_rows
+from memojax.data.table import token_rows
 from tests.conftest import snapshot
 
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from memojax import Config, UserError, cli
 from memojax.config import OPTIONS
-from memojax.lm.model import LanguageModel
-from memojax.taxonomy.families import expand
+from memojax.model.model import LanguageModel
+from memojax.study.taxonomy.families import expand
 from tests import tiny
 from tests.conftest import finish, flags, launch
 

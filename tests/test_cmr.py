@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize
 
-from memojax import Config, UserError, cmr
-from memojax.cmr import recall, table
+from memojax import Config, UserError
+from memojax.heads import cmr
+from memojax.heads.cmr import recall, table
 from memojax.study.pipeline import write_crp_table
 
 LAGS = np.arange(-5, 6)

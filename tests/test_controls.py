@@ -8,9 +8,9 @@ import pytest
 
 import memojax
 from memojax import Config
-from memojax.attention.triangle import unpack
-from memojax.probe import baselines
 from memojax.study import controls, training
+from memojax.study.probe import baselines
+from memojax.study.probe.triangle import unpack
 from memojax.study.selections import Side
 from tests import tiny
 from tests.conftest import SMALL, snapshot

@@ -26,8 +26,8 @@ from transformers import AutoTokenizer
 
 import memojax
 from memojax import Config, UserError
-from memojax.lm.source import find_model
-from memojax.samples import arrays
+from memojax.data import arrays
+from memojax.model.source import find_model
 from memojax.study import inputs
 from tests import tiny
 

@@ -4,9 +4,9 @@ from safetensors.numpy import load_file
 
 import memojax
 from memojax import UserError
-from memojax.attention.triangle import pack
 from memojax.memorization.greedy import FIRST_TRY
 from memojax.memorization.windows import continued
+from memojax.study.probe.triangle import pack
 from tests import literal, tiny
 
 

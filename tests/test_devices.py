@@ -13,8 +13,8 @@ import pytest
 
 import memojax
 from memojax import Config, devices
-from memojax.probe import steps
-from memojax.probe.checkpoints import load_checkpoint
+from memojax.study.probe import steps
+from memojax.study.probe.checkpoints import load_checkpoint
 from tests import tiny
 from tests.conftest import SMALL, finish, flags, launch
 

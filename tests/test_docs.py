@@ -16,10 +16,10 @@ import pytest
 import memojax
 from memojax import cli
 from memojax.config import OPTIONS
+from memojax.data import hub
 from memojax.report import style
-from memojax.samples import hub
 from memojax.study import pipeline, settings
-from memojax.taxonomy import families
+from memojax.study.taxonomy import families
 from tests import manual, tiny
 from tests.conftest import SMALL
 

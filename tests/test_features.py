@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memojax.lm.source import find_model
-from memojax.samples import code, templates
-from memojax.samples.hashing import run_hashes, window_hashes
-from memojax.samples.rouge import rouge
+from memojax.data import code, templates
+from memojax.data.hashing import run_hashes, window_hashes
+from memojax.data.rouge import rouge
+from memojax.model.source import find_model
 from tests import literal
 
 windows = st.integers(1, 12).flatmap(lambda kinds: st.lists(st.integers(0, kinds), min_size=64, max_size=64))

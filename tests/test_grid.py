@@ -6,8 +6,8 @@ import pytest
 
 from memojax import UserError
 from memojax.kernels.tuning import CPU, GPU
-from memojax.probe import feed, grid, metrics, steps
-from memojax.probe.checkpoints import load_checkpoint, save_checkpoint
+from memojax.study.probe import feed, grid, metrics, steps
+from memojax.study.probe.checkpoints import load_checkpoint, save_checkpoint
 from tests import literal
 
 LABELS = np.arange(120) % 3

@@ -7,9 +7,9 @@ import pytest
 
 import memojax
 from memojax import Config, UserError
-from memojax.lm.source import find_model
-from memojax.samples.hub import fill_size
-from memojax.samples.table import token_lists
+from memojax.data.hub import fill_size
+from memojax.data.table import token_lists
+from memojax.model.source import find_model
 from memojax.study.inputs import read_table
 from tests import tiny
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from memojax.probe import intervals, metrics
+from memojax.study.probe import intervals, metrics
 
 CLASSES, VOTES = 3, 8
 

@@ -15,8 +15,8 @@ from safetensors.numpy import load_file, save_file
 import memojax
 from memojax import UserError
 from memojax.kernels.tuning import GPU
-from memojax.lm.source import find_model
 from memojax.memorization.programs import size_study
+from memojax.model.source import find_model
 from tests import tiny
 
 TOKENS = tiny.random_windows(1)

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memojax.attention.triangle import as_images, pack
 from memojax.kernels import direct, rows, transposed
 from memojax.kernels.tuning import tuning_for
-from memojax.localize.delta import delta
-from memojax.localize.guided import guided_relu
-from memojax.probe import grid
-from memojax.probe.cnn import Cnn, Variant
+from memojax.study.delta.delta import delta
+from memojax.study.delta.guided import guided_relu
+from memojax.study.probe import grid
+from memojax.study.probe.cnn import Cnn, Variant
+from memojax.study.probe.triangle import as_images, pack
 from tests import literal
 
 ATTENTION = literal.random_attention(5, layers=2, heads=4)

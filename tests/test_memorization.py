@@ -13,16 +13,16 @@ from scipy.special import log_softmax
 
 import memojax
 from memojax import UserError, devices
-from memojax.attention.triangle import pack
+from memojax.ablation import knockouts as ablation
 from memojax.kernels import products, tuning
 from memojax.kernels.unembedding import CpuUnembedding, Unembedding
-from memojax.lm.passes import Generate
-from memojax.lm.runner import Runner
-from memojax.lm.sequences import buckets, round_up
-from memojax.localize import ablation
 from memojax.memorization import greedy, programs
 from memojax.memorization.model import random_model
 from memojax.memorization.windows import continued, token_losses
+from memojax.model.passes import Generate
+from memojax.model.runner import Runner
+from memojax.model.sequences import buckets, round_up
+from memojax.study.probe.triangle import pack
 from tests import literal, tiny
 
 # A GPU's kernels at a size that suits a test, with several bands of the vocabulary.

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import memojax
 from memojax import Config, UserError
-from memojax.samples.table import token_rows
-from memojax.taxonomy.taxonomy import parse_taxonomy
+from memojax.data.table import token_rows
+from memojax.study.taxonomy.taxonomy import parse_taxonomy
 from tests.conftest import SMALL
 
 

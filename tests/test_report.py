@@ -12,10 +12,10 @@ from selenium import webdriver
 
 import memojax
 from memojax import Config
+from memojax.data.table import token_lists, token_rows
 from memojax.report import findings, gallery, page, published, study_figures, style
-from memojax.samples.table import token_lists, token_rows
 from memojax.study import sheets
-from memojax.taxonomy.families import paper, rouge_sweep
+from memojax.study.taxonomy.families import paper, rouge_sweep
 from tests.conftest import SMALL
 
 TEXTS = ("</script><img src=x onerror=alert(1)>", "$x_1^$", "=1+1")

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 import memojax
 from memojax import Config, UserError
-from memojax.samples import corpus as corpus_module
-from memojax.samples import listing
-from memojax.samples.corpus import Corpus
-from memojax.samples.records import Document
-from memojax.samples.table import token_rows
+from memojax.data import corpus as corpus_module
+from memojax.data import listing
+from memojax.data.corpus import Corpus
+from memojax.data.records import Document
+from memojax.data.table import token_rows
 from tests import tiny
 
 

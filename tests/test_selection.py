@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 
-from memojax.samples.table import Samples
-from memojax.taxonomy.families import paper
-from memojax.taxonomy.selection import Selection, Selector, Shortfall, Sizes, asked_sizes, largest_sizes
-from memojax.taxonomy.split import EVAL, TRAIN
-from memojax.taxonomy.taxonomy import GUESS_RECALL
+from memojax.data.table import Samples
+from memojax.study.taxonomy.families import paper
+from memojax.study.taxonomy.selection import Selection, Selector, Shortfall, Sizes, asked_sizes, largest_sizes
+from memojax.study.taxonomy.split import EVAL, TRAIN
+from memojax.study.taxonomy.taxonomy import GUESS_RECALL
 from tests import literal
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import memojax
 from memojax import Config, UserError, cli
-from memojax.lm.model import LanguageModel
+from memojax.model.model import LanguageModel
 from memojax.study import lock
 from tests.conftest import SMALL, flags, launch
 

@@ -3,8 +3,8 @@ import pyarrow as pa
 import pytest
 
 from memojax import UserError
-from memojax.attention.store import Store, part_name, write_part
-from memojax.attention.triangle import as_images, pack, unpack
+from memojax.study.probe.triangle import as_images, pack, unpack
+from memojax.study.store import Store, part_name, write_part
 from tests import literal, tiny
 
 CELLS = literal.pooled_cells(literal.random_attention(6, layers=2, heads=2))

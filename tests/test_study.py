@@ -9,9 +9,9 @@ import pytest
 
 import memojax
 from memojax import Config, UserError
-from memojax.lm.runner import Runner
+from memojax.data.table import token_rows
 from memojax.memorization.model import StudyModel
-from memojax.samples.table import token_rows
+from memojax.model.runner import Runner
 from memojax.study import folder as folder_module
 from memojax.study import journal
 from tests import literal, tiny

@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from memojax import Config, UserError
-from memojax.lm.source import find_model
-from memojax.samples import files, read
-from memojax.samples.table import read_stored_samples, token_lists, write_samples
+from memojax.data import files, read
+from memojax.data.table import read_stored_samples, token_lists, write_samples
+from memojax.model.source import find_model
 from memojax.study.inputs import read_table
 from tests import tiny
 

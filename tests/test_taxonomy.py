@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from memojax import UserError
-from memojax.taxonomy.families import expand, paper, rouge_sweep
-from memojax.taxonomy.taxonomy import UNKNOWN, parse_taxonomy
+from memojax.study.taxonomy.families import expand, paper, rouge_sweep
+from memojax.study.taxonomy.taxonomy import UNKNOWN, parse_taxonomy
 from tests import literal
 
 ALL = paper((5, 50, 1000)) + rouge_sweep()

@@ -10,7 +10,7 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from memojax import UserError
-from memojax.lm.source import find_model
+from memojax.model.source import find_model
 from tests import tiny
 
 

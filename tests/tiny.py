@@ -7,7 +7,7 @@ import pyarrow as pa
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from memojax.samples.table import token_lists
+from memojax.data.table import token_lists
 
 VOCAB = 272  # The tokenizer has 257 ids: like Pythia's, fewer than the embedding.
 CONFIG = {

@@ -4,9 +4,9 @@ import numpy as np
 import pyarrow as pa
 
 from memojax.audit.outcome import CHANGES, Outcome
-from memojax.lm.tokenizer import Tokenizer
-from memojax.samples.corpus import Corpus
-from memojax.samples.table import CATEGORIES
+from memojax.data.corpus import Corpus
+from memojax.data.table import CATEGORIES
+from memojax.model.tokenizer import Tokenizer
 
 # Enough tokens to finish a character that began before a cut.
 _OVERLAP = 8

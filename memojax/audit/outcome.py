@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 
 from memojax.audit.windows import Windows
-from memojax.lm.tokenizer import Tokenizer
-from memojax.samples.features import complete_features
-from memojax.samples.table import BLOCK, Samples
+from memojax.data.features import complete_features
+from memojax.data.table import BLOCK, Samples
+from memojax.model.tokenizer import Tokenizer
 from memojax.shapes import Mask
-from memojax.taxonomy.taxonomy import GUESS_RECALL
+from memojax.study.taxonomy.taxonomy import GUESS_RECALL
 
 CHANGES = ("never memorized", "newly memorized", "no longer memorized", "already memorized")
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from memojax.data.corpus import Corpus
+from memojax.data.read import MOST_ROWS
 from memojax.errors import UserError
-from memojax.samples.corpus import Corpus
-from memojax.samples.read import MOST_ROWS
 from memojax.shapes import Mask, Rows
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from memojax.cmr.fitting import CMR_LIKE
+from memojax.heads.cmr.fitting import CMR_LIKE
 from memojax.heads.survey import PARAMETERS, ranked
 
 TOP_COUNTS = (20, 50, 100, 200)

@@ -6,9 +6,9 @@ import numpy as np
 from jaxtyping import Float
 
 from memojax import devices
-from memojax.cmr import LAGS
+from memojax.heads.cmr import LAGS
 from memojax.heads.prompt import WORDS
-from memojax.lm.decoder import Decoder
+from memojax.model.decoder import Decoder
 
 # Places in the first list whose every lag is inside it, so that each lag is a mean over the same queries.
 _CUES = np.arange(LAGS[-1] + 1, WORDS - LAGS[-1] + 1)

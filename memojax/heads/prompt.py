@@ -7,7 +7,7 @@ from jaxtyping import Int
 
 from memojax import devices
 from memojax.errors import UserError
-from memojax.lm.model import LanguageModel
+from memojax.model.model import LanguageModel
 
 WORDS = 100
 # The leading space as byte-level and as SentencePiece vocabularies spell it.

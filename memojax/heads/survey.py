@@ -7,9 +7,9 @@ import pyarrow as pa
 from jaxtyping import Float
 from scipy import stats
 
-from memojax import cmr, progress
-from memojax.cmr.fitting import FIT_LAGS, is_flat
-from memojax.heads import measures
+from memojax import progress
+from memojax.heads import cmr, measures
+from memojax.heads.cmr.fitting import FIT_LAGS, is_flat
 from memojax.heads.prompt import WORDS, choose_words, prompt
 from memojax.memorization.model import StudyModel
 

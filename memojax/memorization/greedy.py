@@ -10,9 +10,9 @@ from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
 from memojax.errors import UserError
-from memojax.lm.model import LanguageModel
-from memojax.lm.sequences import Sequences, SequencesLike
 from memojax.memorization.policy import AUDIT
+from memojax.model.model import LanguageModel
+from memojax.model.sequences import Sequences, SequencesLike
 from memojax.shapes import Mask
 
 # The first try takes this many tokens of a continuation, against this many rivals. Few rows get past them.

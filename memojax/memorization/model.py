@@ -14,18 +14,18 @@ from numpy.typing import ArrayLike
 from memojax import devices
 from memojax.errors import UserError
 from memojax.kernels.tuning import tuning_for
-from memojax.lm import weights
-from memojax.lm.architecture import Architecture
-from memojax.lm.checkpoint import Checkpoint
-from memojax.lm.decoder import Knockout
-from memojax.lm.model import LanguageModel
-from memojax.lm.naming import Tensors
-from memojax.lm.runner import Runner
-from memojax.lm.sizing import Sizing, matrix_type
-from memojax.lm.source import Source, find_model
 from memojax.memorization import programs
 from memojax.memorization import windows as definition
 from memojax.memorization.policy import Policy
+from memojax.model import weights
+from memojax.model.architecture import Architecture
+from memojax.model.checkpoint import Checkpoint
+from memojax.model.decoder import Knockout
+from memojax.model.model import LanguageModel
+from memojax.model.naming import Tensors
+from memojax.model.runner import Runner
+from memojax.model.sizing import Sizing, matrix_type
+from memojax.model.source import Source, find_model
 from memojax.shapes import PREFIX, SUFFIX, Mask
 
 

@@ -8,12 +8,12 @@ from jax.sharding import Mesh
 from memojax.devices import MODEL
 from memojax.errors import UserError
 from memojax.kernels.tuning import Tuning
-from memojax.lm.architecture import Architecture
-from memojax.lm.passes import Generate, Score
-from memojax.lm.runner import Runner
-from memojax.lm.sizing import Footprint, Sizing, matrix_type, size_model
-from memojax.lm.weights import abstract_decoder
 from memojax.memorization import greedy, windows
+from memojax.model.architecture import Architecture
+from memojax.model.passes import Generate, Score
+from memojax.model.runner import Runner
+from memojax.model.sizing import Footprint, Sizing, matrix_type, size_model
+from memojax.model.weights import abstract_decoder
 from memojax.shapes import PREFIX, SUFFIX
 
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from memojax.lm.decoder import Knockout
-from memojax.lm.model import LanguageModel
 from memojax.memorization import greedy
 from memojax.memorization.policy import Policy
+from memojax.model.decoder import Knockout
+from memojax.model.model import LanguageModel
 from memojax.shapes import POOLINGS, PREFIX, Mask
 
 Windows = Int[np.ndarray, "window position"]

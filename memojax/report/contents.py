@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from memojax.taxonomy.taxonomy import Taxonomy
+from memojax.study.taxonomy.taxonomy import Taxonomy
 
 Row = dict[str, Any]
 

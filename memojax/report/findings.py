@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from memojax.cmr.fitting import CMR_LIKE
+from memojax.heads.cmr.fitting import CMR_LIKE
 from memojax.heads.survey import ranked, top_count
-from memojax.probe.intervals import BY_POOLING, lead_is_real
 from memojax.report.contents import Contents, ModelContents, Row, grouped
-from memojax.taxonomy.taxonomy import GUESS_RECALL, parse_taxonomy
+from memojax.study.probe.intervals import BY_POOLING, lead_is_real
+from memojax.study.taxonomy.taxonomy import GUESS_RECALL, parse_taxonomy
 
 _SCAN = (
     "Duplicate counts are over the scanned corpus, not the model's training data. The scan tried the likeliest windows "

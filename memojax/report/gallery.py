@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from memojax.attention.triangle import unpack
 from memojax.heads.survey import ranked
 from memojax.report import head_figures, study_figures
 from memojax.report.contents import Contents, ModelContents, grouped
 from memojax.report.style import visible
-from memojax.taxonomy.families import rouge_sweep
-from memojax.taxonomy.taxonomy import parse_taxonomy
+from memojax.study.probe.triangle import unpack
+from memojax.study.taxonomy.families import rouge_sweep
+from memojax.study.taxonomy.taxonomy import parse_taxonomy
 
 Drawings = dict[str, tuple]
 _CURVES_SHOWN = 6

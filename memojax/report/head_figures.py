@@ -4,10 +4,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from memojax import cmr
-from memojax.cmr.fitting import CMR_LIKE, FIT_LAGS
-from memojax.cmr.table import GRID
+from memojax.heads import cmr
 from memojax.heads.across import HUMANS
+from memojax.heads.cmr.fitting import CMR_LIKE, FIT_LAGS
+from memojax.heads.cmr.table import GRID
 from memojax.heads.prompt import WORDS
 from memojax.report.contents import Row, grouped
 from memojax.report.study_figures import errors

@@ -13,8 +13,8 @@ from memojax.heads.survey import ranked
 from memojax.report import findings, published
 from memojax.report.contents import Contents, grouped
 from memojax.report.study_figures import to_layer_peaks
-from memojax.taxonomy.selection import PAPER_SIZES
-from memojax.taxonomy.taxonomy import parse_taxonomy
+from memojax.study.taxonomy.selection import PAPER_SIZES
+from memojax.study.taxonomy.taxonomy import parse_taxonomy
 
 SIGNATURE = '<meta name="generator" content="memojax">'
 _HEADS_SHOWN = 15

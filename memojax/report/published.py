@@ -1,6 +1,6 @@
 """The minimum F1, in percent, that Dentan, Buscaldi and Vanier publish (arXiv 2508.02573, tables 3 and 4)."""
 
-from memojax.taxonomy.families import SWEEP
+from memojax.study.taxonomy.families import SWEEP
 
 # At the duplicate thresholds 5, 50 and 1k.
 _TAXONOMIES: dict[str, tuple[float, ...]] = {

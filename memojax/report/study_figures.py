@@ -13,8 +13,8 @@ from memojax.report import published
 from memojax.report.contents import Row, grouped
 from memojax.report.style import COLOURS, panels, visible
 from memojax.shapes import PREFIX
-from memojax.taxonomy.families import SWEEP
-from memojax.taxonomy.taxonomy import parse_taxonomy
+from memojax.study.taxonomy.families import SWEEP
+from memojax.study.taxonomy.taxonomy import parse_taxonomy
 
 Delta = Float[np.ndarray, "class layer query key"]
 

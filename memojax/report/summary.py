@@ -5,10 +5,10 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from memojax.data.table import CATEGORIES
 from memojax.report import findings
 from memojax.report.contents import Contents, Row
-from memojax.samples.table import CATEGORIES
-from memojax.taxonomy.taxonomy import parse_taxonomy
+from memojax.study.taxonomy.taxonomy import parse_taxonomy
 
 _BEST_SHOWN = 5
 

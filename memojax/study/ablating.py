@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from memojax import progress
+from memojax.ablation import knockouts as ablation
+from memojax.ablation.knockouts import Heads, Outcome
 from memojax.errors import UserError
 from memojax.heads.survey import head_label, ranked, top_count
-from memojax.localize import ablation
-from memojax.localize.ablation import Heads, Outcome
 from memojax.shapes import Windows
 from memojax.study import sheets
 from memojax.study.job import Job, Model
@@ -19,8 +19,8 @@ from memojax.study.localizing import localized_taxonomy
 from memojax.study.results import read_arrays
 from memojax.study.selections import Selections
 from memojax.study.surveying import head_table
-from memojax.taxonomy.split import overlap_groups, shared_runs
-from memojax.taxonomy.taxonomy import GUESS_RECALL, Taxonomy, parse_taxonomy
+from memojax.study.taxonomy.split import overlap_groups, shared_runs
+from memojax.study.taxonomy.taxonomy import GUESS_RECALL, Taxonomy, parse_taxonomy
 
 INTACT = "intact"
 _RANKED_BY = {"induction": "matching", "cmr": "cmr_distance"}

@@ -14,10 +14,10 @@ from memojax.audit import listings
 from memojax.audit.outcome import Outcome, categorize
 from memojax.audit.rates import rates
 from memojax.audit.windows import Cutting, Windows, choose_windows, near_miss_floor
+from memojax.data.corpus import Corpus
 from memojax.errors import UserError
-from memojax.lm.model import LanguageModel
 from memojax.memorization import greedy
-from memojax.samples.corpus import Corpus
+from memojax.model.model import LanguageModel
 from memojax.shapes import PREFIX, SUFFIX
 from memojax.study import inputs, scanning, sheets, tables
 from memojax.study.job import Job, Model

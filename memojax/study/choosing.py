@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 from tqdm import tqdm
 
 from memojax import progress
+from memojax.data.table import Samples
 from memojax.errors import UserError
-from memojax.samples.table import Samples
 from memojax.shapes import Rows
 from memojax.study import columns, inputs, tables
 from memojax.study.extraction import Extractor
@@ -17,7 +17,7 @@ from memojax.study.footprint import disk_bytes
 from memojax.study.job import Job, Model
 from memojax.study.journal import labeller
 from memojax.study.selections import Selections
-from memojax.taxonomy.selection import (
+from memojax.study.taxonomy.selection import (
     SMALLEST_SIZES,
     Selection,
     Selector,
@@ -26,7 +26,7 @@ from memojax.taxonomy.selection import (
     asked_sizes,
     largest_sizes,
 )
-from memojax.taxonomy.taxonomy import Taxonomy
+from memojax.study.taxonomy.taxonomy import Taxonomy
 
 Choices = dict[Taxonomy, Selection | Shortfall]
 

@@ -10,26 +10,26 @@ import numpy as np
 import pyarrow as pa
 
 from memojax import devices, progress
-from memojax.attention.extract import extract
-from memojax.attention.store import Cells
-from memojax.attention.triangle import unpack
 from memojax.config import Config
+from memojax.data.corpus import require_known
+from memojax.data.features import complete_features
+from memojax.data.read import named_columns, open_tables, read_samples, texts_of
+from memojax.data.table import CATEGORIES, Samples
 from memojax.errors import UserError
 from memojax.kernels.tuning import Kernels, tuning_for
-from memojax.localize.delta import delta
-from memojax.probe import ensemble
-from memojax.probe.cnn import Cnn
-from memojax.probe.steps import BATCH
-from memojax.samples.corpus import require_known
-from memojax.samples.features import complete_features
-from memojax.samples.read import named_columns, open_tables, read_samples, texts_of
-from memojax.samples.table import CATEGORIES, Samples
 from memojax.shapes import PREFIX, WINDOW, Windows
 from memojax.study import inputs, training
+from memojax.study.delta.delta import delta
+from memojax.study.extract import extract
 from memojax.study.job import Job, Model
 from memojax.study.localizing import localized_taxonomy
+from memojax.study.probe import ensemble
+from memojax.study.probe.cnn import Cnn
+from memojax.study.probe.steps import BATCH
+from memojax.study.probe.triangle import unpack
 from memojax.study.selections import Selections
-from memojax.taxonomy.taxonomy import GUESS_RECALL
+from memojax.study.store import Cells
+from memojax.study.taxonomy.taxonomy import GUESS_RECALL
 
 Row = dict[str, Any]
 

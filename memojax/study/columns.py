@@ -9,17 +9,17 @@ import pyarrow as pa
 
 from memojax import progress
 from memojax.config import Config
+from memojax.data import cells
+from memojax.data.table import LOSSES, Samples, token_lists
 from memojax.errors import UserError
 from memojax.memorization.model import StudyModel
 from memojax.memorization.windows import token_losses
-from memojax.samples import cells
-from memojax.samples.table import LOSSES, Samples, token_lists
 from memojax.shapes import PREFIX, Mask, Windows
 from memojax.study import inputs, tables
 from memojax.study.job import Job, Model
 from memojax.study.journal import Journal, blocks, labeller
-from memojax.taxonomy.nodes import LABEL, RESERVED, split_outside_brackets
-from memojax.taxonomy.taxonomy import Taxonomy
+from memojax.study.taxonomy.nodes import LABEL, RESERVED, split_outside_brackets
+from memojax.study.taxonomy.taxonomy import Taxonomy
 
 PythonNodes = Mapping[str, Callable[[pa.Table], Any]]
 

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from memojax.attention.store import Store
-from memojax.probe import baselines, grid, steps
-from memojax.probe.feed import Reader
-from memojax.probe.intervals import COLUMNS, Evaluated, scores_with_intervals
-from memojax.probe.metrics import SCORES
 from memojax.shapes import PREFIX
 from memojax.study import sheets, tables, training
 from memojax.study.job import Job, Model
 from memojax.study.localizing import localized_taxonomy, store_delta
+from memojax.study.probe import baselines, grid, steps
+from memojax.study.probe.feed import Reader
+from memojax.study.probe.intervals import COLUMNS, Evaluated, scores_with_intervals
+from memojax.study.probe.metrics import SCORES
 from memojax.study.selections import Selections, Side
-from memojax.taxonomy.split import overlap_groups, shared_runs
-from memojax.taxonomy.taxonomy import Taxonomy
+from memojax.study.store import Store
+from memojax.study.taxonomy.split import overlap_groups, shared_runs
+from memojax.study.taxonomy.taxonomy import Taxonomy
 
 SOURCE, SHUFFLED = "source", "shuffled labels"
 

@@ -7,17 +7,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from memojax.data.table import KNOWN
 from memojax.errors import UserError, reading
-from memojax.lm.tokenizer import Tokenizer
-from memojax.samples.table import KNOWN
+from memojax.model.tokenizer import Tokenizer
 from memojax.shapes import PREFIX
 from memojax.study import sheets
 from memojax.study.job import Job, Model
 from memojax.study.results import read_arrays
 from memojax.study.selections import Selections
+from memojax.study.taxonomy.nodes import RECONSTRUCT, recite
+from memojax.study.taxonomy.taxonomy import GUESS_RECALL, Taxonomy, parse_taxonomy
 from memojax.study.training import restore
-from memojax.taxonomy.nodes import RECONSTRUCT, recite
-from memojax.taxonomy.taxonomy import GUESS_RECALL, Taxonomy, parse_taxonomy
 
 _OF_EACH_CLASS, _MISCLASSIFIED = 2, 3
 # Prashanth and others' three classes, as "Guess or Recall?" writes them.

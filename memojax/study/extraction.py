@@ -6,13 +6,13 @@ from collections.abc import Callable
 import numpy as np
 
 from memojax import progress
-from memojax.attention.extract import extract
-from memojax.attention.store import Cells, Store, part_name, write_part
 from memojax.errors import UserError
 from memojax.shapes import PREFIX, Mask, Rows, Suffixes
 from memojax.study import tables
+from memojax.study.extract import extract
 from memojax.study.folder import RunFolder
 from memojax.study.job import Job, Model, same_model
+from memojax.study.store import Cells, Store, part_name, write_part
 
 # If more than this share of a label's windows fail the check, the labels are another model's.
 _MOST_REFUTED = 0.2

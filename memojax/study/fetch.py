@@ -1,10 +1,10 @@
 """`memojax fetch`: all downloads, so that the study itself can run offline."""
 
 from memojax.config import Config
-from memojax.lm.source import find_model
+from memojax.data.code import FASTTEXT_MODEL, load_fasttext
+from memojax.data.hub import fetch_corpus, fetch_table
+from memojax.model.source import find_model
 from memojax.options import HUB_PREFIX
-from memojax.samples.code import FASTTEXT_MODEL, load_fasttext
-from memojax.samples.hub import fetch_corpus, fetch_table
 from memojax.study import inputs, settings
 from memojax.study.folder import RunFolder
 

@@ -14,7 +14,7 @@ import numpy as np
 from memojax import devices
 from memojax.errors import UserError, first_line
 from memojax.study import lock, privacy
-from memojax.taxonomy.taxonomy import Taxonomy
+from memojax.study.taxonomy.taxonomy import Taxonomy
 
 FORMAT_VERSION = 1
 RECORD, RANKING, FIGURES, PAGE, _WORK = "run.json", "ranking.csv", "figures", "report.html", ".memojax"

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from memojax.attention.store import window_bytes
-from memojax.probe.cnn import parameter_count, variants
-from memojax.probe.grid import default_epochs
-from memojax.taxonomy.selection import Sizes
+from memojax.study.probe.cnn import parameter_count, variants
+from memojax.study.probe.grid import default_epochs
+from memojax.study.store import window_bytes
+from memojax.study.taxonomy.selection import Sizes
 
 
 def disk_bytes(layers: int, windows: int, classes: Sequence[int], sizes: Sizes, epochs: int | None) -> dict[str, int]:

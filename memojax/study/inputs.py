@@ -12,20 +12,20 @@ from typing import NamedTuple
 import numpy as np
 
 from memojax.config import Config
+from memojax.data import documents, hub, listing
+from memojax.data.corpus import Corpus
+from memojax.data.features import complete_features
+from memojax.data.formats import shown
+from memojax.data.read import open_tables, read_samples, table_files
+from memojax.data.records import Reading
+from memojax.data.table import Samples
 from memojax.errors import UserError
-from memojax.lm.source import Source
+from memojax.model.source import Source
 from memojax.options import HUB_PREFIX
-from memojax.samples import documents, hub, listing
-from memojax.samples.corpus import Corpus
-from memojax.samples.features import complete_features
-from memojax.samples.formats import shown
-from memojax.samples.read import open_tables, read_samples, table_files
-from memojax.samples.records import Reading
-from memojax.samples.table import Samples
 from memojax.shapes import Windows
 from memojax.study.job import file_signature
-from memojax.taxonomy.conditions import bind
-from memojax.taxonomy.taxonomy import Taxonomy
+from memojax.study.taxonomy.conditions import bind
+from memojax.study.taxonomy.taxonomy import Taxonomy
 
 
 class Input(NamedTuple):

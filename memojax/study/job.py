@@ -18,18 +18,18 @@ import jax
 
 import memojax
 from memojax import progress
-from memojax.attention.store import Store
 from memojax.config import Config
+from memojax.data.table import Samples
 from memojax.errors import UserError
 from memojax.kernels.tuning import tuning_for
-from memojax.lm.source import Source, find_model
 from memojax.memorization.model import StudyModel, load_model
+from memojax.model.source import Source, find_model
 from memojax.options import declared
-from memojax.samples.table import Samples
 from memojax.study import settings
 from memojax.study.folder import RESERVED, RunFolder
 from memojax.study.options import StudyOptions
-from memojax.taxonomy.taxonomy import parse_taxonomy
+from memojax.study.store import Store
+from memojax.study.taxonomy.taxonomy import parse_taxonomy
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tensorstore", "transformers", "numpy")
 

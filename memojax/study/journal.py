@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from memojax import devices
+from memojax.data.hashing import window_hashes
 from memojax.errors import reading
 from memojax.kernels.tuning import tuning_for
 from memojax.memorization.model import StudyModel
-from memojax.samples.hashing import window_hashes
 from memojax.shapes import Windows
 from memojax.study.job import Job, Model
 

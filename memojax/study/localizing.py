@@ -3,12 +3,12 @@
 import numpy as np
 
 from memojax.errors import UserError
-from memojax.localize.delta import delta
-from memojax.probe.cnn import Cnn
+from memojax.study.delta.delta import delta
 from memojax.study.job import Job, Model
+from memojax.study.probe.cnn import Cnn
 from memojax.study.selections import Selections
+from memojax.study.taxonomy.taxonomy import GUESS_RECALL, Taxonomy, parse_taxonomy
 from memojax.study.training import restore
-from memojax.taxonomy.taxonomy import GUESS_RECALL, Taxonomy, parse_taxonomy
 
 
 def localized_taxonomy(job: Job, model: Model, selections: Selections) -> Taxonomy:

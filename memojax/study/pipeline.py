@@ -7,14 +7,14 @@ from typing import Any
 
 import jax
 
-from memojax import cmr, devices, progress
+from memojax import devices, progress
 from memojax.config import OPTIONS, VERBS, Config
+from memojax.data.code import load_fasttext
 from memojax.errors import UserError
+from memojax.heads import cmr
 from memojax.kernels.tuning import tuning_for
 from memojax.memorization.model import sizing_here
 from memojax.options import HUB_PREFIX, JobOptions, declared
-from memojax.probe.capacity import capacity
-from memojax.samples.code import load_fasttext
 from memojax.study import (
     ablating,
     auditing,
@@ -36,6 +36,7 @@ from memojax.study import (
 from memojax.study.folder import RunFolder
 from memojax.study.job import Job, Model
 from memojax.study.options import ClassifyOptions
+from memojax.study.probe.capacity import capacity
 from memojax.study.results import Study
 
 STAGES = ("label", "extract", "train", "localize", "report")

@@ -9,22 +9,22 @@ import jax
 import numpy as np
 
 from memojax import devices
-from memojax.attention.store import window_bytes
 from memojax.config import Config
 from memojax.errors import UserError
 from memojax.kernels.tuning import GPU, Tuning, tuning_for
-from memojax.lm.sizing import Sizing
-from memojax.lm.source import Source, find_model
 from memojax.memorization.programs import size_study
-from memojax.probe.capacity import capacity, taxonomy_bytes
-from memojax.probe.feed import CALL_STEPS
-from memojax.probe.steps import BATCH
+from memojax.model.sizing import Sizing
+from memojax.model.source import Source, find_model
 from memojax.study import columns, inputs, settings
 from memojax.study.folder import RunFolder
 from memojax.study.footprint import disk_bytes
+from memojax.study.probe.capacity import capacity, taxonomy_bytes
+from memojax.study.probe.feed import CALL_STEPS
+from memojax.study.probe.steps import BATCH
 from memojax.study.scanning import target_sizes
-from memojax.taxonomy.selection import Selection, Selector, Shortfall, Sizes, asked_sizes, largest_sizes
-from memojax.taxonomy.taxonomy import Taxonomy, parse_taxonomy
+from memojax.study.store import window_bytes
+from memojax.study.taxonomy.selection import Selection, Selector, Shortfall, Sizes, asked_sizes, largest_sizes
+from memojax.study.taxonomy.taxonomy import Taxonomy, parse_taxonomy
 
 
 class Hardware(NamedTuple):

@@ -10,8 +10,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from jaxtyping import Float
 
-from memojax.attention.store import Store
-from memojax.attention.triangle import unpack
 from memojax.errors import UserError, reading
 from memojax.heads import across
 from memojax.report import summary
@@ -19,7 +17,9 @@ from memojax.report.contents import Contents, ModelContents
 from memojax.shapes import Suffixes
 from memojax.study import sheets
 from memojax.study.folder import ModelPaths, RunFolder
-from memojax.taxonomy.taxonomy import parse_taxonomy
+from memojax.study.probe.triangle import unpack
+from memojax.study.store import Store
+from memojax.study.taxonomy.taxonomy import parse_taxonomy
 
 _LISTED = 50  # rows of an audit's tables that a report shows
 

@@ -8,18 +8,18 @@ import pyarrow as pa
 
 from memojax import progress
 from memojax.config import Config
+from memojax.data.corpus import Corpus
+from memojax.data.formats import shown
+from memojax.data.search import Search
+from memojax.data.table import Samples, token_type
 from memojax.errors import UserError
-from memojax.lm.source import Source
-from memojax.samples.corpus import Corpus
-from memojax.samples.formats import shown
-from memojax.samples.search import Search
-from memojax.samples.table import Samples, token_type
+from memojax.model.source import Source
 from memojax.shapes import WINDOW, Mask
 from memojax.study import inputs
 from memojax.study.job import Job, Model
 from memojax.study.journal import labeller
-from memojax.taxonomy.selection import PAPER_SIZES, Selection, Selector, Sizes, asked_sizes
-from memojax.taxonomy.taxonomy import GUESS_RECALL
+from memojax.study.taxonomy.selection import PAPER_SIZES, Selection, Selector, Sizes, asked_sizes
+from memojax.study.taxonomy.taxonomy import GUESS_RECALL
 
 QUICKSTART_SIZES = Sizes(120, 60)
 QUICKSTART_LIMIT = 30_000

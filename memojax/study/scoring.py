@@ -10,15 +10,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from memojax.probe import intervals, metrics
-from memojax.probe.cnn import variants
 from memojax.shapes import Windows
 from memojax.study import sheets
 from memojax.study.job import Job, Model
+from memojax.study.probe import intervals, metrics
+from memojax.study.probe.cnn import variants
 from memojax.study.selections import Selections, Side
+from memojax.study.taxonomy.split import overlap_groups, shared_runs
+from memojax.study.taxonomy.taxonomy import Taxonomy
 from memojax.study.training import restore
-from memojax.taxonomy.split import overlap_groups, shared_runs
-from memojax.taxonomy.taxonomy import Taxonomy
 
 _COLUMNS = ("taxonomy", "classes", *metrics.SCORES, "skipped", *intervals.COLUMNS, "repeats", "min_f1_seed_sd")
 

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from memojax.data.table import Samples
 from memojax.errors import reading
-from memojax.samples.table import Samples
-from memojax.taxonomy.selection import SIDES, Selection
-from memojax.taxonomy.taxonomy import Taxonomy
+from memojax.study.taxonomy.selection import SIDES, Selection
+from memojax.study.taxonomy.taxonomy import Taxonomy
 
 
 class Side(NamedTuple):

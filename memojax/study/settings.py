@@ -6,8 +6,8 @@ from typing import Any
 from memojax.config import OPTIONS, Config
 from memojax.errors import UserError
 from memojax.options import HUB_PREFIX
-from memojax.taxonomy.families import expand
-from memojax.taxonomy.taxonomy import parse_taxonomy
+from memojax.study.taxonomy.families import expand
+from memojax.study.taxonomy.taxonomy import parse_taxonomy
 
 _READING = ("text_field", "chat_template", "bin_type")
 # The first job to finish a stage freezes these, since results made with other values would not compare.

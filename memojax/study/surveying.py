@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from memojax import progress
+from memojax.data.corpus import require_known
+from memojax.data.documents import read_corpus
 from memojax.errors import UserError
 from memojax.heads import in_context
 from memojax.heads.survey import ranked, survey, top_count
-from memojax.samples.corpus import require_known
-from memojax.samples.documents import read_corpus
 from memojax.study import inputs, sheets
 from memojax.study.job import Job, Model
 from memojax.study.journal import Journal

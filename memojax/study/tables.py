@@ -6,13 +6,13 @@ from collections.abc import Callable
 import numpy as np
 
 from memojax import progress
+from memojax.data.table import CATEGORIES, LOSSES, Samples, read_stored_samples, write_samples
 from memojax.errors import UserError
-from memojax.samples.table import CATEGORIES, LOSSES, Samples, read_stored_samples, write_samples
 from memojax.study import inputs
 from memojax.study.job import Job, Model
 from memojax.study.journal import Journal, blocks, labeller
 from memojax.study.scanning import scan
-from memojax.taxonomy.taxonomy import GUESS_RECALL
+from memojax.study.taxonomy.taxonomy import GUESS_RECALL
 
 
 def check_inputs(job: Job) -> None:

@@ -5,14 +5,14 @@ import functools
 import jax
 
 from memojax import devices
-from memojax.attention.store import Store
 from memojax.kernels.tuning import tuning_for
-from memojax.probe import cnn, grid, steps
-from memojax.probe.capacity import capacity
-from memojax.probe.checkpoints import load_checkpoint, save_checkpoint
 from memojax.study.job import Job, Model
+from memojax.study.probe import cnn, grid, steps
+from memojax.study.probe.capacity import capacity
+from memojax.study.probe.checkpoints import load_checkpoint, save_checkpoint
 from memojax.study.selections import Selections
-from memojax.taxonomy.taxonomy import Taxonomy, parse_taxonomy
+from memojax.study.store import Store
+from memojax.study.taxonomy.taxonomy import Taxonomy, parse_taxonomy
 
 
 def restore(job: Job, model: Model, taxonomy: Taxonomy, epoch: int | None = None) -> grid.Trained:

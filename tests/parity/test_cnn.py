@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from benchmarks import baselines
-from memojax.attention.triangle import as_images
 from memojax.kernels.tuning import tuning_for
-from memojax.localize.contrast import contrast
-from memojax.localize.delta import delta
-from memojax.localize.guided import RELUS
-from memojax.probe import ensemble, steps
-from memojax.probe.cnn import variants
+from memojax.study.delta.contrast import contrast
+from memojax.study.delta.delta import delta
+from memojax.study.delta.guided import RELUS
+from memojax.study.probe import ensemble, steps
+from memojax.study.probe.cnn import variants
+from memojax.study.probe.triangle import as_images
 from tests import literal
 from tests.conftest import KERNELS
 

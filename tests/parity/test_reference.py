@@ -12,14 +12,14 @@ import pytest
 
 import memojax
 from memojax import Config
-from memojax.attention.store import Store
+from memojax.data import code
+from memojax.data.table import token_rows
 from memojax.kernels.tuning import tuning_for
-from memojax.lm.source import find_model
-from memojax.probe import grid, metrics
-from memojax.samples import code
-from memojax.samples.table import token_rows
+from memojax.model.source import find_model
 from memojax.study import inputs, reporting
-from memojax.taxonomy.families import paper
+from memojax.study.probe import grid, metrics
+from memojax.study.store import Store
+from memojax.study.taxonomy.families import paper
 
 
 @pytest.fixture(scope="module")

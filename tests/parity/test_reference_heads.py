@@ -5,7 +5,7 @@ import pyarrow.csv
 import pytest
 
 import memojax
-from memojax import cmr
+from memojax.heads import cmr
 from memojax.heads.survey import PARAMETERS, curves_of, survey
 
 

@@ -1,1 +1,0 @@
-"""Extraction of pooled attention, and the store that keeps it."""

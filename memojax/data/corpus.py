@@ -1,0 +1,175 @@
+"""A tokenized corpus, kept in a temporary file so that its size does not count against memory."""
+
+import hashlib
+import itertools
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from memojax import progress
+from memojax.data.formats import write_temporary
+from memojax.data.hashing import run_hashes
+from memojax.data.records import Document
+from memojax.errors import UserError
+from memojax.model.tokenizer import Tokenizer
+from memojax.shapes import PREFIX, SUFFIX, WINDOW, Windows
+
+# Stands after each document, so that no run of tokens crosses from one to the next.
+BREAK = -1
+_PIECE = 1 << 16  # characters tokenized in one go
+_BATCH = 1 << 20
+_SEGMENT = 1 << 18  # tokens hashed in one go
+# No token spans the place before a single space between two words.
+_SAFE_CUT = re.compile(r"(?<=[^\W_]) (?=[^\W_])")
+_WORD = "a"
+_WINDOWS = 8192  # read in one go
+
+
+class _Piece(NamedTuple):
+    content: str | np.ndarray
+    last: bool  # of its document
+    inside: bool = False  # It starts at a safe cut.
+
+
+class Corpus:
+    """A position is a token's index in the whole corpus. Without a tokenizer, every document must be ids.
+
+    An id that is not below `vocab`, the size of the model's embedding, is refused.
+    """
+
+    def __init__(self, documents: Iterable[Document], tokenizer: Tokenizer | None, vocab: int = 2**31) -> None:
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (closed by __exit__)
+        self.names: list[str] = []
+        self.length = 0
+        starts, digest = [0], hashlib.sha256()
+        with progress.bar("Tokenizing", None, "token", quiet_for=1) as bar:
+            for ids, last in _tokenize(self._pieces(documents, tokenizer), tokenizer):
+                require_known(self.names[len(starts) - 1], ids, vocab)
+                ids = ids.astype(np.int32, copy=False)
+                ids = np.append(ids, np.int32(BREAK)) if last else ids
+                write_temporary(self._file, ids.tobytes())
+                digest.update(ids.data)
+                self.length += len(ids)
+                bar.update(len(ids))
+                if last:
+                    starts.append(self.length)
+        self.starts, self.digest = np.array(starts), digest.hexdigest()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def _pieces(self, documents: Iterable[Document], tokenizer: Tokenizer | None) -> Iterator[_Piece]:
+        for name, content in documents:
+            self.names.append(name)
+            if isinstance(content, np.ndarray):
+                for start in range(0, max(1, len(content)), _BATCH):
+                    yield _Piece(np.array(content[start : start + _BATCH]), start + _BATCH >= len(content))
+            elif tokenizer is None:
+                raise UserError(f"{name} holds text, and the model has no tokenizer; name one with --tokenizer")
+            else:
+                yield from _cut([content] if isinstance(content, str) else content)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """Of the documents."""
+        return np.diff(self.starts) - 1
+
+    def read(self, position: int, count: int) -> np.ndarray:
+        return np.frombuffer(os.pread(self._file.fileno(), 4 * count, 4 * position), np.int32)
+
+    def documents_at(self, positions: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.starts, positions, side="right") - 1
+
+    def holds_window(self, positions: np.ndarray) -> np.ndarray:
+        """Whether a whole window of one document starts at each position."""
+        inside = (positions >= 0) & (positions < self.length)
+        return inside & (positions + WINDOW < self.starts[self.documents_at(np.where(inside, positions, 0)) + 1])
+
+    def window_counts(self, stride: int, length: int = WINDOW) -> np.ndarray:
+        """In each document, if one starts every `stride` tokens from its start."""
+        return np.maximum(0, (self.lengths - length) // stride + 1)
+
+    def positions(self, stride: int, length: int = WINDOW, numbers: np.ndarray | None = None) -> np.ndarray:
+        """Where those windows start: all of them, or the ones with these `numbers`."""
+        before = np.r_[0, self.window_counts(stride, length).cumsum()]
+        numbers = np.arange(before[-1]) if numbers is None else numbers
+        documents = np.searchsorted(before, numbers, side="right") - 1
+        return self.starts[documents] + stride * (numbers - before[documents])
+
+    def windows(self, positions: np.ndarray, length: int = WINDOW) -> Windows:
+        return np.array([self.read(position, length) for position in positions], np.int32).reshape(-1, length)
+
+    def hashes(self, positions: np.ndarray, length: int) -> np.ndarray:
+        """Of the runs of tokens that start there."""
+        parts = np.split(positions, range(_WINDOWS, len(positions), _WINDOWS))
+        return np.concatenate([run_hashes(self.windows(part, length), length)[:, 0] for part in parts])
+
+    def count_runs(self, hashes: np.ndarray, length: int = SUFFIX) -> np.ndarray:
+        """How often each hashed run of tokens occurs, at any offset."""
+        distinct, inverse = np.unique(hashes, return_inverse=True)
+        counts = np.zeros(len(distinct), np.int64)
+        for start in range(0, self.length - length if len(distinct) else 0, _SEGMENT):
+            runs = np.sort(run_hashes(self.read(start, _SEGMENT + length - 1), length))
+            places = np.minimum(np.searchsorted(distinct, runs), len(distinct) - 1)
+            np.add.at(counts, places[distinct[places] == runs], 1)
+        return counts[inverse]
+
+    def duplicates(self, windows: Windows) -> np.ndarray:
+        """How often each window's suffix occurs; at least 1, for the window itself."""
+        blocks = [suffix_hashes(windows[start : start + _WINDOWS]) for start in range(0, len(windows), _WINDOWS)]
+        return np.maximum(1, self.count_runs(np.concatenate([np.empty(0, np.uint64), *blocks])))
+
+
+def require_known(name: str, ids: np.ndarray, vocab: int) -> None:
+    """The model has no embedding for an id out of its range, so a test of that text would mean nothing."""
+    if ids.size and not 0 <= ids.min() <= ids.max() < vocab:
+        bad = ids.min() if ids.min() < 0 else ids.max()
+        raise UserError(
+            f"{name}: token id {bad} is out of the model's range 0 to {vocab - 1}; "
+            "the tokenizer may not be the model's, or may have tokens that the model's embedding lacks"
+        )
+
+
+def suffix_hashes(windows: Windows) -> np.ndarray:
+    return run_hashes(windows[:, PREFIX:])[:, 0]
+
+
+def _cut(parts: Iterable[str]) -> Iterator[_Piece]:
+    """One document's text, in pieces that have the same tokens apart as together."""
+    text, inside = "", False
+    for part in itertools.chain(parts, [None]):
+        text, start = text + (part or ""), 0
+        while len(text) - start > (_PIECE if part is None else _BATCH):
+            cut = _SAFE_CUT.search(text, start + _PIECE, start + _BATCH)
+            if (end := cut.start() if cut else start + _BATCH) >= len(text):
+                break
+            yield _Piece(text[start:end], False, inside)
+            start, inside = end, cut is not None
+        text = text[start:]
+    yield _Piece(text, True, inside)
+
+
+def _tokenize(pieces: Iterable[_Piece], tokenizer: Tokenizer | None) -> Iterator[tuple[np.ndarray, bool]]:
+    """Some tokenizers add a space before a text, so an inner piece goes in behind a word that is then dropped."""
+    if tokenizer is None:
+        yield from ((np.asarray(content), last) for content, last, _ in pieces)
+        return
+    lead, waiting = len(tokenizer.encode([_WORD])[0]), iter(pieces)
+    while True:
+        batch, size = [], 0
+        for piece in waiting:
+            batch.append(piece)
+            if (size := size + len(piece.content) + 16) >= _BATCH:
+                break
+        if not batch:
+            return
+        encoded = iter(tokenizer.encode([_WORD * p.inside + p.content for p in batch if isinstance(p.content, str)]))
+        for content, last, inside in batch:
+            yield next(encoded)[lead * inside :] if isinstance(content, str) else content, last

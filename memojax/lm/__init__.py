@@ -1,1 +1,0 @@
-"""The decoder, its weights and greedy decoding."""

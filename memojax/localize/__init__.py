@@ -1,1 +1,0 @@
-"""Where in the model each class shows."""

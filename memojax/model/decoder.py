@@ -1,0 +1,214 @@
+"""The decoder, in Flax NNX. It runs inside `shard_map`, where a device may hold only some heads and hidden units.
+
+Only the operands of the blocks' dense products may be narrower than float32. Pythia's attention scores reach 100,000
+and its logits 1,500, so the residual stream, norms, attention and unembedding would lose the argmax in 16 bits.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Bool, Float, Int
+
+from memojax.devices import MODEL
+from memojax.kernels.products import Product
+from memojax.model.architecture import Architecture
+from memojax.model.layers import Dense, Norm, Provider, Weight, rotary_rates, rotate
+
+# Without this, float32 products on a GPU are TF32.
+_einsum = functools.partial(jnp.einsum, precision="highest")
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": jax.nn.gelu,
+    "silu": jax.nn.silu,
+}
+
+Stream = Float[Array, "batch position width"]
+# The keys and values of one stack of layers.
+Cache = tuple[Float[Array, "layer batch group slot size"], Float[Array, "layer batch group slot size"]]
+
+
+class Knockout(NamedTuple):
+    """Heads whose output is replaced. These are values and not shapes, so one program serves every choice."""
+
+    heads: Bool[Any, "layer head"]
+    # False: the output is zero. True: it is the part of the head's values that the biases give, whatever the tokens.
+    keep_bias: Bool[Any, ""]
+
+
+class Reading(NamedTuple):
+    """How one pass reads its tokens. It is the same for every layer."""
+
+    product: Product
+    start: int | Array = 0  # the slot in the cache of the first token
+    padding: Int[Any, "#batch"] = np.zeros(1, np.int32)  # slots at the start of each row that hold no token
+    knockout: Knockout | None = None
+
+    def slots(self, length: int) -> Int[Array, " position"]:
+        return self.start + jnp.arange(length)
+
+    def positions(self, length: int) -> Int[Array, "#batch position"]:
+        return self.slots(length) - self.padding[:, None]
+
+
+class Layer(NamedTuple):
+    """The settings that may differ by layer. They are values, so that one loop can run all the layers of a stack."""
+
+    number: Int[Any, ""]
+    place: Int[Any, ""]  # in its stack
+    reach: Int[Any, ""]  # how many tokens a query sees, itself included
+    rotary_rates: Float[Any, " pair"]
+
+
+class Inner(NamedTuple):
+    """What a layer computes on its way, of which a pass keeps what it needs."""
+
+    scores: Float[Array, "batch head query key"]  # before the mask and the softmax
+    attention: Float[Array, "batch head query key"]
+    keys: Float[Array, "batch group key size"]
+    values: Float[Array, "batch group key size"]
+
+
+class Trace(NamedTuple):
+    hidden: Stream
+    kept: list[Any]  # for each stack, what was kept of its layers, along a first axis
+    caches: list[Any]
+
+
+class Block(nnx.Module):
+    """A stack of decoder blocks: each weight has a first axis over `layers`. A call takes one block cut out of it."""
+
+    def __init__(self, provide_stacked: Provider, layers: range, architecture: Architecture) -> None:
+        def provide(weight: Weight) -> Any:
+            shape = (len(layers), *weight.shape)
+            return provide_stacked(weight._replace(shape=shape, spec=P(None, *weight.spec), layers=layers))
+
+        a = self.architecture = architecture
+        self.layers = layers
+        self.attention_norm = Norm(provide, "attention_norm", a)
+        # The outputs go group by group: its queries, its key and its value.
+        fused = (a.heads + 2 * a.groups) * a.head_size
+        self.qkv = Dense(provide, "qkv", (fused, a.width), reduces=False, bias=a.attention_bias)
+        self.out = Dense(provide, "out", (a.width, a.heads * a.head_size), reduces=True, bias=a.out_bias)
+        self.mlp_norm = Norm(provide, "mlp_norm", a)
+        widening = functools.partial(Dense, provide, shape=(a.hidden, a.width), reduces=False, bias=a.mlp_bias)
+        self.gate = widening("gate") if a.gated else None
+        self.up = widening("up")
+        self.down = Dense(provide, "down", (a.width, a.hidden), reduces=True, bias=a.mlp_bias)
+
+    def settings(self) -> Layer:
+        a, numbers = self.architecture, np.array(self.layers)
+        reach = np.array(a.reach or (a.context,) * a.layers)[numbers]
+        return Layer(numbers, numbers - numbers[0], reach, np.tile(rotary_rates(a), (len(numbers), 1)))
+
+    def __call__(
+        self, stream: Stream, cache: Cache | None, layer: Layer, reading: Reading, wanted: Array | None = None
+    ) -> tuple[Stream, Cache | None, Inner]:
+        with jax.named_scope("attention"):
+            mixed, cache, inner = self._attend(self.attention_norm(stream), cache, layer, reading)
+            stream, mixed = _pick(stream, wanted), _pick(mixed, wanted)
+            if reading.knockout is not None:
+                mixed = self._knock_out(mixed, layer, reading.knockout, reading.product)
+            attended = stream + self.out(mixed.reshape(*stream.shape[:2], -1), reading.product)
+        with jax.named_scope("mlp"):
+            normed = self.mlp_norm(stream if self.architecture.parallel_residual else attended)
+            activate = _ACTIVATIONS[self.architecture.activation]
+            hidden = self.up(normed, reading.product)
+            hidden = activate(hidden) if self.gate is None else activate(self.gate(normed, reading.product)) * hidden
+            return attended + self.down(hidden, reading.product), cache, inner
+
+    def by_group(self, fused: Float[Any, "... fused"]) -> Float[Any, "... group part size"]:
+        """The parts of a group are its queries, then its key, then its value."""
+        return fused.reshape(*fused.shape[:-1], -1, self.architecture.group_size + 2, self.architecture.head_size)
+
+    def _attend(
+        self, stream: Stream, cache: Cache | None, layer: Layer, reading: Reading
+    ) -> tuple[Float[Array, "batch position head size"], Cache | None, Inner]:
+        batch, length, _ = stream.shape
+        size = self.architecture.head_size
+        parts = self.by_group(self.qkv(stream, reading.product)).transpose(0, 2, 3, 1, 4)
+        turn = functools.partial(rotate, positions=reading.positions(length), rates=layer.rotary_rates)
+        queries, keys, values = turn(parts[:, :, :-2]), turn(parts[:, :, -2:-1])[:, :, 0], parts[:, :, -1]
+        if cache is not None:
+            store = functools.partial(jax.lax.dynamic_update_slice, start_indices=(layer.place, 0, 0, reading.start, 0))
+            cache = store(cache[0], keys[None]), store(cache[1], values[None])
+            keys, values = cache[0][layer.place], cache[1][layer.place]
+        groups, slots = keys.shape[1:3]
+        # A group's heads go through the products as one head with more queries.
+        scores = _einsum("bgqd,bgkd->bgqk", queries.reshape(batch, groups, -1, size), keys) * size**-0.5
+        scores = scores.reshape(batch, -1, length, slots)
+        behind = reading.slots(length)[:, None] - jnp.arange(slots)
+        # Padding sees itself, since a softmax over nothing would spread NaN.
+        real = (jnp.arange(slots) >= reading.padding[:, None, None, None]) | (behind == 0)
+        # Scores can be far below any finite mask.
+        attention = jax.nn.softmax(jnp.where((behind >= 0) & (behind < layer.reach) & real, scores, -jnp.inf))
+        mixed = _einsum("bgqk,bgkd->bgqd", attention.reshape(batch, groups, -1, slots), values)
+        return mixed.reshape(batch, -1, length, size).swapaxes(1, 2), cache, Inner(scores, attention, keys, values)
+
+    def _knock_out(
+        self, mixed: Float[Array, "batch position head size"], layer: Layer, knockout: Knockout, product: Product
+    ) -> Array:
+        own = knockout.heads[layer.number].reshape(-1, mixed.shape[2])[jax.lax.axis_index(MODEL)]
+        blank = self.qkv(self.attention_norm(jnp.zeros(self.architecture.width)), product)
+        constant = self.by_group(blank)[:, -1].repeat(self.architecture.group_size, axis=0)
+        return jnp.where(own[:, None], constant * knockout.keep_bias, mixed)
+
+
+def _pick(array: Float[Array, "batch position ..."], wanted: Int[Array, "batch place"] | None) -> Array:
+    return array if wanted is None else jax.vmap(lambda row, places: row.take(places, 0, mode="clip"))(array, wanted)
+
+
+class Decoder(nnx.Module):
+    """If it is `stacked`, all layers are one stack and run as a loop. Otherwise each layer is a stack of its own."""
+
+    def __init__(self, architecture: Architecture, provide: Provider, stacked: bool) -> None:
+        def table(name: str, rows: int) -> nnx.Param:
+            return nnx.Param(provide(Weight(name, (rows, architecture.width), P(), matrix=True)))
+
+        a = self.architecture = architecture
+        depth = a.layers if stacked else 1
+        self.embedding = table("embedding", a.vocab)
+        self.positions = table("positions", a.context) if a.learned_positions else None
+        self.blocks = nnx.List(Block(provide, range(first, first + depth), a) for first in range(0, a.layers, depth))
+        self.final_norm = Norm(provide, "final_norm", a)
+        self.head = None if a.tied else table("unembedding", a.vocab)
+
+    @property
+    def unembedding(self) -> Float[Array, "vocab width"]:
+        return (self.embedding if self.head is None else self.head)[...]
+
+    def __call__(
+        self,
+        tokens: Int[Array, "batch position"],
+        reading: Reading,
+        wanted: Int[Array, "batch place"] | None = None,
+        keep: Callable[[Inner], Any] = lambda _: None,
+        caches: list[Cache] | None = None,
+    ) -> Trace:
+        """The trace's `hidden` holds only the `wanted` positions. With caches, attention has a column for each slot."""
+
+        def step(carry: tuple[Stream, Any], one: tuple[Block, Layer], wanted: Array | None = None) -> tuple[Any, Any]:
+            stream, cache, inner = one[0](*carry, one[1], reading, wanted)
+            return (stream, cache), keep(inner)
+
+        stream = self.embedding[...][tokens].astype(jnp.float32)
+        if self.positions is not None:
+            stream += self.positions[...].take(reading.positions(tokens.shape[1]), 0, mode="clip")
+        all_kept, all_caches = [], []
+        for index, stack in enumerate(self.blocks):
+            carry, layers = (stream, caches[index] if caches else None), (stack, stack.settings())
+            picked = wanted if index == len(self.blocks) - 1 else None
+            if len(stack.layers) > 1:
+                (stream, cache), kept = jax.lax.scan(step, carry, layers)
+                stream = _pick(stream, picked)
+            else:  # Outside a loop, the last block can skip the positions that nobody wants.
+                (stream, cache), kept = step(carry, jax.tree.map(lambda leaf: leaf[0], layers), picked)
+                kept = jax.tree.map(lambda leaf: leaf[None], kept)
+            all_kept.append(kept)
+            all_caches.append(cache)
+        return Trace(self.final_norm(stream), all_kept, all_caches)

@@ -1,0 +1,31 @@
+"""GPT-2, which has learned positions and stores its matrices the other way round."""
+
+from dataclasses import replace
+from typing import Any
+
+from memojax.errors import UserError
+from memojax.model.architecture import Architecture
+from memojax.model.families.common import Layout, plain
+
+LAYOUT = Layout(
+    prefix="transformer.",
+    block="h",
+    outer={"embedding": "wte", "positions": "wpe", "final_norm": "ln_f"},
+    parts={
+        "attention_norm": ("ln_1",),
+        "qkv": ("attn.c_attn",),
+        "out": ("attn.c_proj",),
+        "mlp_norm": ("ln_2",),
+        "up": ("mlp.c_fc",),
+        "down": ("mlp.c_proj",),
+    },
+    inputs_first=True,
+)
+
+
+def architecture(config: Any) -> Architecture:
+    if not config.scale_attn_weights or config.scale_attn_by_inverse_layer_idx:
+        raise UserError("only the default scale_attn_weights and scale_attn_by_inverse_layer_idx are supported")
+    hidden = config.n_inner or 4 * config.n_embd
+    own = plain(config, "gpt2", hidden, config.activation_function, config.layer_norm_epsilon)
+    return replace(own, learned_positions=True)

@@ -1,0 +1,172 @@
+"""A loaded model, which offers three things: scoring, generating and attention. It takes and gives NumPy arrays."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
+
+from memojax.errors import UserError
+from memojax.kernels.unembedding import NOT_FINITE
+from memojax.model.decoder import Knockout
+from memojax.model.passes import Generate, Generated, Inspect, Score, Scores
+from memojax.model.runner import Runner
+from memojax.model.sequences import Sequences, SequencesLike, as_sequences, buckets, round_up
+from memojax.model.source import Source
+from memojax.model.tokenizer import Tokenizer
+
+# How far narrow arithmetic is taken to move a margin at most. docs/method.md gives what was measured.
+_DOUBT, _BFLOAT16_DOUBT = 0.5, 1.5
+
+
+class LanguageModel:
+    def __init__(self, source: Source, runner: Runner, precision: str) -> None:
+        self.source, self.runner, self.precision = source, runner, precision
+        self.decoder, self.mesh, self.architecture = runner.decoder, runner.mesh, runner.decoder.architecture
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.source.need_tokenizer("read or write text")
+
+    @property
+    def doubt(self) -> float:
+        """A margin within this distance of zero may have another sign in float32, unless it was scored as `exact`."""
+        if self.precision == "float32":
+            return 0
+        return _BFLOAT16_DOUBT if self.decoder.embedding.dtype == jnp.bfloat16 else _DOUBT
+
+    def score(self, contexts: SequencesLike, continuations: SequencesLike, **options: Any) -> Scores:
+        """Judges each continuation token, given its context and the true tokens before it. Rows may have any lengths.
+
+        The options are those of `score_at`. Past the end of a row, margins are infinite and losses are zero, so a
+        minimum or a sum over a row needs no mask. Attention needs contexts and continuations that are matrices.
+        """
+        contexts, continuations = self.sequences(contexts), self.sequences(continuations)
+        totals = self.require_fit(contexts, continuations.lengths)
+        uniform = contexts.uniform and continuations.uniform
+        self._require_uniform(uniform, options.get("attention_from"))
+        lengths = np.minimum(round_up(totals, 2**0.5), self.architecture.context)
+        rounded = np.c_[lengths, np.minimum(round_up(continuations.lengths, 4), lengths - 1)]
+        margins = np.full(continuations.ids.shape, np.inf, np.float32)
+        losses, attention = np.zeros_like(margins), None
+        for rows, (length, count), common in buckets(np.c_[totals, continuations.lengths], rounded, uniform):
+            before, after = contexts.take(rows), continuations.take(rows)
+            tokens = before.placed(0, length) + after.placed(before.lengths, length)
+            places = np.minimum(before.lengths[:, None] + np.arange(count), length - 1)
+            own: dict[str, Any] = options if common else options | {"thin": 2}
+            part = self.score_at(tokens, places, **own)
+            width, attention = min(count, continuations.ids.shape[1]), part.attention
+            margins[rows, :width] = np.where(after.filled[:, :width], part.margins[:, :width], np.inf)
+            if part.losses is not None:
+                losses[rows, :width] = np.where(after.filled[:, :width], part.losses[:, :width], 0)
+        return Scores(margins, losses if options.get("losses") else None, attention)
+
+    def score_at(
+        self,
+        tokens: Int[np.ndarray, "row position"],
+        places: Int[np.ndarray, "#row place"],
+        *,
+        barred: tuple[int, ...] = (),
+        exact: bool = False,
+        rivals: Int[np.ndarray, " rival"] | None = None,
+        losses: bool = False,
+        knockout: Knockout | None = None,
+        attention_from: int | None = None,
+        thin: int = 1,
+    ) -> Scores:
+        """Judges the tokens at `places` of a `matrix` of ids. `passes.Score` says what the options mean."""
+        places = np.broadcast_to(places, (len(tokens), places.shape[-1]))
+        pass_ = Score(
+            tokens.shape[1],
+            places.shape[1],
+            barred,
+            exact=exact or self.precision == "float32",
+            rivals=0 if rivals is None else len(rivals),
+            losses=losses,
+            knockout=knockout is not None,
+            attention_from=attention_from,
+            thin=thin,
+        )
+        return self.runner.run(pass_, (tokens, places), (None if rivals is None else rivals.astype(np.int32), knockout))
+
+    def generate(
+        self,
+        contexts: SequencesLike,
+        steps: ArrayLike,
+        *,
+        barred: tuple[int, ...] = (),
+        attention_from: int | None = None,
+        thin: int = 1,
+    ) -> Generated:
+        """Decodes greedily, as float32 would in any precision. `steps` is one number, or a number for each context.
+
+        Decoding does not stop at end-of-text. Past a row's own steps, the result holds -1.
+        """
+        contexts = self.sequences(contexts)
+        counts = np.broadcast_to(np.asarray(steps), contexts.lengths.shape)
+        if counts.dtype.kind not in "iu" or (counts < 1).any():
+            raise UserError("the number of tokens to generate must be a whole number of at least 1")
+        self.require_fit(contexts, counts)
+        self._require_uniform(contexts.uniform and np.ndim(steps) == 0, attention_from)
+        rounded = np.c_[round_up(contexts.lengths, 2), round_up(counts, 4)]
+        tokens, attention = np.full((len(counts), counts.max(initial=0)), -1, np.int32), None
+        for rows, (length, room), common in buckets(np.c_[contexts.lengths, counts], rounded, contexts.uniform):
+            rows = rows[np.argsort(-counts[rows], kind="stable")]  # A batch runs as long as its longest row.
+            pass_, own = Generate(length, room, barred, attention_from, thin if common else 4), contexts.take(rows)
+            padding = length - own.lengths
+            part = self.runner.run(pass_, (own.placed(padding, length), padding, counts[rows]))
+            width, attention = min(room, tokens.shape[1]), part.attention
+            asked = np.arange(width) < counts[rows, None]
+            self.require_finite((part.tokens[:, :width][asked] != NOT_FINITE).all(), exact=True)
+            tokens[rows, :width] = np.where(asked, part.tokens[:, :width], -1)
+        return Generated(tokens, attention)
+
+    def attention(self, tokens: ArrayLike) -> Float[np.ndarray, "batch layer head query key"]:
+        """Returns every head's attention after the softmax, for sequences of any one length."""
+        return self._inspect(tokens, "attention")
+
+    def scores(self, tokens: ArrayLike) -> Float[np.ndarray, "batch layer head query key"]:
+        """Returns what goes into attention's softmax, without the causal mask."""
+        return self._inspect(tokens, "scores")
+
+    def logits(self, tokens: ArrayLike) -> Float[np.ndarray, "batch position vocab"]:
+        return self._inspect(tokens, "logits")
+
+    def sequences(self, given: SequencesLike) -> Sequences:
+        """Checks rows of ids of any lengths."""
+        return as_sequences(given, self.architecture.vocab)
+
+    def matrix(self, tokens: ArrayLike, length: int | None = None) -> Int[np.ndarray, "batch position"]:
+        """Checks rows of ids that must all have one length."""
+        array = np.asarray(tokens)
+        if array.ndim != 2 or not array.size or array.dtype.kind not in "iu" or length not in (None, array.shape[1]):
+            raise UserError(
+                f"expected token ids of shape [rows, {length or 'length'}], got {array.dtype} {array.shape}"
+            )
+        rows = self.sequences(array)
+        self.require_fit(rows, np.zeros_like(rows.lengths))
+        return rows.ids
+
+    def require_finite(self, finite: bool | np.bool_, exact: bool = False) -> None:
+        if not finite:
+            advice = "its weights may be damaged" if exact or not self.doubt else "try --precision=float32"
+            raise UserError(f"{self.source.name} gives values that are not finite; {advice}")
+
+    def _inspect(self, tokens: ArrayLike, what: str) -> np.ndarray:
+        ids = self.matrix(tokens)
+        return self.runner.run(Inspect(ids.shape[1], what, exact=self.precision == "float32"), (ids,))
+
+    def require_fit(self, contexts: Sequences, more: np.ndarray) -> np.ndarray:
+        """Returns the length of each context with `more` tokens after it, which must fit the model."""
+        if len(more) != len(contexts.lengths):
+            raise UserError(f"there are {len(contexts.lengths)} contexts, but {len(more)} continuations")
+        totals = contexts.lengths + more
+        if totals.max(initial=0) > self.architecture.context:
+            raise UserError(f"{self.source.name} takes at most {self.architecture.context} tokens, not {totals.max()}")
+        return totals
+
+    @staticmethod
+    def _require_uniform(uniform: bool, attention_from: int | None) -> None:
+        if attention_from is not None and not uniform:
+            raise UserError("pooled attention needs rows of one shape, given as a matrix")

@@ -1,0 +1,83 @@
+"""Finds the decoder's weights among a checkpoint's tensors, whatever wrapped the model when it was saved."""
+
+import dataclasses
+
+import numpy as np
+
+from memojax.errors import UserError
+from memojax.model import families
+from memojax.model.architecture import Architecture
+from memojax.model.checkpoint import BUFFERS, Checkpoint
+from memojax.model.families.common import Layout
+
+# These attributes hold a wrapped module, and can stand anywhere in a name. They come from torch.compile, data-parallel
+# training, FSDP, activation checkpointing, Lightning, Opacus and TRL.
+_WRAPPERS = {
+    "_orig_mod",
+    "module",
+    "_fsdp_wrapped_module",
+    "_fpw_module",
+    "_checkpoint_wrapped_module",
+    "_forward_module",
+    "_original_module",
+    "_module",
+    "pretrained_model",
+}
+_VALUE_HEADS = {"v_head", "value_head"}  # Reinforcement learning adds one, and it has no effect on the logits.
+_HEADS = ("embed_out", "lm_head")
+
+
+class Tensors:
+    """A checkpoint's tensors under the decoder's names. `architecture.tied` says whether one table is enough."""
+
+    def __init__(self, name: str, architecture: Architecture, checkpoint: Checkpoint) -> None:
+        self.name, self._checkpoint = name, checkpoint
+        self.layout: Layout = families.find(architecture.family).LAYOUT
+        self._stored: dict[str, str] = {}  # from each name without its wrappers to the name in the file
+        for stored in sorted(checkpoint.names):
+            words = [word for word in stored.split(".") if word not in _WRAPPERS]
+            if _VALUE_HEADS.intersection(words) or BUFFERS.search(bare := ".".join(words)):
+                continue
+            if self._stored.setdefault(bare, stored) != stored:
+                raise UserError(f"{name}: the checkpoint has one weight twice: {self._stored[bare]} and {stored}")
+        # Whatever stands before the final norm's name stands before the whole body's, be it "model.model." or nothing.
+        norm = f"{self.layout.outer['final_norm']}.weight"
+        self._prefix = (self._ending_in(norm) or self.layout.prefix + norm).removesuffix(norm)
+        embedding = f"{self._prefix}{self.layout.outer['embedding']}.weight"
+        heads = (self._ending_in(f"{head}.weight") for head in _HEADS)
+        self._head = next(filter(None, heads), f"{self.layout.head}.weight")
+        self._embedding, tied = embedding, architecture.tied
+        if tied and embedding not in self._stored and self._head in self._stored:
+            self._embedding = self._head
+        elif tied and self._head in self._stored:
+            # A trainer may have untied the two without saying so in the config.
+            tied = np.array_equal(self.read(embedding), self.read(self._head))
+            if tied:
+                del self._stored[self._head]
+        self.architecture = dataclasses.replace(architecture, tied=tied)
+
+    def sources(self, ours: str, layer: int | None) -> tuple[str, ...]:
+        """Returns the names of the tensors that make one of our weights, in one layer if it is a block's."""
+        if ours in ("embedding", "unembedding"):
+            return (self._embedding if ours == "embedding" else self._head,)
+        part, leaf = ours.partition(".")[0], "bias" if ours.endswith(".bias") else "weight"
+        if layer is None:
+            return (f"{self._prefix}{self.layout.outer[part]}.{leaf}",)
+        return tuple(f"{self._prefix}{self.layout.block}.{layer}.{name}.{leaf}" for name in self.layout.parts[part])
+
+    def require_exactly(self, needed: set[str]) -> None:
+        if missing := sorted(needed - self._stored.keys()):
+            raise UserError(f"{self.name}: the checkpoint lacks the tensor {missing[0]}")
+        if spare := sorted(self._stored.keys() - needed):
+            raise UserError(
+                f"{self.name}: the checkpoint has a tensor that its config does not explain: {self._stored[spare[0]]}"
+            )
+
+    def read(self, name: str) -> np.ndarray:
+        return self._checkpoint.read(self._stored[name])
+
+    def type_of(self, name: str) -> str:
+        return self._checkpoint.types[self._stored[name]]
+
+    def _ending_in(self, ending: str) -> str | None:
+        return min((name for name in self._stored if f".{name}".endswith(f".{ending}")), key=len, default=None)

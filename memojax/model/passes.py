@@ -1,0 +1,194 @@
+"""What we ask of the decoder. A pass is a record of all that shapes one compiled program, over one device's batch."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from memojax.devices import MODEL
+from memojax.kernels import products
+from memojax.kernels.tuning import Tuning
+from memojax.model.architecture import Architecture
+from memojax.model.decoder import Decoder, Inner, Knockout, Reading
+
+Tokens = Int[Array, "batch position"]
+Pooled = Float[Array, "batch pooling layer query key"]
+# The lower triangle of each layer's map, row by row: first the maximum over the heads, then the mean.
+Cells = Float[Any, "batch pooling layer cell"]
+
+
+class Scores(NamedTuple):
+    """What the model makes of some true tokens, each given all before it. What was not asked for is None."""
+
+    # A token's logit less the best other one. It is positive if the token is the greedy one, and NaN after an overflow.
+    margins: Float[Any, "batch place"]
+    losses: Float[Any, "batch place"] = None  # in nats
+    attention: Cells = None
+
+
+class Generated(NamedTuple):
+    tokens: Int[Any, "batch step"]
+    attention: Cells = None
+
+
+def _ids(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, np.int32)
+
+
+def _pool(inner: Inner, heads: int) -> Float[Array, "batch pooling query key"]:
+    most, total = jax.lax.pmax(inner.attention.max(1), MODEL), jax.lax.psum(inner.attention.sum(1), MODEL)
+    return jnp.stack([most, total / heads], axis=1).astype(jnp.float16)
+
+
+def _by_layer(stacks: list[Array], axis: int) -> Array:
+    return jnp.moveaxis(jnp.concatenate(stacks), 0, axis)
+
+
+def _cells(maps: Pooled, first: int) -> Cells:
+    """Keeps the lower triangle, without the rows and columns before `first`."""
+    return jnp.concatenate([maps[..., query, first : query + 1] for query in range(first, maps.shape[-1])], axis=-1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """One teacher-forced pass over rows of `length` tokens, which judges `places` tokens of each."""
+
+    length: int
+    places: int
+    barred: tuple[int, ...] = ()  # Decoding may not choose these tokens.
+    exact: bool = False  # The arithmetic is float32's even in mixed precision.
+    rivals: int = 0  # If there are any, margins are taken over only this many tokens.
+    losses: bool = False
+    knockout: bool = False
+    attention_from: int | None = None  # Pooled attention is kept from this position on.
+    thin: int = 1  # The batch is this many times smaller than a full one, for a pass that few rows reach.
+
+    def full_batch(self, tuning: Tuning) -> int:
+        """A power of two divides the blocks in which callers hand over their rows."""
+        return min(tuning.decoding_rows, 2 ** max(0, round(math.log2(tuning.scoring_tokens / self.length))))
+
+    def arguments(self, rows: int, architecture: Architecture) -> tuple[tuple, tuple]:
+        """Returns the shapes of the arguments that have a row for each sequence, and of those that all rows share."""
+        heads = jax.ShapeDtypeStruct((architecture.layers, architecture.heads), bool)
+        knockout = Knockout(heads, jax.ShapeDtypeStruct((), bool)) if self.knockout else None
+        return (_ids(rows, self.length), _ids(rows, self.places)), (
+            _ids(self.rivals) if self.rivals else None,
+            knockout,
+        )
+
+    def __call__(
+        self, decoder: Decoder, tuning: Tuning, tokens: Tokens, places: Tokens, rivals: Any, knockout: Knockout | None
+    ) -> Scores:
+        first, heads = self.attention_from, decoder.architecture.heads
+        reading = Reading(tuning.exact_product if self.exact else products.narrow, knockout=knockout)
+        if first is None:
+            trace, attention = decoder(tokens[:, :-1], reading, places - 1), None
+        else:
+            trace = decoder(tokens, reading, places - 1, lambda inner: _pool(inner, heads))
+            attention = _cells(_by_layer(trace.kept, 2), first)
+        targets = jnp.take_along_axis(tokens, places, axis=1).ravel()
+        question = decoder.unembedding, trace.hidden.reshape(len(targets), -1), targets, self.barred
+        if self.losses:
+            margins, losses = tuning.unembedding.judge(*question)
+            return Scores(margins.reshape(places.shape), losses.reshape(places.shape), attention)
+        if self.rivals:
+            return Scores(tuning.unembedding.margins_against(rivals, *question).reshape(places.shape), None, attention)
+        return Scores(tuning.unembedding.margins(*question).reshape(places.shape), None, attention)
+
+
+@dataclasses.dataclass(frozen=True)
+class Generate:
+    """Greedy decoding of up to `room` tokens, after contexts that are padded on the left to `length`.
+
+    It always has float32's arithmetic, because one close call would change every token after it.
+    """
+
+    length: int
+    room: int
+    barred: tuple[int, ...] = ()
+    attention_from: int | None = None  # The pooled attention of context and continuation is kept from here on.
+    thin: int = 1
+
+    def full_batch(self, tuning: Tuning) -> int:
+        fitting = 2 ** max(0, round(math.log2(tuning.decoding_tokens / (self.length + self.room))))
+        return min(tuning.decoding_rows, fitting)
+
+    def arguments(self, rows: int, architecture: Architecture) -> tuple[tuple, tuple]:
+        return (_ids(rows, self.length), _ids(rows), _ids(rows)), ()
+
+    def __call__(self, decoder: Decoder, tuning: Tuning, contexts: Tokens, padding: Array, steps: Array) -> Generated:
+        """The loop ends once the row that asks for the most `steps` has them."""
+
+        def choose(hidden: Array) -> Int[Array, " batch"]:
+            return tuning.unembedding.choose(decoder.unembedding, hidden[:, 0], self.barred)
+
+        def keep(inner: Inner) -> Any:
+            return None if self.attention_from is None else _pool(inner, decoder.architecture.heads)
+
+        def step(index: Array, carry: Any) -> Any:
+            hidden, caches, maps, tokens = carry
+            token, slot = choose(hidden), self.length + index
+            trace = decoder(token[:, None], Reading(tuning.exact_product, slot, padding), None, keep, caches)
+            if maps is not None:
+                maps = jax.lax.dynamic_update_slice_in_dim(maps, _by_layer(trace.kept, 2), slot, axis=3)
+            return trace.hidden, trace.caches, maps, tokens.at[:, index].set(token)
+
+        start = *self._prefill(decoder, tuning, contexts, padding, keep), jnp.zeros((len(contexts), self.room), int)
+        if self.attention_from is not None:
+            *_, maps, tokens = jax.lax.fori_loop(0, self.room, step, start)
+            return Generated(tokens, _cells(maps, self.attention_from))
+        last = jnp.maximum(steps.max() - 1, 0)  # The last token need not be read.
+        hidden, *_, tokens = jax.lax.fori_loop(0, last, step, start)
+        return Generated(tokens.at[:, last].set(choose(hidden)))
+
+    def _prefill(self, decoder: Decoder, tuning: Tuning, contexts: Tokens, padding: Array, keep: Any) -> Any:
+        """Returns the last hidden state, the caches and the pooled maps, with room for the tokens to come."""
+        none, more = (0, 0), (0, self.room)
+
+        def keep_more(inner: Inner) -> Any:
+            return tuple(jnp.pad(part, (none, none, more, none)) for part in (inner.keys, inner.values)), keep(inner)
+
+        def read(rows: Tokens, padding: Array) -> Any:
+            last = jnp.full((len(rows), 1), self.length - 1)
+            trace = decoder(rows, Reading(tuning.exact_product, padding=padding), last, keep_more)
+            caches, pooled = map(list, zip(*trace.kept, strict=True))
+            maps = None if pooled[0] is None else jnp.pad(_by_layer(pooled, 2), (none, none, none, more, more))
+            return trace.hidden, caches, maps
+
+        if tuning.prefill_rows is None:
+            return read(contexts, padding)
+        size = math.gcd(len(contexts), tuning.prefill_rows)
+        parts = contexts.reshape(-1, size, self.length), padding.reshape(-1, size)
+        hidden, caches, maps = jax.lax.map(lambda part: read(*part), parts)
+        hidden, maps = jax.tree.map(lambda part: jax.lax.collapse(part, 0, 2), (hidden, maps))
+        return hidden, jax.tree.map(lambda part: jax.lax.collapse(part.swapaxes(0, 1), 1, 3), caches), maps
+
+
+@dataclasses.dataclass(frozen=True)
+class Inspect:
+    """All the `logits` of a row, or every head's `attention` or `scores`. They are large, so rows go one at a time."""
+
+    length: int
+    what: str
+    exact: bool = False
+    thin: int = 1
+
+    def full_batch(self, tuning: Tuning) -> int:
+        return 1
+
+    def arguments(self, rows: int, architecture: Architecture) -> tuple[tuple, tuple]:
+        return (_ids(rows, self.length),), ()
+
+    def __call__(self, decoder: Decoder, tuning: Tuning, tokens: Tokens) -> Array:
+        reading = Reading(tuning.exact_product if self.exact else products.narrow)
+        if self.what == "logits":
+            return tuning.exact_product(decoder(tokens, reading).hidden, decoder.unembedding)
+        kept = decoder(tokens, reading, keep=lambda inner: getattr(inner, self.what)).kept
+        return jax.lax.all_gather(_by_layer(kept, 1), MODEL, axis=2, tiled=True)
+
+
+Pass = Score | Generate | Inspect

@@ -1,0 +1,101 @@
+"""Compiles each pass once, at a batch that fits the device, and feeds it any number of rows."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from memojax import devices
+from memojax.errors import UserError
+from memojax.kernels.tuning import tuning_for
+from memojax.model import sizing
+from memojax.model.decoder import Decoder
+from memojax.model.passes import Pass
+
+
+class Program(NamedTuple):
+    function: Any  # jitted
+    arguments: tuple  # their shapes and shardings, the decoder's first
+    compiled: jax.stages.Compiled
+    batch: int  # rows on each group of devices that shares a model
+    bytes: int  # on one device by the compiler's count, weights included
+
+
+class Runner:
+    """The decoder may hold only the shapes of its weights, if its programs are compiled and never run."""
+
+    def __init__(self, decoder: Decoder, mesh: Mesh, memory: int, batch_size: int | None = None) -> None:
+        self.decoder, self.mesh, self.tuning = decoder, mesh, tuning_for(mesh)
+        self.replicas = mesh.shape[devices.DATA]
+        self._memory, self._batch_size = memory, batch_size
+        self._programs: dict[Pass, Program] = {}
+
+    def full_batch(self, pass_: Pass) -> int:
+        """Returns the rows that all devices together take at once, where memory allows."""
+        return sizing.wanted_batch(pass_, self.tuning, self._batch_size) * self.replicas
+
+    def program(self, pass_: Pass) -> Program:
+        """Compiles the pass at the batch that is fastest, and at smaller ones until the compiler's figure fits."""
+        batch = self.full_batch(pass_) // self.replicas
+        while pass_ not in self._programs:
+            function, arguments = self._jit(pass_, batch)
+            compiled = function.lower(*arguments).compile()
+            use: Any = compiled.memory_analysis()
+            # The results of one batch are still on the device while the next one runs.
+            working = use.temp_size_in_bytes + 2 * use.output_size_in_bytes
+            room = sizing.usable(self._memory) - self._weight_bytes
+            if working <= room:
+                total = use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes
+                self._programs[pass_] = Program(function, arguments, compiled, batch, total)
+            elif batch == 1:
+                raise UserError(
+                    f"too little memory: one row of {pass_.length} tokens needs {working / 1e9:.1f} GB beside the "
+                    f"model's weights, and a device has {room / 1e9:.1f} GB left; try a larger --model_shards"
+                )
+            else:
+                batch = sizing.smaller_batch(batch, room / working)
+        return self._programs[pass_]
+
+    def run(self, pass_: Pass, by_row: tuple[np.ndarray, ...], shared: tuple = ()) -> Any:
+        """Returns the pass's results for all the rows, as NumPy arrays."""
+        results = list(self._batches(self.program(pass_), by_row, devices.put(shared, self.mesh, P())))
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(by_row[0])], *results)
+
+    def _batches(self, program: Program, by_row: tuple[np.ndarray, ...], shared: tuple) -> Iterator[Any]:
+        """The last batch is filled up with copies of its last row, so that every batch has the compiled shape."""
+        size, waiting = program.batch * self.replicas, None
+        for start in range(0, len(by_row[0]), size):
+            part = [array.take(range(start, start + size), 0, mode="clip").astype(np.int32) for array in by_row]
+            # The next batch is queued before the last is fetched, so the device never waits for the host.
+            queued = program.compiled(self.decoder, *devices.put(part, self.mesh, P(devices.DATA)), *shared)
+            if waiting is not None:
+                yield devices.gather(waiting)
+            waiting = queued
+        yield devices.gather(waiting)
+
+    @functools.cached_property
+    def _weight_bytes(self) -> int:
+        weights = jax.tree.leaves(self.decoder)
+        return sum(int(np.prod(w.sharding.shard_shape(w.shape))) * w.dtype.itemsize for w in weights)
+
+    def _jit(self, pass_: Pass, batch: int) -> tuple[Any, tuple]:
+        mesh, tuning = self.mesh, self.tuning
+
+        def placed(shapes: tuple, spec: P) -> tuple:
+            return jax.tree.map(lambda shape: shape.update(sharding=NamedSharding(mesh, spec)), shapes)
+
+        by_row, shared = pass_.arguments(batch * self.replicas, self.decoder.architecture)
+        weights = jax.tree.map(lambda w: jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=w.sharding), self.decoder)
+        arguments = weights, *placed(by_row, P(devices.DATA)), *placed(shared, P())
+        specs = jax.tree.map(lambda argument: argument.sharding.spec, arguments)
+
+        def program(decoder: Decoder, *rest: Any) -> Any:
+            return pass_(decoder, tuning, *rest)
+
+        program.__name__ = type(pass_).__name__.lower()
+        split = jax.shard_map(program, mesh=mesh, in_specs=specs, out_specs=P(devices.DATA), check_vma=False)
+        return jax.jit(split, keep_unused=True), arguments

@@ -1,0 +1,125 @@
+"""How to split a model and its batches so that they fit a device, worked out without compiling anything.
+
+A run takes its batches from the compiler's own figure (see `runner`). The estimates here choose the number of shards,
+which must be known before the weights are loaded, and they are what `memojax plan` prints.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from memojax.devices import MODEL
+from memojax.errors import UserError
+from memojax.kernels import products
+from memojax.kernels.tuning import Tuning
+from memojax.model.architecture import Architecture
+from memojax.model.passes import Generate, Pass, Score
+from memojax.model.weights import describe
+
+_USEFUL_BATCH = 16
+
+
+class Sizing(NamedTuple):
+    model_shards: int
+    batch: int  # rows in the pass that needs most memory, on each group of devices that shares a model
+    weight_bytes: int
+    working_bytes: int
+
+
+class Footprint(NamedTuple):
+    """What decides how much of a model one device holds."""
+
+    architecture: Architecture
+    matrix_type: str
+    model_shards: int
+    tuning: Tuning
+
+    def weight_bytes(self) -> int:
+        return sum(
+            math.prod(weight.shape)
+            * (jnp.dtype(self.matrix_type).itemsize if weight.matrix else 4)
+            // (self.model_shards if MODEL in weight.spec else 1)
+            for weight in describe(self.architecture)
+        )
+
+    def working_bytes(self, pass_: Score | Generate, batch: int) -> int:
+        """Estimates from above what the pass takes beside the weights: its scratch space and its results."""
+        a, shards, size = self.architecture, self.model_shards, jnp.dtype(self.matrix_type).itemsize
+        generating = isinstance(pass_, Generate)
+        slots = pass_.length + pass_.room if isinstance(pass_, Generate) else pass_.length
+        judged = batch * (pass_.places if isinstance(pass_, Score) else 1)
+        vocab = pass_.rivals if isinstance(pass_, Score) and pass_.rivals else a.vocab
+        exact_pieces = products.pieces(jnp.dtype(self.matrix_type))
+        pieces = exact_pieces if isinstance(pass_, Generate) or pass_.exact else 1
+        fused = (a.heads + 2 * a.groups) * a.head_size
+
+        # One layer's matrices are copied out of their stack, and its activations are held in and out of each product.
+        layer = size * a.width * (fused + a.heads * a.head_size + (2 + a.gated) * a.hidden) // shards
+        token = 12 * a.width + pieces * ((4 * (1 + a.gated) + size) * a.hidden + 4 * fused) // shards
+        block = layer + batch * pass_.length * (token + 8 * a.heads * pass_.length // shards)
+        band = self.tuning.unembedding.band_size(vocab, judged)
+        logits = band * (4 * (exact_pieces + 1) * judged + size * a.width) + 16 * judged * a.width
+        cache = generating * 8 * batch * (a.layers + 1) * slots * a.groups * a.head_size // shards
+        maps = 0 if pass_.attention_from is None else 10 * batch * a.layers * slots**2
+        return max(block, logits) + cache + maps
+
+
+def matrix_type(stored: str, precision: str) -> str:
+    """Mixed precision keeps the checkpoint's own type. Narrowing it would leave nothing to check close calls with."""
+    return stored if precision == "mixed" else "float32"
+
+
+def usable(memory: int) -> int:
+    """A tenth is left for libraries' work space and for fragmentation."""
+    return int(0.9 * memory)
+
+
+def wanted_batch(pass_: Pass, tuning: Tuning, batch_size: int | None) -> int:
+    """Returns the rows that a device takes at once if memory allows, which is never more than the user's limit."""
+    rows = max(1, pass_.full_batch(tuning) // pass_.thin)
+    return min(rows, batch_size or rows)
+
+
+def smaller_batch(batch: int, share: float) -> int:
+    """Returns about that share of the batch, in the multiples of 8 that tensor cores work in where it can."""
+    rows = max(1, min(batch - 1, int(batch * share)))
+    return rows if rows < 8 else rows // 8 * 8
+
+
+def size_model(
+    architecture: Architecture,
+    matrix_type: str,
+    tuning: Tuning,
+    passes: Sequence[Score | Generate],
+    devices: int,
+    memory: int,
+    batch_size: int | None = None,
+    model_shards: int | None = None,
+) -> Sizing:
+    """Returns the fewest shards that leave room for a useful batch of each of the passes, and what they then need."""
+    possible = [
+        n for n in range(1, devices + 1) if not (devices % n or architecture.groups % n or architecture.hidden % n)
+    ]
+    if model_shards is not None and model_shards not in possible:
+        raise UserError(
+            f"model_shards={model_shards} must divide the {devices} devices and the model's "
+            f"{architecture.groups} key and value heads"
+        )
+    batches = {pass_: wanted_batch(pass_, tuning, batch_size) for pass_ in passes}
+    for shards in [model_shards] if model_shards else possible:
+        footprint = Footprint(architecture, matrix_type, shards, tuning)
+        weights, least = footprint.weight_bytes(), 1 if model_shards or shards == possible[-1] else _USEFUL_BATCH
+        room = usable(memory) - weights
+        if all(footprint.working_bytes(pass_, min(least, batch)) <= room for pass_, batch in batches.items()):
+            largest = max(batches, key=lambda pass_: footprint.working_bytes(pass_, batches[pass_]))
+            batch = batches[largest]
+            working = min(room, footprint.working_bytes(largest, batch))
+            while (needed := footprint.working_bytes(largest, batch)) > room:
+                batch = smaller_batch(batch, room / needed)
+            return Sizing(shards, batch, weights, working)
+    raise UserError(
+        f"too little memory: split over {shards} device(s), the model's weights take {weights / 1e9:.1f} GB on each, "
+        f"and a device has {memory / 1e9:.1f} GB"
+    )

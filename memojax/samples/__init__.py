@@ -1,1 +1,0 @@
-"""Tables of windows: readers, features and the corpus scan."""

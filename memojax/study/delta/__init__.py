@@ -1,0 +1,1 @@
+"""Delta, which shows where in the model attention speaks for each class."""

@@ -1,0 +1,32 @@
+"""How much of the grid a device trains at once, worked out without compiling anything."""
+
+from typing import NamedTuple
+
+from memojax.errors import UserError
+from memojax.kernels.tuning import Tuning
+from memojax.study.probe.feed import CALL_STEPS
+from memojax.study.probe.steps import BATCH
+from memojax.study.store import window_bytes
+
+
+class Capacity(NamedTuple):
+    per_device: int  # the most taxonomies that a device trains at once
+    data_bytes: int  # the most attention that a device holds
+    lanes: int = 1  # waves that train side by side
+
+
+def taxonomy_bytes(layers: int) -> int:
+    """Estimates from above what training one taxonomy takes on a device, without its data."""
+    return (200 + 6 * layers) * 1_000_000
+
+
+def capacity(layers: int, tuning: Tuning, devices: int, memory: int, data_megabytes: int | None = None) -> Capacity:
+    """`memory` is the bytes of one device. Several devices must all take their turns alike, so they get one lane."""
+    if (one := taxonomy_bytes(layers)) > memory // 2:
+        raise UserError(f"too little memory: training needs {2 * one / 1e9:.1f} GB on a device")
+    fitting = int(0.4 * memory) // (one + 2 * CALL_STEPS * BATCH * window_bytes(layers))
+    return Capacity(
+        per_device=max(1, fitting) if tuning.many_at_once else 1,
+        data_bytes=int(1e6 * data_megabytes if data_megabytes else memory * tuning.data_share),
+        lanes=tuning.lanes if devices == 1 and 2 * tuning.lanes * one <= memory else 1,
+    )

@@ -1,0 +1,126 @@
+"""The two compiled programs: training steps and evaluation, for taxonomies x variants at once.
+
+Every argument has a leading axis that is split over the devices: taxonomies, or for `data` the devices themselves.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float, Int
+
+from memojax.devices import DATA
+from memojax.kernels.tuning import Kernels
+from memojax.shapes import WINDOW
+from memojax.study.probe import ensemble
+from memojax.study.probe.cnn import Cnn, variants
+
+BATCH = 16
+LEARNING_RATE = 1e-3
+WEIGHT_DECAY = 0.1
+PADDING = -1  # the label of a place in the last batch that holds no window
+
+OPTIMIZER = optax.adamw(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
+
+Data = Float[Array, "window pooling layer cell"]
+
+
+class State(NamedTuple):
+    """One taxonomy's CNNs and their optimizer."""
+
+    cnns: list[Cnn]
+    optimizer: Any
+
+
+def initial_state(pooling: str, layers: int, classes: int, seed: int, length: int = WINDOW) -> State:
+    """Returns the state before the first step, in NumPy arrays."""
+    cnns = [Cnn(variant, layers, classes, seed, length) for variant in variants(pooling)]
+    zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(OPTIMIZER.init, cnns))
+    return State(cnns, zeros)
+
+
+def loss(
+    cnns: list[Cnn], cells: ensemble.Cells, labels: Int[Array, " batch"], key: Array | None, kernels: Kernels
+) -> Array:
+    """The sum over the variants of each one's mean cross-entropy, so that each gets the gradient it would get alone."""
+    logits = ensemble.logits(cnns, cells, key, kernels)
+    # The one-hot row of PADDING is all zeros.
+    targets = jax.nn.one_hot(labels, logits.shape[-1])
+    return optax.softmax_cross_entropy(logits, targets).sum() / targets.sum()
+
+
+def _update(state: State, gradients: list[Cnn]) -> State:
+    updates, optimizer = OPTIMIZER.update(gradients, state.optimizer, state.cnns)
+    return State(optax.apply_updates(state.cnns, updates), optimizer)
+
+
+def step(
+    state: State, cells: ensemble.Cells, labels: Int[Array, " batch"], key: Array | None, kernels: Kernels
+) -> State:
+    return _update(state, jax.grad(loss)(state.cnns, cells, labels, key, kernels))
+
+
+def _batched_step(states: State, cells: Array, labels: Array, key: Array | None, kernels: Kernels) -> State:
+    """Takes one step of several taxonomies, which are the leading axis of the first three arguments.
+
+    It differentiates the sum of their losses. `vmap` of `step` gives the same numbers, but XLA then fails to recognize
+    the weight gradients, and runs them as forward convolutions whose filters are as large as the maps.
+    """
+    losses = jax.vmap(functools.partial(loss, key=key, kernels=kernels))
+    return jax.vmap(_update)(states, jax.grad(lambda cnns: losses(cnns, cells, labels).sum())(states.cnns))
+
+
+def _in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `vmap`, but the function runs for one taxonomy after another."""
+    return lambda *arguments: jax.lax.map(lambda one: function(*one), arguments)
+
+
+@functools.cache
+def training_program(mesh: Mesh, kernels: Kernels) -> Any:
+    """Returns the program (states, data, rows, labels, seed, first_step, count) -> states.
+
+    `rows` and `labels` are [taxonomy, step, batch], and only the first `count` steps are taken. `count` is a value and
+    not a shape, so that a short last call does not compile again.
+    """
+
+    def on_device(
+        states: State, data: Data, rows: Array, labels: Array, seed: Array, first: Array, count: Array
+    ) -> State:
+        def train(state: State, rows: Array, labels: Array) -> State:
+            def one(index: Array, state: State) -> State:
+                key = jax.random.fold_in(jax.random.key(seed), first + index)
+                advance = _batched_step if kernels.batched else step
+                return advance(state, data[rows[..., index, :]], labels[..., index, :], key, kernels)
+
+            return jax.lax.fori_loop(0, count, one, state)
+
+        return (train if kernels.batched else _in_turn(train))(states, rows, labels)
+
+    specs = (P(DATA),) * 4 + (P(),) * 3
+    return jax.jit(
+        jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=P(DATA), check_vma=False), donate_argnums=0
+    )
+
+
+@functools.cache
+def evaluation_program(mesh: Mesh, kernels: Kernels) -> Any:
+    """Returns the program (cnns, data, rows, count) -> log-probabilities [taxonomy, step, variant, batch, class]."""
+
+    def on_device(cnns: list[Cnn], data: Data, rows: Array, count: Array) -> Array:
+        def evaluate(cnns: list[Cnn], rows: Int[Array, "step batch"]) -> Array:
+            def one(index: Array, results: Array) -> Array:
+                logits = jax.nn.log_softmax(ensemble.logits(cnns, data[rows[index]], None, kernels))
+                return jax.lax.dynamic_update_index_in_dim(results, logits, index, 0)
+
+            return jax.lax.fori_loop(0, count, one, jnp.zeros((len(rows), len(cnns), BATCH, len(cnns[0].dense2.bias))))
+
+        return (jax.vmap if kernels.batched else _in_turn)(evaluate)(cnns, rows)
+
+    specs = (P(DATA),) * 3 + (P(),)
+    return jax.jit(jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=P(DATA), check_vma=False))

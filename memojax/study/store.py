@@ -1,0 +1,107 @@
+"""Pooled attention on disk, in parts that are written once and never changed.
+
+A part is a folder with `maps`, a zarr3 array [window, pooling, layer, cell] of float16, and `rows.parquet`, which says
+which window each row is. The caller makes a part appear whole, by renaming it.
+"""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import tensorstore as ts
+from jaxtyping import Float16
+
+from memojax.data.table import token_lists, token_rows
+from memojax.errors import UserError, reading, tensorstore_writing
+from memojax.shapes import CELLS, POOLINGS, SUFFIX, Rows, Suffixes, Windows
+
+Cells = Float16[np.ndarray, "window pooling layer cell"]
+
+
+def window_bytes(layers: int) -> int:
+    return len(POOLINGS) * layers * CELLS * 2
+
+
+def _spec(part: Path) -> dict:
+    return {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(part.resolve() / "maps")}}
+
+
+def write_part(part: Path, ids: pa.Array, windows: Windows, greedy_suffixes: Suffixes, cells: Cells) -> None:
+    """One file for all the part's windows, in which each can be read alone and has its own checksum."""
+    codecs = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
+    metadata = {
+        "shape": cells.shape,
+        "data_type": "float16",
+        "fill_value": "NaN",
+        "dimension_names": ["window", "pooling", "layer", "cell"],
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": cells.shape}},
+        "codecs": [
+            {"name": "sharding_indexed", "configuration": {"chunk_shape": [1, *cells.shape[1:]], "codecs": codecs}}
+        ],
+    }
+    with tensorstore_writing():
+        ts.open({**_spec(part), "metadata": metadata}, create=True).result().write(cells).result()
+    rows = {"sequence_id": ids, "tokens": token_lists(windows), "greedy_suffix": token_lists(greedy_suffixes)}
+    pq.write_table(pa.table(rows), part / "rows.parquet")
+
+
+class Store:
+    """The parts that a folder holds now. Their rows are numbered through, in the order of the parts."""
+
+    def __init__(self, folder: Path, layers: int) -> None:
+        self.folder, self.layers = folder, layers
+        self._parts = sorted(folder.glob("part-*"))
+        self._tables = [self._read_rows(part) for part in self._parts]
+        self._starts = np.cumsum([0, *map(len, self._tables)])
+        self.ids = [id_ for table in self._tables for id_ in table["sequence_id"].to_pylist()]
+        self._row_of = {id_: row for row, id_ in enumerate(self.ids)}
+        self._open = functools.cache(lambda part: ts.open({**_spec(part), "fill_missing_data_reads": False}).result())
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    @property
+    def next_part(self) -> int:
+        return int(self._parts[-1].name.removeprefix("part-")) + 1 if self._parts else 0
+
+    @functools.cached_property
+    def windows(self) -> Windows:
+        return self._column("tokens", 2 * SUFFIX)
+
+    @functools.cached_property
+    def greedy_suffixes(self) -> Suffixes:
+        return self._column("greedy_suffix", SUFFIX)
+
+    def find(self, ids: list) -> Rows:
+        """Each id's row, or -1."""
+        return np.array([self._row_of.get(id_, -1) for id_ in ids], np.int64)
+
+    def rows(self, ids: list) -> Rows:
+        rows = self.find(ids)
+        if (rows < 0).any():
+            raise UserError(f"{self.folder} holds no attention for the sequence_id {ids[int(rows.argmin())]!r}")
+        return rows
+
+    def read(self, rows: Rows, out: Cells | None = None) -> Cells:
+        """A missing or damaged window is an error, never zeros."""
+        cells = np.empty((len(rows), len(POOLINGS), self.layers, CELLS), np.float16) if out is None else out
+        parts = np.searchsorted(self._starts, rows, side="right") - 1
+        for index in np.unique(parts):
+            here = np.flatnonzero(parts == index)
+            with reading(self._parts[index]):
+                cells[here] = self._open(self._parts[index])[rows[here] - self._starts[index]].read().result()
+        return cells
+
+    def _column(self, name: str, length: int) -> np.ndarray:
+        return np.concatenate([np.empty((0, length), np.int32), *(token_rows(t[name], length) for t in self._tables)])
+
+    @staticmethod
+    def _read_rows(part: Path) -> pa.Table:
+        with reading(part):
+            return pq.read_table(part / "rows.parquet")
+
+
+def part_name(number: int) -> str:
+    return f"part-{number:06}"
