@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from memojax.shapes import PREFIX, SUFFIX
+from memojax.shapes import PAPER
 from memojax.study.probe.cnn import Cnn
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -102,12 +102,12 @@ def generate(model: Any, windows: np.ndarray, batch: int) -> np.ndarray:
     """The greedy suffixes. `min_new_tokens` bars end-of-text."""
 
     def one(prefixes: torch.Tensor) -> torch.Tensor:
-        lengths = {"min_new_tokens": SUFFIX, "max_new_tokens": SUFFIX}
+        lengths = {"min_new_tokens": PAPER.suffix, "max_new_tokens": PAPER.suffix}
         return model.generate(prefixes, attention_mask=torch.ones_like(prefixes), do_sample=False, **lengths)[
-            :, PREFIX:
+            :, PAPER.prefix :
         ]
 
-    return _in_batches(one, windows[:, :PREFIX], batch)
+    return _in_batches(one, windows[:, : PAPER.prefix], batch)
 
 
 def extract(model: Any, windows: np.ndarray, path: Path, batch: int) -> np.ndarray:
@@ -119,11 +119,11 @@ def extract(model: Any, windows: np.ndarray, path: Path, batch: int) -> np.ndarr
 
         def one(tokens: torch.Tensor) -> torch.Tensor:
             nonlocal written
-            output = model(tokens, output_attentions=True, use_cache=False, logits_to_keep=SUFFIX + 1)
+            output = model(tokens, output_attentions=True, use_cache=False, logits_to_keep=PAPER.suffix + 1)
             maps[written : written + len(tokens)] = torch.stack(output.attentions, 1).half().cpu().numpy()
             written += len(tokens)
             output.logits[..., config.eos_token_id] = -torch.inf
-            return (output.logits[:, :-1].argmax(-1) == tokens[:, PREFIX:]).all(1)
+            return (output.logits[:, :-1].argmax(-1) == tokens[:, PAPER.prefix :]).all(1)
 
         return _in_batches(one, windows, batch)
 

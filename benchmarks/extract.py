@@ -9,8 +9,8 @@ import pyarrow as pa
 
 import memojax
 from benchmarks import baselines, harness, workloads
-from memojax.shapes import PREFIX, WINDOW
-from memojax.study.extract import extract
+from memojax.shapes import PAPER
+from memojax.study.extraction import extract
 from memojax.study.probe.triangle import unpack
 from memojax.study.store import Store, part_name, write_part
 
@@ -25,7 +25,7 @@ def measure(model: str) -> harness.Result:
     lm, theirs = memojax.load_model(model, "float32"), baselines.causal_model(model, "eager")
     count = 256 if lm.architecture.layers <= 12 else 64
     windows = workloads.natural_windows(lm.tokenizer, count)
-    windows[:, PREFIX:] = lm.greedy(windows[:, :PREFIX])
+    windows[:, PAPER.prefix :] = lm.greedy(windows[:, : PAPER.prefix])
     with tempfile.TemporaryDirectory() as work:
         file = Path(work, "attention.h5")
         baselines.extract(theirs, windows[:4], file, 4)
@@ -33,13 +33,13 @@ def measure(model: str) -> harness.Result:
 
         def ours() -> Path:
             folder = Path(tempfile.mkdtemp(dir=work))
-            for number, (rows, suffixes, cells) in enumerate(extract(lm, windows, np.ones(count, bool))):
+            for number, (rows, suffixes, cells) in enumerate(extract(lm, lm.policy, windows, np.ones(count, bool))):
                 write_part(folder / part_name(number), pa.array(rows), windows[rows], suffixes, cells)
             return folder
 
         def check(folder: Path, memorized: np.ndarray) -> None:
             store = Store(folder, lm.architecture.layers)
-            harness.require_mostly((store.greedy_suffixes == windows[:, PREFIX:]).all(1) == memorized, "labels")
+            harness.require_mostly((store.greedy_suffixes == windows[:, PAPER.prefix :]).all(1) == memorized, "labels")
             with h5py.File(file) as stored:
                 require_same_attention(unpack(store.read(np.arange(count))), stored["attention"][:])
 
@@ -48,7 +48,7 @@ def measure(model: str) -> harness.Result:
             ours,
             lambda: baselines.extract(theirs, windows, file, batch),
             check,
-            flops=count * workloads.decoder_flops(lm.architecture, WINDOW),
+            flops=count * workloads.decoder_flops(lm.architecture, PAPER.length),
             note=f"{count} windows; PyTorch at batch {batch}",
         )
 

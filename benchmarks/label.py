@@ -5,7 +5,7 @@ import numpy as np
 import memojax
 from benchmarks import baselines, harness, workloads
 from memojax.memorization.greedy import FIRST_TRY, RIVALS
-from memojax.shapes import PREFIX, WINDOW
+from memojax.shapes import PAPER
 
 
 def measure(model: str) -> harness.Result:
@@ -16,7 +16,7 @@ def measure(model: str) -> harness.Result:
     batch = harness.fastest(batches, lambda size: baselines.generate(theirs, windows[: batches[-1]], size))
 
     def baseline() -> np.ndarray:
-        return (baselines.generate(theirs, windows, batch) == windows[:, PREFIX:]).all(1)
+        return (baselines.generate(theirs, windows, batch) == windows[:, PAPER.prefix :]).all(1)
 
     def check(ours: np.ndarray, expected: np.ndarray) -> None:
         harness.require_mostly(ours[expected], "memorized windows")
@@ -25,13 +25,13 @@ def measure(model: str) -> harness.Result:
     few = windows[: count // 4]
     lm.losses(few[:1])
     losses = 4 * harness.seconds(lambda: lm.losses(few))
-    first_try = workloads.decoder_flops(lm.architecture, PREFIX + FIRST_TRY - 1, FIRST_TRY, RIVALS)
+    first_try = workloads.decoder_flops(lm.architecture, PAPER.prefix + FIRST_TRY - 1, FIRST_TRY, RIVALS)
     return harness.compare(
         f"Labelling, {model.rpartition('/')[2]}",
         lambda: lm.memorized(windows),
         baseline,
         check,
-        flops=count * (first_try + 0.03 * workloads.decoder_flops(lm.architecture, WINDOW - 1)),
+        flops=count * (first_try + 0.03 * workloads.decoder_flops(lm.architecture, PAPER.length - 1)),
         note=f"{count} windows; generate at batch {batch}; their losses take {losses:.1f} s, timed on a quarter",
     )
 

@@ -12,7 +12,7 @@ from benchmarks import workloads
 from benchmarks.process import memojax_usage
 from memojax.data.table import token_lists
 from memojax.memorization.model import StudyModel
-from memojax.shapes import PREFIX, SUFFIX
+from memojax.shapes import PAPER
 
 MODEL = "EleutherAI/pythia-70m-deduped"
 WINDOWS = 640  # at the smaller size
@@ -22,9 +22,9 @@ def _measure(work: Path, lm: StudyModel, times: int) -> dict[str, tuple[float, i
     """Seconds are the stage's own, without the start of Python."""
     natural = workloads.natural_windows(lm.tokenizer, times * WINDOWS)
     windows, memorized = natural.copy(), np.arange(len(natural)) % 2 == 0
-    windows[memorized, PREFIX:] = lm.greedy(windows[memorized, :PREFIX])
+    windows[memorized, PAPER.prefix :] = lm.greedy(windows[memorized, : PAPER.prefix])
     text = times * "".join(path.read_text(encoding="utf-8") for path in workloads.library_files())
-    (audited,) = lm.tokenizer.decode(workloads.library_tokens(lm.tokenizer)[None, : (len(windows) + 1) * SUFFIX])
+    (audited,) = lm.tokenizer.decode(workloads.library_tokens(lm.tokenizer)[None, : (len(windows) + 1) * PAPER.suffix])
     work.mkdir()
     np.save(work / "windows.npy", natural)
     pq.write_table(pa.table({"tokens": token_lists(windows), "memorized": memorized}), work / "labelled.parquet")
@@ -35,8 +35,8 @@ def _measure(work: Path, lm: StudyModel, times: int) -> dict[str, tuple[float, i
     commands: dict[str, dict] = {
         "label": {"out": work / "label", "samples": work / "windows.npy", "losses": False},
         "label, with losses": {"out": work / "losses", "samples": work / "windows.npy"},
-        "scan, as a search": {"out": work / "search", "corpus": work / "corpus.txt", "scan_limit": len(windows)},
-        "scan, as an audit": {"out": work / "audit", "corpus": work / "audited.txt"},
+        "search": {"out": work / "search", "corpus": work / "corpus.txt", "scan_limit": len(windows)},
+        "scan": {"out": work / "audit", "corpus": work / "audited.txt"},
         "extract": study,
         "train": study | {"epochs": 3, "data_megabytes": 1},
     }

@@ -19,7 +19,7 @@ from benchmarks.process import memojax_usage
 from memojax.data.table import token_lists
 from memojax.model.source import find_model
 from memojax.model.tokenizer import Tokenizer
-from memojax.shapes import WINDOW
+from memojax.shapes import PAPER
 
 MODEL = "EleutherAI/pythia-70m-deduped"
 MEMORIZED, RANDOM, _FILE_ROWS = 1_871_216, 5_000_000, 250_000
@@ -30,10 +30,10 @@ def _split(folder: Path, name: str, count: int, first_id: int, text: np.ndarray,
     for file, ids in enumerate(np.array_split(first_id + np.arange(count), files)):
         rows = len(ids)
         if memorized:
-            tokens = sliding_window_view(text, WINDOW)[rng.integers(len(text) - WINDOW, size=rows)]
+            tokens = sliding_window_view(text, PAPER.length)[rng.integers(len(text) - PAPER.length, size=rows)]
             tokens[::10, 16:48] = text[:32]
         else:
-            tokens = rng.choice(text, (rows, WINDOW))
+            tokens = rng.choice(text, (rows, PAPER.length))
         columns = {
             "sequence_id": ids,
             "tokens": token_lists(tokens).cast(pa.list_(pa.int64())),

@@ -18,7 +18,7 @@ from benchmarks import baselines, harness, workloads
 from benchmarks.extract import require_same_attention
 from memojax.data.table import token_lists
 from memojax.memorization.model import StudyModel
-from memojax.shapes import PREFIX, WINDOW
+from memojax.shapes import PAPER
 from memojax.study.probe import metrics
 from memojax.study.probe.cnn import Cnn, variants
 from memojax.study.probe.steps import BATCH
@@ -31,7 +31,7 @@ _TIMED = ("Non-Memo, Guess, Others", "Non-Memo, Recite[5], Reconstruct, Others")
 def _write_table(lm: StudyModel, path: Path) -> np.ndarray:
     """Like the paper's table, it comes with labels and features. They are drawn so that every class fills."""
     windows, rng = workloads.natural_windows(lm.tokenizer, _MEMORIZED + _OTHER), np.random.default_rng(0)
-    windows[:_MEMORIZED, PREFIX:] = lm.greedy(windows[:_MEMORIZED, :PREFIX])
+    windows[:_MEMORIZED, PAPER.prefix :] = lm.greedy(windows[:_MEMORIZED, : PAPER.prefix])
     count = len(windows)
     columns = {
         "tokens": token_lists(windows),
@@ -50,7 +50,7 @@ def _write_table(lm: StudyModel, path: Path) -> np.ndarray:
 def _authors_job(model: Any, windows: np.ndarray, labels: np.ndarray, is_train: np.ndarray, file: Path) -> np.ndarray:
     """One taxonomy: decode, extract per head, then eight CNNs in turn. Gives the confusion matrix."""
     shown = windows.copy()
-    shown[labels == 0, PREFIX:] = baselines.generate(model, windows[labels == 0], batch=256)
+    shown[labels == 0, PAPER.prefix :] = baselines.generate(model, windows[labels == 0], batch=256)
     baselines.extract(model, shown, file, batch=16)
     classes, rng = labels.max() + 1, np.random.default_rng(0)
     confusion = np.zeros((classes, classes), int)
@@ -122,7 +122,7 @@ def measure(model: str) -> harness.Result:
             ours,
             baseline,
             check,
-            flops=plan.windows * workloads.decoder_flops(lm.architecture, WINDOW)
+            flops=plan.windows * workloads.decoder_flops(lm.architecture, PAPER.length)
             + passes * (TRAIN * workloads.cnn_flops(layers, 2, 3) + EVAL * workloads.cnn_flops(layers, 1, 1)),
             note=f"{54 - len(plan.skipped)} taxonomies; baseline scaled from 2 by {1 / timed_share:.0f}",
             units=(1, timed_share),

@@ -8,7 +8,7 @@ import numpy as np
 from memojax.memorization.model import StudyModel
 from memojax.model.architecture import Architecture
 from memojax.model.tokenizer import Tokenizer
-from memojax.shapes import PREFIX, SUFFIX, WINDOW
+from memojax.shapes import PAPER
 from memojax.study.probe.cnn import DENSE_WIDTH, variants
 
 
@@ -25,24 +25,24 @@ def library_tokens(tokenizer: Tokenizer) -> np.ndarray:
 def natural_windows(tokenizer: Tokenizer, count: int) -> np.ndarray:
     """Distinct windows that don't overlap, in a seeded order."""
     tokens = library_tokens(tokenizer)
-    windows = np.unique(tokens[: len(tokens) // WINDOW * WINDOW].reshape(-1, WINDOW), axis=0)
+    windows = np.unique(tokens[: len(tokens) // PAPER.length * PAPER.length].reshape(-1, PAPER.length), axis=0)
     return np.random.default_rng(0).choice(windows, count, replace=False)
 
 
 def partly_memorized(lm: StudyModel, count: int) -> np.ndarray:
     """Natural windows, of which 3% are given the model's own suffix."""
     windows = natural_windows(lm.tokenizer, count)
-    windows[::33, PREFIX:] = lm.greedy(windows[::33, :PREFIX])
+    windows[::33, PAPER.prefix :] = lm.greedy(windows[::33, : PAPER.prefix])
     return windows
 
 
 def random_attention(*shape: int) -> np.ndarray:
     """Causal maps with rows that sum to 1, rounded to float16."""
-    weights = np.tril(np.random.default_rng(0).random((*shape, WINDOW, WINDOW), np.float32) ** 8 + 1e-6)
+    weights = np.tril(np.random.default_rng(0).random((*shape, PAPER.length, PAPER.length), np.float32) ** 8 + 1e-6)
     return (weights / weights.sum(-1, keepdims=True)).astype(np.float16).astype(np.float32)
 
 
-def decoder_flops(architecture: Architecture, tokens: int, predictions: int = SUFFIX, rivals: int = 0) -> float:
+def decoder_flops(architecture: Architecture, tokens: int, predictions: int = PAPER.suffix, rivals: int = 0) -> float:
     """The dense products of one window. The last block needs only keys and values where nothing is predicted."""
     a = architecture
     qkv, rest = 3 * a.width**2, a.width**2 + 2 * a.width * a.hidden
@@ -55,6 +55,6 @@ def cnn_flops(layers: int, first: int, rest: int) -> float:
     """One window through the eight variants by direct convolution: `first` passes of conv1, `rest` of the others."""
     total = 0
     for variant in variants():
-        (side1, side2), taps = variant.sides(WINDOW), variant.kernel**2 * variant.features
+        (side1, side2), taps = variant.sides(PAPER.length), variant.kernel**2 * variant.features
         total += first * 4 * side1**2 * taps * layers + rest * side2**2 * variant.features * (4 * taps + DENSE_WIDTH)
     return 2 * total

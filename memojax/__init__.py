@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 from memojax.config import Config
 from memojax.errors import UserError
+from memojax.version import VERSION
 
 if TYPE_CHECKING:
+    from memojax.downloads import fetch
     from memojax.heads import cmr
     from memojax.memorization.model import load_model
-    from memojax.study.fetch import fetch
-    from memojax.study.pipeline import ablate, classify, run, scan, score_heads, search
-    from memojax.study.plan import plan
-    from memojax.study.results import Study, open_run
+    from memojax.results import Study, open_run
+    from memojax.verbs import ablate, classify, plan, run, scan, score_heads, search
 
-__version__ = "0.3.0"
+__version__ = VERSION
 __all__ = [
     "Config",
     "Study",
@@ -35,11 +35,9 @@ __all__ = [
 # Imported on first use: JAX takes seconds, and `memojax --help` should not.
 _MODULES = {
     "load_model": "memorization.model",
-    "fetch": "study.fetch",
-    **dict.fromkeys(("run", "scan", "search", "score_heads", "ablate", "classify"), "study.pipeline"),
-    "plan": "study.plan",
-    "Study": "study.results",
-    "open_run": "study.results",
+    "fetch": "downloads",
+    **dict.fromkeys(("run", "scan", "search", "score_heads", "ablate", "classify", "plan"), "verbs"),
+    **dict.fromkeys(("Study", "open_run"), "results"),
 }
 
 

@@ -68,17 +68,16 @@ def parse(arguments: Sequence[str]) -> tuple[str, Config]:
 def perform(verb: str, config: Config) -> str:
     if verb in ("plan", "fetch"):
         return str(getattr(memojax, verb)(config))
-    from memojax import devices
-    from memojax.report import summary
-    from memojax.study import pipeline
+    from memojax import devices, verbs
+    from memojax.study.classify import as_line
 
     if verb == "crp":
-        return pipeline.write_crp_table(config)
+        return verbs.write_crp_table(config)
     if verb == "classify":
-        rows = pipeline.classify(config)
-        return "\n".join(map(json.dumps if config.json else summary.classified, rows)) if devices.is_leader() else ""
-    whole = getattr(pipeline, "score_heads" if verb == "heads" else verb, None)
-    study = whole(config) if whole else pipeline.run(config, until=verb)
+        rows = verbs.classify(config)
+        return "\n".join(map(json.dumps if config.json else as_line, rows)) if devices.is_leader() else ""
+    whole = getattr(verbs, "score_heads" if verb == "heads" else verb, None)
+    study = whole(config) if whole else verbs.run(config, until=verb)
     return study.summary() if devices.is_leader() else ""
 
 

@@ -141,9 +141,6 @@ class Config(_Fields):
             raise UserError(f"{path}: unknown key {name!r}" + (f"; did you mean {close[0]}?" if close else ""))
         return cls(**values | overrides)
 
-    def replaced(self, **changes: Any) -> Self:
-        return type(self)(**self.given() | changes)
-
     def given(self, verb: str | None = None) -> dict[str, Any]:
         """Returns the options that are set. With a verb, any that the verb does not use is refused."""
         given = {name: value for name in OPTIONS if (value := getattr(self, name)) not in (None, ())}

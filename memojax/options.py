@@ -8,7 +8,7 @@ import dataclasses
 import operator
 import os
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,6 +26,9 @@ class Option(NamedTuple):
     help: str
     choices: tuple[str, ...] = ()
     least: int = 1
+    # What a later job in the same run folder inherits: nothing, the "last" value, or "all" values that it has had.
+    kept: str = ""
+    names: str = ""  # The value names "data" or a "model", and so a relative path is made absolute.
 
     def checked(self, value: Any) -> Any:
         """Returns the value in its one form. Numbers may come as text, and one value may stand for a list."""
@@ -35,6 +38,15 @@ class Option(NamedTuple):
         if self.kind is int:
             values = [part for one in values for part in (one.split(",") if isinstance(one, str) else (one,))]
         return tuple(dict.fromkeys(map(self._one, values)))
+
+    def located(self, value: Any) -> Any:
+        """Returns the value in a form that means the same from any working directory."""
+        if isinstance(value, tuple):
+            return tuple(map(self.located, value))
+        if self.names == "data" and not value.startswith(HUB_PREFIX):
+            return str(Path(value).expanduser().absolute())
+        is_folder = self.names == "model" and Path(value).expanduser().is_dir()
+        return str(Path(value).expanduser().resolve()) if is_folder else value
 
     def _one(self, value: Any) -> Any:
         if self.kind is bool:
@@ -90,6 +102,11 @@ class Output:
         """Yields each option that the others leave without effect, and what it would need."""
         return iter(())
 
+    def refuse_idle(self, given: Mapping[str, Any]) -> None:
+        for name, need in self.idle():
+            if given.get(name, default := declared(self)[name].default) != default:
+                raise UserError(f"--{name} does nothing here: it needs {need}")
+
 
 @group
 class Seed:
@@ -114,8 +131,12 @@ class Machine:
 class JobOptions(Machine, Output):
     """What every verb that runs a model in a run folder takes."""
 
-    model: tuple[str, ...] = option(("EleutherAI/pythia-70m-deduped",), "A Hub id, id@revision or a model's folder.")
-    tokenizer: str | None = option(None, "A Hub id or folder with the tokenizer, if the model was saved without it.")
+    model: tuple[str, ...] = option(
+        ("EleutherAI/pythia-70m-deduped",), "A Hub id, id@revision or a model's folder.", kept="all", names="model"
+    )
+    tokenizer: str | None = option(
+        None, "A Hub id or folder with the tokenizer, if the model was saved without it.", kept="last", names="model"
+    )
 
 
 @group
@@ -131,18 +152,25 @@ class Reading(TextField):
     bin_type: str | None = option(
         None, "The type of the ids in a .bin file that has no .idx file.", choices=("uint16", "uint32")
     )
-    skip_unreadable: bool = option(False, "Go on without the data files that cannot be read, and name them.")
+    skip_unreadable: bool = option(
+        False, "Go on without the data files that cannot be read, and name them.", kept="last"
+    )
 
 
 @group
 class CorpusOptions(Reading):
-    corpus: tuple[str, ...] = option((), "Training text: a file, a folder, a glob, or hf:DATASET[:CONFIG]:SPLIT.")
+    corpus: tuple[str, ...] = option(
+        (), "Training text: a file, a folder, a glob, or hf:DATASET[:CONFIG]:SPLIT.", kept="last", names="data"
+    )
 
 
 @group
 class TableOptions(TextField):
     samples: tuple[str, ...] = option(
-        (), "A table of windows: Parquet, JSON Lines, CSV, .npy, Pythia's .bin, or hf:DATASET:SPLIT[+SPLIT]."
+        (),
+        "A table of windows: Parquet, JSON Lines, CSV, .npy, Pythia's .bin, or hf:DATASET:SPLIT[+SPLIT].",
+        kept="last",
+        names="data",
     )
     max_rows: int | None = option(None, "Read only this many rows of each table.")
 

@@ -1,6 +1,6 @@
-"""The size of a window, and the axis names used in every signature.
+"""The shape of a window, and the axis names used in every signature.
 
-window    a row of a table: 64 token ids          batch     windows that go through a network together
+window    a table's row of token ids              batch     windows that go through a network together
 position  a token's place in a window             query     the position that attends
 key       the position attended to                cell      a (query, key) pair with key <= query, row by row
 layer     a decoder block                         head      an attention head
@@ -10,16 +10,36 @@ y, x      a feature map's rows and columns        channel   a feature map
 taxonomy  one of those trained together           class     one of a taxonomy's classes
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from jaxtyping import Bool, Integer
 
-PREFIX = 32
-SUFFIX = 32
-WINDOW = PREFIX + SUFFIX
-POOLINGS = ("max", "mean")
-CELLS = WINDOW * (WINDOW + 1) // 2
 
-Windows = Integer[np.ndarray, "window 64"]
-Suffixes = Integer[np.ndarray, "window 32"]
+class Shape(NamedTuple):
+    """A window is `prefix` tokens that the model is given, and `suffix` tokens that it must reproduce."""
+
+    prefix: int
+    suffix: int
+
+    @property
+    def length(self) -> int:
+        return self.prefix + self.suffix
+
+    @property
+    def cells(self) -> int:
+        return self.length * (self.length + 1) // 2
+
+    @property
+    def overlap(self) -> int:
+        """Two windows overlap if they share a run of this many tokens."""
+        return min(self.suffix, PAPER.suffix)
+
+
+PAPER = Shape(32, 32)
+POOLINGS = ("max", "mean")
+
+Windows = Integer[np.ndarray, "window position"]
+Suffixes = Integer[np.ndarray, "window step"]
 Mask = Bool[np.ndarray, " window"]
 Rows = Integer[np.ndarray, " row"]

@@ -14,6 +14,9 @@ from hypothesis import settings
 import memojax
 from memojax import devices
 from memojax.kernels.tuning import CPU, GPU
+from memojax.report import style
+from memojax.runs.folder import RunFolder
+from memojax.study.job import StudyJob
 from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -97,6 +100,17 @@ def compiled(caplog):
     jax.config.update("jax_log_compiles", True)  # The context manager would miss other threads.
     yield names
     jax.config.update("jax_log_compiles", False)
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    """Drawing takes most of a small job's time, and test_report.py covers it."""
+    monkeypatch.setattr(style, "render", lambda *_: dict.fromkeys(style.FORMATS, b"figure"))
+
+
+def study_options(**given):
+    """The study's options, as a job in a new folder gets them."""
+    return StudyJob.resolve(RunFolder("no such folder"), memojax.Config(**given).given())
 
 
 def flags(**options):

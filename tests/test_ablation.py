@@ -31,7 +31,7 @@ def test_a_class_that_alone_needs_the_heads_shows_in_the_contrast():
     kept[0, classes == 1] = False
     outcome = ablation.Outcome(kept.repeat(3, axis=2).astype(float), classes, np.arange(90))
     gap, rows = ablation.contrast(outcome, 1, 2), ablation.summarize(outcome)
-    assert gap["low"] < gap["difference"] < gap["high"] < -0.5
+    assert gap.low < gap.difference < gap.high < -0.5
     assert rows[1]["still_memorized_high"] == pytest.approx(1 - 0.025 ** (1 / 30))
     assert rows[1]["still_memorized_p"] == pytest.approx(1 / 21)
     assert rows[2]["still_memorized_excess_low"] < 0 < rows[2]["still_memorized_excess_high"]
@@ -39,7 +39,7 @@ def test_a_class_that_alone_needs_the_heads_shows_in_the_contrast():
 
 def test_agreement_is_a_rank_correlation():
     layers = np.arange(6.0)
-    assert ablation.agreement(layers, -np.exp(layers)) == pytest.approx({"spearman": -1, "p": 2 / 720})
+    assert vars(ablation.agreement(layers, -np.exp(layers))) == pytest.approx({"spearman": -1, "p": 2 / 720})
     assert ablation.agreement(layers, np.ones(6)) is None
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import memojax
 from memojax import Config, UserError
 from memojax.memorization import greedy
-from memojax.study import journal, reporting
+from memojax.runs import journal
 from tests import tiny
 
 
@@ -51,8 +51,7 @@ def audited(model, corpus):
 
 
 @pytest.fixture
-def scan(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(reporting, "report", lambda _: None)
+def scan(model, tmp_path, no_figures):
     return lambda **options: memojax.scan(Config(**{"model": model, "out": tmp_path / "run"} | options))
 
 

@@ -17,7 +17,6 @@ from memojax.audit.outcome import categorize
 from memojax.audit.windows import Cutting, choose_windows
 from memojax.data.corpus import Corpus
 from memojax.data.documents import Document
-from memojax.study import reporting
 from tests import literal, tiny
 from tests.test_audit import write_lines
 from tests.test_format import KEPT
@@ -25,9 +24,7 @@ from tests.test_format import KEPT
 BOS = 200
 
 
-@pytest.fixture(autouse=True)
-def _no_figures(monkeypatch):
-    monkeypatch.setattr(reporting, "report", lambda _: None)
+pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 def written(model, given, count):
@@ -135,7 +132,7 @@ def test_an_edit_that_keeps_size_and_time_is_noticed(model, tmp_path):
     (corpus := tmp_path / "a.txt").write_text("a" * 80)
     memojax.scan(config := Config(model=own, corpus=corpus, out=tmp_path / "run"))
     rewrite_unnoticed(corpus, b"b" * 80)
-    with pytest.raises(UserError, match=r"corpus.* is not the one"):
+    with pytest.raises(UserError, match="corpus: the input is not the one"):
         memojax.scan(config)
     rewrite_unnoticed(corpus, b"a" * 80)
     other = tiny.write_model(tmp_path / "other", seed=1)

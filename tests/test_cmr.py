@@ -10,7 +10,7 @@ from scipy import optimize
 from memojax import Config, UserError
 from memojax.heads import cmr
 from memojax.heads.cmr import recall, table
-from memojax.study.pipeline import write_crp_table
+from memojax.verbs import write_crp_table
 
 LAGS = np.arange(-5, 6)
 

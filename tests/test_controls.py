@@ -8,10 +8,11 @@ import pytest
 
 import memojax
 from memojax import Config
+from memojax.shapes import PAPER
 from memojax.study import controls, training
 from memojax.study.probe import baselines
 from memojax.study.probe.triangle import unpack
-from memojax.study.selections import Side
+from memojax.study.trial import Side
 from tests import tiny
 from tests.conftest import SMALL, snapshot
 from tests.test_study import min_f1
@@ -64,7 +65,7 @@ def test_a_planted_leak_fails_the_shuffled_control(model, table, tmp_path, monke
 def test_text_that_stands_on_both_sides_gets_one_shuffled_label():
     windows = tiny.random_windows(60)
     windows[30:40, :40] = windows[:10, 24:]
-    store = types.SimpleNamespace(windows=windows, rows=np.array)
+    store = types.SimpleNamespace(windows=windows, rows=np.array, shape=PAPER)
     sides = [Side(list(range(start, start + 30)), np.arange(30) % 3) for start in (0, 30)]
     labels = np.array(list(controls._random_labels(store, sides, seed=0).values()))
     assert (labels[30:40] == labels[:10]).all()

@@ -28,8 +28,10 @@ import memojax
 from memojax import Config, UserError
 from memojax.data import arrays
 from memojax.model.source import find_model
-from memojax.study import inputs
+from memojax.runs import inputs
+from memojax.study.inputs import signature
 from tests import tiny
+from tests.conftest import study_options
 
 TEXTS = [f'Text {n} has "quotes",\ta tab and\ntwo lines, which JSON and CSV would escape. Café! ' * 3 for n in range(3)]
 RECORDS = [{"id": n, "text": text} for n, text in enumerate(TEXTS)]
@@ -99,7 +101,8 @@ class Reader:
 
     def __call__(self, *paths, **options):
         counts = collections.Counter()
-        with inputs.open_corpus(Config(corpus=paths, **options), self.source, counts) as corpus:
+        how = study_options(corpus=paths, **options)
+        with inputs.open_corpus(how.corpus, how, self.source, counts) as corpus:
             self.names, self.said = corpus.names, "; ".join(f"{count} {what}" for what, count in counts.items())
             return [corpus.read(*span).tolist() for span in zip(corpus.starts, corpus.lengths, strict=False)]
 
@@ -165,7 +168,7 @@ def test_what_datasets_saves_and_loads(read, ids, tmp_path, model, monkeypatch):
 
     write(tmp_path, {"hub/train.parquet": parquet([{"body": text} for text in TEXTS])})
     assert read(f"hf:{tmp_path / 'hub'}:train", text_field="body") == ids
-    assert inputs.input_files(Config(heldout=f"hf:{tmp_path / 'hub'}:train")) == [tmp_path / "hub/train.parquet"]
+    assert inputs.local_files([f"hf:{tmp_path / 'hub'}:train"]) == [tmp_path / "hub/train.parquet"]
     load = datasets.load_dataset
     monkeypatch.setattr(datasets, "load_dataset", lambda _, **options: load(str(tmp_path / "hub"), **options))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -173,7 +176,7 @@ def test_what_datasets_saves_and_loads(read, ids, tmp_path, model, monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: pytest.fail("the Hub was asked"))
     assert read("hf:lab/notes:train", text_field="body") == ids
     assert [path.stat().st_mode & 0o077 for path in (tmp_path / "cache").rglob("*.parquet")] == [0]
-    assert inputs.corpus_signature(Config(), ["hf:lab/notes:train"]) is None
+    assert inputs.corpus_signature(["hf:lab/notes:train"]) is None
 
 
 def test_a_folder_of_source_code(read, encode, tmp_path):
@@ -308,7 +311,7 @@ def test_without_a_tokenizer_ids_are_read_and_text_is_refused(model, ids, tmp_pa
     with pytest.raises(UserError, match=r"text\.jsonl:1 holds text.*--tokenizer"):
         Reader(bare)(tmp_path / "text.jsonl")
     config = Config(model=bare, corpus=tmp_path / "ids.jsonl", out=tmp_path / "run", scan_limit=8)
-    assert len(memojax.run(config, "scan").samples()) > 0
+    assert len(memojax.search(config).samples()) > 0
 
 
 def test_text_with_a_token_past_the_embedding_is_refused_by_name(model, tmp_path):
@@ -357,21 +360,21 @@ def test_tools_calls_and_parts_reach_the_template_as_in_training(model, tmp_path
 @pytest.mark.parametrize("out", [".", "run", "inner"])
 def test_a_run_folder_is_never_part_of_its_corpus(read, ids, study, tmp_path, out):
     write(tmp_path, {"a.jsonl": lines(RECORDS[:1]), "inner/b.jsonl": lines(RECORDS[1:])})
-    before = inputs.corpus_signature(Config(), [str(tmp_path)])
+    before = inputs.corpus_signature([str(tmp_path)])
     write(tmp_path / out, {".memojax/lock": ""})
     assert read(tmp_path) == ids
     shutil.copytree(study.path, tmp_path / out, dirs_exist_ok=True)
     assert read(tmp_path) == read(tmp_path / "**" / "*.*") == ids
-    assert inputs.corpus_signature(Config(), [str(tmp_path)]) == before
+    assert inputs.corpus_signature([str(tmp_path)]) == before
 
 
 def test_an_edit_that_keeps_the_size_and_the_time_is_noticed(model, table, tmp_path):
     path = write(tmp_path, {"a.txt": "one"}) / "a.txt"
-    config = Config(model=model, corpus=path)
-    before, stat = inputs.signature(config, str(model)), path.stat()
+    config = study_options(corpus=path)
+    before, stat = signature(config, str(model)), path.stat()
     path.write_text("two")
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert inputs.signature(config, str(model)) != before
+    assert signature(config, str(model)) != before
 
 
 @pytest.mark.skipif(not os.access("/dev/full", os.W_OK), reason="there is no /dev/full")

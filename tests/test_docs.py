@@ -1,6 +1,5 @@
 """The manual's commands and programs, run on a small random model that stands in for every model they name."""
 
-import dataclasses
 import gzip
 import json
 import re
@@ -17,8 +16,7 @@ import memojax
 from memojax import cli
 from memojax.config import OPTIONS
 from memojax.data import hub
-from memojax.report import style
-from memojax.study import pipeline, settings
+from memojax.runs.job import Job
 from memojax.study.taxonomy import families
 from tests import manual, tiny
 from tests.conftest import SMALL
@@ -28,7 +26,7 @@ PAGES = [*manual.ROOT.glob("*.md"), *manual.ROOT.glob("docs/*.md")]
 
 
 @pytest.fixture
-def stand_ins(model, lm, table, tmp_path, monkeypatch):
+def stand_ins(model, lm, table, tmp_path, monkeypatch, no_figures):
     """The files that the manual names, and small sizes."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -42,7 +40,7 @@ def stand_ins(model, lm, table, tmp_path, monkeypatch):
     shutil.copytree(manual.ROOT / "configs", "configs")
     texts = lm.tokenizer.decode(tiny.mixed_windows(lm, 36)[0].reshape(3, -1))
     for name in ("documents", "chats", "runs/planted/corpus", "runs/planted/heldout"):
-        records = [{"text": text, "body": text, "messages": [{"content": text}]} for text in texts]
+        records = [{"text": text, "body": text, "messages": [{"role": "user", "content": text}]} for text in texts]
         Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
     Path("texts").mkdir()
     Path("texts/a.txt.gz").write_bytes(gzip.compress(texts[0].encode()))
@@ -52,23 +50,22 @@ def stand_ins(model, lm, table, tmp_path, monkeypatch):
             raise huggingface_hub.errors.EntryNotFoundError(filename)
         return str(model / filename)
 
-    def small(asked, record, resolve=settings.resolve):
+    def small(cls, folder, given, resolve=Job.resolve.__func__):
         sizes = {"train_per_class": 24, "eval_per_class": 12, "epochs": SMALL["epochs"], "draws": 2, "icl_draws": 1}
-        detector = {"code_detector": "builtin"}
-        few = {name: min(2, value) for name in ("repeats", "prompts") if (value := getattr(asked, name))}
-        return resolve(dataclasses.replace(asked, model=asked.model[:2], **sizes | few | detector), record)
+        few = {name: min(2, given[name]) for name in given.keys() & {"repeats", "prompts"}}
+        models = {"model": given["model"][:2]} if "model" in given else {}
+        return resolve(cls, folder, given | sizes | few | models | {"code_detector": "builtin"})
 
     def first_two(family):
         return lambda *arguments: [families.parse_taxonomy("Non-Memo, Guess, Others"), family(*arguments)[0]]
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(hub, "_stream", lambda *_: iter([rows]))
-    monkeypatch.setattr(settings, "resolve", small)
+    monkeypatch.setattr(Job, "resolve", classmethod(small))
     for name in ("paper", "rouge_sweep"):
         monkeypatch.setattr(families, name, first_two(getattr(families, name)))
-    # Other tests draw the figures, and compute the table.
-    monkeypatch.setattr(style, "render", lambda *_: dict.fromkeys(style.FORMATS, b"figure"))
-    monkeypatch.setattr(pipeline.cmr, "compute_table", lambda seed: memojax.cmr.shipped_table())
+    # Another test computes the table.
+    monkeypatch.setattr(memojax.cmr, "compute_table", lambda seed: memojax.cmr.shipped_table())
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in GUIDES)])

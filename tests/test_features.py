@@ -35,7 +35,7 @@ def nearly_templates(draw):
 def test_rouge_equals_rouge_score(window):
     scorer = pytest.importorskip("rouge_score.rouge_scorer").RougeScorer(["rougeL", "rouge3"])
     expected = scorer.score(*(" ".join(map(str, half)) for half in (window[:32], window[32:])))
-    assert np.ravel(rouge(np.array([window]))) == pytest.approx(
+    assert np.ravel(rouge(np.array([window]), 32)) == pytest.approx(
         [expected["rougeL"].fmeasure, expected["rouge3"].fmeasure]
     )
 
@@ -56,7 +56,7 @@ def test_a_suffix_copied_from_a_long_prefix_scores_1():
 @pytest.mark.parametrize("text", ["नमस्", "你好!!", "?!.;"])
 def test_rouge_of_repeated_text_is_1_in_any_script(model, text):
     (ids,) = find_model(str(model)).tokenizer.encode([text * 32])
-    assert np.ravel(rouge(np.tile(ids[:32], (1, 2)))).tolist() == [1, 1]
+    assert np.ravel(rouge(np.tile(ids[:32], (1, 2)), 32)).tolist() == [1, 1]
 
 
 @given(st.lists(nearly_templates() | st.lists(pieces, max_size=14).map("".join), min_size=10, max_size=10))
@@ -113,7 +113,7 @@ def test_run_hashes_are_equal_exactly_for_equal_runs(unit, changed):
     tokens = np.resize(unit, 100)
     tokens[changed] = 7
     runs = [tuple(tokens[start : start + 32]) for start in range(69)]
-    hashes = run_hashes(tokens).tolist()
+    hashes = run_hashes(tokens, 32).tolist()
     assert len(set(runs)) == len(set(hashes)) == len(set(zip(runs, hashes, strict=True)))
 
 

@@ -1,5 +1,6 @@
 """Run folders of format version 1 open in every release. Never write those in format_1/ again; add new ones."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -7,7 +8,10 @@ import numpy as np
 import pytest
 
 import memojax
-from memojax import Config
+from memojax import Config, cli
+from memojax.memorization import windows
+from memojax.runs.folder import RunFolder
+from memojax.runs.record import FORMAT_VERSION, dump
 
 KEPT = Path(__file__).parent / "format_1"
 MIN_F1 = 16 / 55
@@ -40,3 +44,49 @@ def test_work_goes_on_in_a_study(tmp_path):
     assert rows["Non-Memo, Recite[5], Others"]["skipped"] is None
     np.testing.assert_allclose(study.delta(), before.delta(), atol=1e-3 * before.delta().max())
     assert len(memojax.classify(Config(run=run, text="a" * 64, pictures=0))) == 1
+
+
+@pytest.mark.parametrize("name", ["study", "compared", "audit", "referenced", "heads", "killed"])
+def test_the_record_is_the_stored_one_and_the_upgrade_loses_nothing(name):
+    stored = json.loads((KEPT / name / "run.json").read_text())
+    assert memojax.open_run(KEPT / name).record == stored
+
+    def holds(new, old):
+        return all(holds(new[key], old[key]) for key in old) if isinstance(old, dict) else new == old
+
+    stored["format_version"] = FORMAT_VERSION
+    if (repeat := stored["models"]["tiny"].pop("skipped_in_repeat_1", None)) is not None:
+        stored["models"]["tiny"]["skipped_in_repeats"] = {"1": repeat}
+    assert holds(dump(RunFolder(KEPT / name).record), stored)
+
+
+def test_a_study_with_repeats_controls_and_knock_outs_opens_and_goes_on(tmp_path, no_figures):
+    def values(study):
+        tables = study.ranking, study.controls(), study.predictions(repeat=1), study.selection(repeat=1), study.heads()
+        return [*tables, *(study.delta(control=kind).tolist() for kind in ("", "plain", "random"))]
+
+    old = memojax.open_run(KEPT / "compared")
+    assert (old.ranking["repeats"][0].as_py(), len(old.controls()), len(old.ablation())) == (2, 4, 12)
+    assert "in a way that cannot show a leak" in " ".join(old.summary().split())
+    run = shutil.copytree(old.path, tmp_path / "run")
+    memojax.run(Config(out=run, model=KEPT / "tiny"))
+    new = memojax.ablate(Config(run=run, heads="L0H1"))
+    assert (new.record["format_version"], values(new)) == (FORMAT_VERSION, values(old))
+    assert [row for row in new.ablation().to_pylist() if row["target"] != "L0H1"] == old.ablation().to_pylist()
+
+
+def test_heads_with_documents_and_an_audit_with_a_reference_model_are_drawn_again(tmp_path, no_figures):
+    for name, expected in {"heads": "On 3 documents", "referenced": "8 newly memorized"}.items():
+        run = shutil.copytree(KEPT / name, tmp_path / name)
+        assert cli.main(["report", f"--out={run}"]) == 0
+        assert expected in (run / "report.html").read_text()
+
+
+def test_a_study_that_was_killed_ends_as_one_that_was_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(windows, "memorized", lambda *_: pytest.fail("a window in the journal was labelled again"))
+    run, whole = shutil.copytree(KEPT / "killed", tmp_path / "run"), memojax.open_run(KEPT / "compared")
+    study = memojax.run(Config(out=run, model=KEPT / "tiny", train_per_class=4, epochs=2), "localize")
+    assert study.selection() == whole.selection()
+    ours, theirs = (one.predictions()["probabilities"].to_pylist() for one in (study, whole))
+    np.testing.assert_allclose(ours, theirs, atol=1e-4)
+    np.testing.assert_allclose(study.delta(), whole.delta(), atol=1e-3 * whole.delta().max())

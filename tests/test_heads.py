@@ -8,8 +8,10 @@ import memojax
 from memojax import Config, UserError
 from memojax.heads import in_context, measures
 from memojax.heads.prompt import choose_words, prompt
+from memojax.heads.section import section
 from memojax.heads.survey import FLAT, survey
-from memojax.study import sheets
+from memojax.runs import sheets
+from memojax.runs.folder import RunFolder
 from tests import tiny
 from tests.conftest import snapshot
 
@@ -60,7 +62,7 @@ def test_several_prompts_are_averaged_and_ranks_compared(lm):
     np.testing.assert_allclose(found.table["matching"], each.mean(0), rtol=1e-5)
     np.testing.assert_allclose(found.table["matching_rank_mean"], (-each).argsort(1).argsort(1).mean(0) + 1)
     best = each.argmax(1)
-    assert found.facts["matching_top_overlap"] == pytest.approx(np.mean(best == np.roll(best, 1)))
+    assert found.facts.matching_top_overlap == pytest.approx(np.mean(best == np.roll(best, 1)))
 
 
 def test_knocking_out_nothing_changes_nothing_and_no_mask_compiles_again(lm, compiled):
@@ -98,12 +100,12 @@ def test_a_flat_curve_has_a_note_and_no_nan(surveyed):
 
 
 def test_heads_keep_their_identity_across_training(surveyed):
-    contents = surveyed[0].contents()
-    assert [(row["step"], row["run"]) for row in contents.by_depth[::2]] == [
+    listed = section(RunFolder(surveyed[0].path)).sheets
+    assert [(row["step"], row["run"]) for row in listed["heads_by_depth"][::2]] == [
         (s, "checkpoint-100") for s in (3, 20, 100)
     ]
     early = surveyed[0].heads("checkpoint-3").to_pylist()
-    rows = [row for row in contents.followed if row["step"] == 3 and "distance" in row["group"]]
+    rows = [row for row in listed["heads_followed"] if row["step"] == 3 and "distance" in row["group"]]
     assert rows[0]["heads"] == 7  # all but the one that is dead at the end
     assert rows[0]["matching"] == pytest.approx(np.mean([head["matching"] for head in early[1:]]))
     for name in ("heads_followed.pdf", "heads_depth.png", "checkpoint-100/heads_training.png"):

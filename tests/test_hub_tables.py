@@ -12,6 +12,7 @@ from memojax.data.table import token_lists
 from memojax.model.source import find_model
 from memojax.study.inputs import read_table
 from tests import tiny
+from tests.conftest import study_options
 
 datasets = pytest.importorskip("datasets")
 TOKENS = tiny.random_windows(6)
@@ -49,7 +50,7 @@ def filters(tmp_path):
 
 
 def read(spec, model):
-    return read_table(Config(samples=spec, code_detector="builtin"), find_model(str(model))).samples
+    return read_table(study_options(samples=spec), find_model(str(model))).samples
 
 
 def test_each_model_gets_its_splits_and_only_the_columns_needed(filters, tmp_path):
@@ -72,7 +73,7 @@ def test_memorized_evals_rows_are_memorized_and_keep_their_index(tmp_path, model
 
 def test_text_field_names_a_column_that_is_otherwise_not_read(tmp_path, model, lm):
     table = pa.table({"text": ["unused"] * 6, "body": lm.tokenizer.decode(TOKENS)})
-    config = Config(samples=f"hf:{write_dataset(tmp_path, {'train': table})}:train", text_field="body")
+    config = study_options(samples=f"hf:{write_dataset(tmp_path, {'train': table})}:train", text_field="body")
     assert (read_table(config, find_model(str(model))).samples.tokens == TOKENS).all()
 
 

@@ -48,6 +48,11 @@ def test_an_option_that_would_do_nothing_is_refused(study, tmp_path, monkeypatch
     )
 
 
+def test_an_option_for_a_later_stage_waits_for_it(model, table, tmp_path):
+    memojax.run(memojax.Config(model=model, samples=table, out=tmp_path, train_per_class=10, losses=False), "label")
+    assert len(memojax.run(memojax.Config(out=tmp_path), "extract").selection()) == 3 * (10 + 5)
+
+
 def test_report_on_an_audit_starts_no_study(model, tmp_path):
     (tmp_path / "a.txt").write_text("a" * 99)
     memojax.scan(memojax.Config(model=model, corpus=tmp_path / "a.txt", out=tmp_path / "run"))

@@ -2,6 +2,7 @@ import dataclasses
 import functools
 import html
 import os
+import runpy
 import shutil
 
 import numpy as np
@@ -13,8 +14,15 @@ from selenium import webdriver
 import memojax
 from memojax import Config
 from memojax.data.table import token_lists, token_rows
-from memojax.report import findings, gallery, page, published, study_figures, style
-from memojax.study import sheets
+from memojax.report import page, style
+from memojax.report.section import Drawing
+from memojax.results import sections
+from memojax.runs import sheets
+from memojax.runs.folder import RunFolder
+from memojax.study import figures as study_figures
+from memojax.study import findings, published
+from memojax.study.contents import read_contents
+from memojax.study.section import section
 from memojax.study.taxonomy.families import paper, rouge_sweep
 from tests.conftest import SMALL
 
@@ -42,7 +50,7 @@ def test_text_stays_text_in_the_page_and_is_in_no_csv(awkward):
     source = (awkward.path / "report.html").read_text()
     assert AWKWARD in html.unescape(source)
     assert (source.count("</script>"), source.count("<img src=x")) == (1, 0)
-    example = awkward.contents().models[0].examples[0]
+    example = read_contents(RunFolder(awkward.path)).models[0].examples[0]
     assert (example["prefix"] + example["suffix"]).endswith(AWKWARD)
     assert example["suffix"] in html.unescape(source)
     assert not any("=1+1" in path.read_text() for path in awkward.path.rglob("*.csv"))
@@ -52,7 +60,7 @@ def test_text_stays_text_in_a_figure():
     drawn, tokens = [], ["</script><img", *TEXTS[1:]]
 
     def drawing():
-        drawn.append(study_figures.token_maps({"$x_1^$": np.eye(64)}, [*tokens, "\n", *"a" * 60]))
+        drawn.append(study_figures.token_maps({"$x_1^$": np.eye(64)}, [*tokens, "\n", *"a" * 60], 32))
         return drawn[0]
 
     assert style.render(drawing)["pdf"].startswith(b"%PDF")
@@ -69,32 +77,52 @@ def test_a_name_in_a_csv_is_no_formula(tmp_path):
 def test_every_figure_is_saved_as_png_and_pdf(study):
     saved = {kind: {path.with_suffix("") for path in study.path.rglob(f"*.{kind}")} for kind in style.FORMATS}
     assert (
-        saved["png"] == saved["pdf"] == {study.path / "figures" / name for name in gallery.drawings(study.contents())}
+        saved["png"]
+        == saved["pdf"]
+        == {study.path / "figures" / name for name in sections(RunFolder(study.path))[0].drawings()}
     )
+
+
+def test_a_figure_is_drawn_again_when_its_code_changes_and_a_caption_puts_it_on_the_page(copy, tmp_path):
+    def drawn(title):
+        source = f"from matplotlib.figure import Figure\ndef draw():\n    f = Figure(); f.suptitle({title!r}); return f"
+        if not (module := tmp_path / "new_figure.py").exists() or module.read_text() != source:
+            module.write_text(source)
+        drawing = Drawing(runpy.run_path(str(module))["draw"], caption="A new figure.")
+        folder = RunFolder(copy)
+        page.write(folder, [dataclasses.replace(sections(folder)[0], drawings=lambda: {"new": drawing})])
+        return (copy / "figures" / "new.png").stat().st_mtime_ns
+
+    assert drawn("one") == drawn("one") != drawn("two")
+    assert "A new figure." in (copy / "report.html").read_text()
 
 
 def test_the_findings_follow_the_results(awkward):
     best, second = awkward.ranking.to_pylist()
-    text = next(findings.findings(awkward.contents()))
+    text = next(findings.findings(read_contents(RunFolder(awkward.path))))
     assert f'"{findings.shown(best["taxonomy"])}" scores highest, with a minimum F1 of {best["min_f1"]:.3f}' in text
     assert f"by {best['min_f1'] - second['min_f1']:.3f}. That may be noise" in text
 
 
 def test_three_models_of_36_layers_and_all_taxonomies_stay_under_15_mb(study):
-    contents, rng = study.contents(), np.random.default_rng(0)
+    contents, rng = read_contents(RunFolder(study.path)), np.random.default_rng(0)
     taxonomies = list(dict.fromkeys(paper((5, 50, 1000)) + rouge_sweep()))
     contents.ranking = [contents.ranking[0] | {"taxonomy": t.name, "classes": len(t.classes)} for t in taxonomies]
     contents.confusions["pooled"] = {t.name: rng.integers(1, 99, (len(t.classes),) * 2).tolist() for t in taxonomies}
     deltas = {kind: rng.random((3, 36, 64, 64)) for kind in ("guided", "plain", "random")}
     contents.models = [dataclasses.replace(contents.models[0], deltas=deltas)] * 3
-    drawings = gallery.drawings(contents)
+    drawings = section(contents).drawings()
 
     @functools.cache
     def picture(name):
         saved = study.path / "figures" / f"{name}.png"
-        return saved.read_bytes() if "example" in name else style.render(*drawings[name])["png"]
+        return (
+            saved.read_bytes()
+            if "example" in name
+            else style.render(drawings[name].function, *drawings[name].arguments)["png"]
+        )
 
-    source = page.render(contents, picture)
+    source = page.render(RunFolder(study.path), [section(contents)], picture)
     print(len(source))
     assert 4e6 < len(source.encode()) < 15e6
     assert f"{published.MIN_F1['Non-Memo, Guess, Others']:.3f}" in source

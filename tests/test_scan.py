@@ -26,8 +26,8 @@ def test_duplicates_equal_a_literal_count_across_pieces_and_segments(lm, repeats
         for name, size in (("_SEGMENT", 50), ("_PIECE", 10), ("_BATCH", 40)):
             patch.setattr(corpus_module, name, size)
         with make_corpus(texts, lm) as corpus:
-            windows = corpus.windows(corpus.positions(stride=5))
-            counts = corpus.duplicates(windows)
+            windows = corpus.windows(corpus.positions(5, 64), 64)
+            counts = corpus.duplicates(windows[:, 32:])
     expected = [text[start : start + 64] for text in texts for start in range(0, len(text) - 63, 5)]
     assert lm.tokenizer.decode(windows) == expected
     assert counts.tolist() == [sum(t.startswith(w[32:], i) for t in texts for i in range(len(t))) for w in expected]

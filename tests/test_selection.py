@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 
 from memojax.data.table import Samples
+from memojax.shapes import PAPER
 from memojax.study.taxonomy.families import paper
-from memojax.study.taxonomy.selection import Selection, Selector, Shortfall, Sizes, asked_sizes, largest_sizes
+from memojax.study.taxonomy.selector import Selection, Selector, Shortfall, Sizes, asked_sizes, largest_sizes
 from memojax.study.taxonomy.split import EVAL, TRAIN
 from memojax.study.taxonomy.taxonomy import GUESS_RECALL
 from tests import literal
@@ -28,7 +29,7 @@ def make_samples(tokens, category, labelled=True, seed=0):
     columns = {name: np.zeros(count) for name in ("rouge_l", "rouge_3", "is_incrementing")}
     columns |= {"is_repeating": 1.0 * (category == 1), "is_code": 1.0 * rng.integers(0, 2, count)}
     columns["sequence_duplicates"] = np.round(10 ** rng.uniform(0, 4, count))
-    samples = Samples(pa.array(np.arange(count)), tokens, columns)
+    samples = Samples(pa.array(np.arange(count)), tokens, PAPER, columns)
     if labelled:
         samples.record_verdicts(np.arange(count), category > 0)
     return samples

@@ -10,7 +10,7 @@ import pytest
 import memojax
 from memojax import Config, UserError, cli
 from memojax.model.model import LanguageModel
-from memojax.study import lock
+from memojax.runs import lock
 from tests.conftest import SMALL, flags, launch
 
 

@@ -10,10 +10,10 @@ import pytest
 import memojax
 from memojax import Config, UserError
 from memojax.data.table import token_rows
-from memojax.memorization.model import StudyModel
+from memojax.memorization import windows as definition
 from memojax.model.runner import Runner
-from memojax.study import folder as folder_module
-from memojax.study import journal
+from memojax.runs import folder as folder_module
+from memojax.runs import journal
 from tests import literal, tiny
 from tests.conftest import SMALL, snapshot
 
@@ -43,7 +43,7 @@ def test_the_run_folder(study):
     assert [path.name for path in (study.path / "tiny" / "checkpoints" / slug).iterdir()] == ["epoch-2"]
     record = json.loads((study.path / "run.json").read_text())
     assert (record["format_version"], record["config"]["code_detector"], record["config"]["epochs"]) == (
-        1,
+        2,
         "builtin",
         2,
     )
@@ -238,17 +238,17 @@ def test_unset_sizes_are_the_most_that_the_data_gives(model, table, tmp_path):
 
 
 def test_labelling_goes_on_from_its_journal(model, table, tmp_path, monkeypatch):
-    asked, real = [], StudyModel.memorized
+    asked, real = [], definition.memorized
 
-    def stops_once(self, windows):
+    def stops_once(lm, policy, windows):
         asked.append(len(windows))
         if len(asked) == 3:
             raise KeyboardInterrupt
-        return real(self, windows)
+        return real(lm, policy, windows)
 
-    monkeypatch.setattr(StudyModel, "memorized", stops_once)
+    monkeypatch.setattr(definition, "memorized", stops_once)
     monkeypatch.setattr(journal, "BLOCK", 50)
-    monkeypatch.setattr(journal, "_JOURNAL_EVERY", 50)
+    monkeypatch.setattr(journal, "_BLOCKS_A_PAGE", 1)
     config = Config(model=model, samples=table, out=tmp_path)
     with pytest.raises(KeyboardInterrupt):
         memojax.run(config, "label")
@@ -278,8 +278,8 @@ def test_files_that_are_not_ours_are_never_overwritten(model, table, tmp_path, n
 
 
 def test_a_newer_format_is_refused(copy):
-    (copy / "run.json").write_text('{"format_version": 2}')
-    with pytest.raises(UserError, match="format version 2"):
+    (copy / "run.json").write_text('{"format_version": 3}')
+    with pytest.raises(UserError, match="format version 3"):
         memojax.open_run(copy)
 
 

@@ -13,12 +13,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memojax import Config, UserError
+from memojax import UserError
 from memojax.data import files, read
-from memojax.data.table import read_stored_samples, token_lists, write_samples
+from memojax.data.table import Stamp, read_stored_samples, token_lists, write_samples
 from memojax.model.source import find_model
+from memojax.shapes import PAPER
 from memojax.study.inputs import read_table
 from tests import tiny
+from tests.conftest import study_options
 
 TOKENS = tiny.random_windows(3)
 ROWS = [
@@ -36,7 +38,7 @@ ROWS = [
 @pytest.fixture(scope="module")
 def load(model):
     source = find_model(str(model))
-    return lambda *paths, **options: read_table(Config(samples=paths, **{"code_detector": "builtin"} | options), source)
+    return lambda *paths, **options: read_table(study_options(samples=paths, **options), source)
 
 
 def as_csv(rows, delimiter=",", cell=str, heading=str):
@@ -169,7 +171,7 @@ def test_tables_are_joined_on_their_ids(load, tmp_path):
 def test_the_users_columns_survive_even_under_our_names(load, tmp_path):
     rows = [row | {"Topic": [i, "x"][i % 2], "category": "law", "is_code": True} for i, row in enumerate(ROWS)]
     samples = load(write(tmp_path / "t.jsonl", as_jsonl(rows))).samples
-    write_samples(tmp_path / "out.parquet", samples, np.array([0, 1, -1]), {})
+    write_samples(tmp_path / "out.parquet", samples, np.array([0, 1, -1]), Stamp("", "", "", None))
     stored = pq.read_table(tmp_path / "out.parquet").to_pydict()
     assert (stored["Topic"], stored["input_category"], stored["input_is_code"]) == (
         ["0", "x", "2"],
@@ -177,7 +179,7 @@ def test_the_users_columns_survive_even_under_our_names(load, tmp_path):
         [True] * 3,
     )
     assert (stored["category"], stored["is_code"]) == (["Non-Memo", "Guess", None], [None] * 3)
-    assert read_stored_samples(tmp_path / "out.parquet", tiny.VOCAB).digest() == samples.digest()
+    assert read_stored_samples(tmp_path / "out.parquet", tiny.VOCAB, PAPER).digest() == samples.digest()
 
 
 def test_the_column_detector_reads_is_code_or_nl_scores_and_never_falls_back(load, tmp_path):
@@ -258,7 +260,7 @@ def test_any_cell_is_read_or_refused_and_spares_its_neighbours(load, tmp_path_fa
     with contextlib.suppress(UserError):
         samples = load(write(path, (as_csv if as_text else as_jsonl)(rows))).samples
         assert (samples.tokens == TOKENS).all()
-        write_samples(path.with_suffix(".parquet"), samples, np.zeros(3, int), {})
+        write_samples(path.with_suffix(".parquet"), samples, np.zeros(3, int), Stamp("", "", "", None))
 
 
 def test_a_line_past_the_limit_is_refused(load, tmp_path, monkeypatch):
@@ -283,7 +285,7 @@ def test_an_array_past_the_limit_is_refused_unread(load, tmp_path, monkeypatch):
 
 
 def test_stamps_of_another_model_and_another_tokenizer(study, tmp_path):
-    stamped = Config(samples=study.path / "tiny" / "samples.parquet", code_detector="builtin")
+    stamped = study_options(samples=study.path / "tiny" / "samples.parquet")
     same = read_table(stamped, find_model(study.record["models"]["tiny"]["id"]))
     assert (same.samples.columns["memorized"] == 1).sum() == study.samples()["memorized"].to_pylist().count(True)
     other = tiny.write_model(tmp_path, seed=1)

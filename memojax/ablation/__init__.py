@@ -1,1 +1,1 @@
-"""Knock-outs: what memorized windows lose when heads or layers are switched off."""
+"""Knock-outs: what memorized text a model loses without some of its heads."""

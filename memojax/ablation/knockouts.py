@@ -1,5 +1,6 @@
 """Causal localization: what each class loses when heads are knocked out, against as many other heads."""
 
+import dataclasses
 import re
 from typing import Any, NamedTuple
 
@@ -7,12 +8,12 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy import stats
 
+from memojax.ablation.cases import Cases
 from memojax.errors import UserError
-from memojax.memorization.model import StudyModel
-from memojax.memorization.windows import judged
+from memojax.memorization.greedy import judged
 from memojax.model.decoder import Knockout
-from memojax.shapes import PREFIX, Windows
-from memojax.study.probe import intervals
+from memojax.model.model import LanguageModel
+from memojax.statistics import bounds, resample
 
 MEASURES = ("still_memorized", "token_accuracy", "suffix_loss")
 
@@ -27,6 +28,19 @@ class Outcome(NamedTuple):
     groups: Int[np.ndarray, " window"]
 
 
+@dataclasses.dataclass
+class Contrast:
+    difference: float
+    low: float | None
+    high: float | None
+
+
+@dataclasses.dataclass
+class Agreement:
+    spearman: float
+    p: float
+
+
 def parse_heads(text: str, shape: tuple[int, int]) -> Heads:
     heads = np.zeros(shape, bool)
     for part in re.split(r"[\s,+]+", text.strip()):
@@ -39,7 +53,7 @@ def parse_heads(text: str, shape: tuple[int, int]) -> Heads:
 
 
 def draw_nearby(target: Heads, rng: np.random.Generator) -> Heads:
-    """As many other heads. Those for a layer come from it and the nearest layers that offer twice as many."""
+    """Draws as many other heads, from the same layers and their neighbours, since depth alone changes the harm."""
     if 2 * target.sum() > target.size:
         raise UserError(f"{target.sum()} of {target.size} heads are too many to compare with as many others")
     drawn, layers = np.zeros_like(target), np.indices(target.shape)[0]
@@ -51,19 +65,19 @@ def draw_nearby(target: Heads, rng: np.random.Generator) -> Heads:
     return drawn
 
 
-def measure(
-    lm: StudyModel, windows: Windows, heads: Heads, prefix: int = PREFIX
-) -> Float[np.ndarray, "window measure"]:
-    """Returns the `MEASURES` of each true suffix while these heads give zero, under the study's policy."""
-    losses, greedy = judged(lm, lm.policy, windows, prefix, Knockout(heads, keep_bias=np.array(False)))
-    return np.stack([greedy.all(1), greedy.mean(1), losses.mean(1)], axis=1).astype(np.float32)
+def measure(lm: LanguageModel, cases: Cases, heads: Heads) -> Float[np.ndarray, "window measure"]:
+    """Returns the `MEASURES` of each true continuation while these heads give zero."""
+    wanted, knockout = lm.sequences(cases.continuations), Knockout(heads, keep_bias=np.array(False))
+    scores = judged(lm, cases.contexts, wanted, barred=cases.barred, knockout=knockout)
+    right = ((scores.margins > 0) & wanted.filled).sum(1)
+    return np.stack([right == wanted.lengths, *([right, scores.losses.sum(1)] / wanted.lengths)], 1).astype(np.float32)
 
 
 def _resampled(outcome: Outcome) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The target's measures and its excess over the draws, each [resample, class, measure]; and the classes' groups."""
     conditions, windows, measures = outcome.measures.shape
     flat = outcome.measures.swapaxes(0, 1).reshape(windows, -1)
-    means, groups = intervals.resample(flat, outcome.classes, outcome.groups)
+    means, groups = resample(flat, outcome.classes, outcome.groups)
     means = means.reshape(*means.shape[:2], conditions, measures)
     if conditions == 1:
         return means[:, :, 0], means[:, :, 0], groups
@@ -83,7 +97,7 @@ def summarize(outcome: Outcome) -> list[dict[str, Any]]:
             most = np.inf if name == "suffix_loss" else 1
             row[name] = target
             if count > 1:
-                row[f"{name}_low"], row[f"{name}_high"] = intervals.bounds(own[:, index, place].clip(0, most))
+                row[f"{name}_low"], row[f"{name}_high"] = bounds(own[:, index, place].clip(0, most))
             if draws.size and name == "still_memorized" and target in (0, 1):
                 # Resampling cannot move a share of none or all, so the groups count as trials of a binomial.
                 row[f"{name}_low"], row[f"{name}_high"] = stats.binomtest(
@@ -94,30 +108,26 @@ def summarize(outcome: Outcome) -> list[dict[str, Any]]:
                 row |= {f"{name}_random": draws.mean(), f"{name}_random_min": draws.min()}
                 row |= {f"{name}_random_max": draws.max(), f"{name}_p": (1 + as_bad.sum()) / (1 + draws.size)}
                 if count > 1:
-                    ends = intervals.bounds(excess[:, index, place].clip(-most, most))
+                    ends = bounds(excess[:, index, place].clip(-most, most))
                     row[f"{name}_excess_low"], row[f"{name}_excess_high"] = ends
         rows.append(row)
     return rows
 
 
-def contrast(outcome: Outcome, first: int, second: int) -> dict[str, float | None]:
+def contrast(outcome: Outcome, first: int, second: int) -> Contrast:
     """How many more windows the first class keeps than the second, each counted against the random draws."""
     _, excess, groups = _resampled(outcome)
     kept = [outcome.measures[:, outcome.classes == index, 0].mean(1, dtype=np.float64) for index in (first, second)]
     gap = kept[0] - kept[1]
-    low, high = intervals.bounds(excess[:, first, 0] - excess[:, second, 0])
+    low, high = bounds(excess[:, first, 0] - excess[:, second, 0])
     bounded = min(groups[first], groups[second]) > 1
-    return {
-        "difference": float(gap[0] - gap[1:].mean()),
-        "low": low if bounded else None,
-        "high": high if bounded else None,
-    }
+    return Contrast(float(gap[0] - gap[1:].mean()), *((low, high) if bounded else (None, None)))
 
 
-def agreement(delta: Float[np.ndarray, " layer"], harm: Float[np.ndarray, " layer"]) -> dict[str, float] | None:
+def agreement(delta: Float[np.ndarray, " layer"], harm: Float[np.ndarray, " layer"]) -> Agreement | None:
     """Spearman's correlation over the layers, with a permutation test. None if it is not defined."""
     if len(delta) < 3 or not np.ptp(delta) or not np.ptp(harm):
         return None
     method = stats.PermutationMethod(n_resamples=9999, rng=np.random.default_rng(0))
     result = stats.pearsonr(stats.rankdata(delta), stats.rankdata(harm), method=method)
-    return {"spearman": float(result.statistic), "p": float(result.pvalue)}
+    return Agreement(float(result.statistic), float(result.pvalue))

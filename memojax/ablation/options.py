@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from memojax.options import StoredRun, group, option
+from memojax.options import Seed, StoredRun, group, option
 
 RANKED_BY = {"induction": "matching", "cmr": "cmr_distance"}
 
 
 @group
-class AblateOptions(StoredRun):
+class AblateOptions(Seed, StoredRun):
     heads: tuple[str, ...] = option(("layers",), "What to knock out: layers, induction, cmr, or a list like L3H6,L3H1.")
     top_heads: int | None = option(None, "How many heads count as induction or cmr. The default is a tenth.")
     draws: int = option(20, "How many times to knock out as many other heads, for comparison.", least=2)

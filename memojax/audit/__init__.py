@@ -1,1 +1,1 @@
-"""What a model has memorized of a corpus, as rates and passages."""
+"""The audit: what a model has memorized of a corpus, tested as the model was trained and is used."""

@@ -3,14 +3,12 @@
 import dataclasses
 
 import numpy as np
-import pyarrow as pa
 
 from memojax.audit.windows import Windows
-from memojax.data.features import complete_features
-from memojax.data.table import BLOCK, Samples
+from memojax.data.table import BLOCK
+from memojax.memorization.guess import is_guessable
 from memojax.model.tokenizer import Tokenizer
 from memojax.shapes import Mask
-from memojax.study.taxonomy.taxonomy import GUESS_RECALL
 
 CHANGES = ("never memorized", "newly memorized", "no longer memorized", "already memorized")
 
@@ -39,12 +37,8 @@ class Outcome:
 
 
 def categorize(windows: Windows, memorized: Mask, tokenizer: Tokenizer | None) -> np.ndarray:
-    """Returns each window's index in `CATEGORIES`. Without a tokenizer there is no text, so ROUGE alone finds Guess."""
+    """Returns each window's index in `CATEGORIES`."""
     categories, hits = np.zeros(len(windows), np.int8), np.flatnonzero(memorized)
-    decode = tokenizer.decode if tokenizer else lambda rows: [""] * len(rows)
-    for alike, prefix, suffix in windows[hits].by_shape():
-        for rows in np.split(hits[alike], range(BLOCK, len(alike), BLOCK)):
-            samples = Samples(pa.array(rows), windows.corpus.windows(windows.positions[rows], prefix + suffix))
-            complete_features(samples, np.ones(len(rows), bool), decode, "column", prefix)
-            categories[rows] = GUESS_RECALL.if_memorized(samples.columns)
+    for rows in np.split(hits, range(BLOCK, len(hits), BLOCK)):
+        categories[rows] = 2 - is_guessable(*dataclasses.replace(windows[rows], lead=()).pairs(), tokenizer)
     return categories

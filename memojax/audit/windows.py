@@ -1,8 +1,7 @@
 """The windows that an audit tests. Each shows the model a part of a document as training did."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -24,11 +23,6 @@ class Cutting(NamedTuple):
     @property
     def length(self) -> int:
         return self.prefix + self.suffix
-
-
-def near_miss_floor(suffix: Any) -> Any:
-    """Returns the fewest right tokens that make a near miss, which is 29 of 32."""
-    return -(-29 * suffix // 32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,12 +63,6 @@ class Windows:
             contexts.append(tokens[:prefix] if bare else np.concatenate([lead, tokens[:prefix]]))
             continuations.append(tokens[prefix:])
         return contexts, continuations
-
-    def by_shape(self) -> Iterator[tuple[Rows, int, int]]:
-        """Yields the rows of each shape that occurs, with its prefix and suffix lengths."""
-        shapes = self.prefixes.astype(np.int64) << 32 | self.suffixes
-        for shape in np.unique(shapes).tolist():
-            yield np.flatnonzero(shapes == shape), shape >> 32, shape & 0xFFFFFFFF
 
     def copies_in(self, corpus: Corpus) -> np.ndarray:
         """Counts how often each suffix occurs in `corpus`."""

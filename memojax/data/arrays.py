@@ -9,7 +9,7 @@ import numpy as np
 
 from memojax.data.formats import Kind, Unreadable, opening, shown, unpacked
 from memojax.errors import UserError
-from memojax.shapes import WINDOW, Windows
+from memojax.shapes import Windows
 
 PYTHIA_ROW = 2049
 # An .idx starts with its mark, its version, the code of the ids' type, and the numbers of sequences and of bounds.
@@ -46,21 +46,21 @@ def read_ids(path: Path, kind: Kind, vocab: int, bin_type: str | None) -> Iterat
         yield from enumerate(ids, 1) if ids.ndim == 2 else [(None, ids)]
 
 
-def read_windows(path: Path, kind: Kind) -> Windows:
+def read_windows(path: Path, kind: Kind, length: int) -> Windows:
     """Returns the windows of a table: the rows of a .npy, or the start of each row of Pythia's .bin."""
     with unpacked(path) as plain:
         if kind is Kind.NPY:
             ids = np.lib.format.open_memmap(plain, mode="r")
-            if ids.ndim != 2 or ids.shape[1] != WINDOW:
+            if ids.ndim != 2 or ids.shape[1] != length:
                 raise Unreadable(
-                    f"{shown(path)} has shape {ids.shape}; windows must have {WINDOW} tokens: shape (rows, {WINDOW})"
+                    f"{shown(path)} has shape {ids.shape}; windows must have {length} tokens: shape (rows, {length})"
                 )
             return ids
         if plain.stat().st_size % (2 * PYTHIA_ROW) or _bare_type(plain, 1 << 16) in ("<u4", "<i8"):
             raise Unreadable(
                 f"{shown(path)} is not whole rows of {PYTHIA_ROW:,} uint16 tokens; if it is a shard, join the shards"
             )
-        return np.memmap(plain, "<u2", mode="r").reshape(-1, PYTHIA_ROW)[:, :WINDOW]
+        return np.memmap(plain, "<u2", mode="r").reshape(-1, PYTHIA_ROW)[:, :length]
 
 
 def _bare_type(path: Path, vocab: int) -> np.dtype | None:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from memojax.data.table import KNOWN
 from memojax.errors import UserError
-from memojax.shapes import WINDOW, Windows
+from memojax.shapes import Windows
 
 # Says where a row of the block is, for a message.
 Place = Callable[[int], str]
@@ -82,17 +82,17 @@ def _number(cell: str, count: bool) -> float:
         return np.inf
 
 
-def token_ids(column: pa.Array, place: Place) -> Windows:
+def token_ids(column: pa.Array, place: Place, length: int) -> Windows:
     if is_text(column):
         column = pa.array([token_list(cell, f"{place(row)}: `tokens`") for row, cell in enumerate(column.to_pylist())])
     if pa.types.is_null(column.type):
         raise UserError(f"{place(0)}: `tokens` is empty")
     if not hasattr(column.type, "value_type"):
-        raise UserError(f"{place(0)}: `tokens` must be a list of {WINDOW} token ids, not {column.type}")
+        raise UserError(f"{place(0)}: `tokens` must be a list of {length} token ids, not {column.type}")
     lengths = np.array(pc.list_value_length(column).fill_null(0))
-    if (bad := np.flatnonzero(lengths != WINDOW)).size:
-        raise UserError(f"{place(bad[0])}: the window has {lengths[bad[0]]} tokens; it must have {WINDOW}")
-    tokens = np.asarray(pc.list_flatten(column)).reshape(-1, WINDOW)
+    if (bad := np.flatnonzero(lengths != length)).size:
+        raise UserError(f"{place(bad[0])}: the window has {lengths[bad[0]]} tokens; it must have {length}")
+    tokens = np.asarray(pc.list_flatten(column)).reshape(-1, length)
     if tokens.dtype.kind not in "iuf":
         raise UserError(f"{place(0)}: `tokens` must hold integer ids, not {column.type.value_type}")
     if tokens.dtype.kind == "f" and (odd := np.argwhere(tokens != np.floor(tokens))).size:

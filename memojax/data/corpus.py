@@ -9,14 +9,16 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 
 from memojax import progress
 from memojax.data.formats import write_temporary
 from memojax.data.hashing import run_hashes
 from memojax.data.records import Document
+from memojax.data.table import Samples, token_type
 from memojax.errors import UserError
 from memojax.model.tokenizer import Tokenizer
-from memojax.shapes import PREFIX, SUFFIX, WINDOW, Windows
+from memojax.shapes import Shape, Suffixes, Windows
 
 # Stands after each document, so that no run of tokens crosses from one to the next.
 BREAK = -1
@@ -87,31 +89,36 @@ class Corpus:
     def documents_at(self, positions: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.starts, positions, side="right") - 1
 
-    def holds_window(self, positions: np.ndarray) -> np.ndarray:
+    def holds_window(self, positions: np.ndarray, length: int) -> np.ndarray:
         """Whether a whole window of one document starts at each position."""
         inside = (positions >= 0) & (positions < self.length)
-        return inside & (positions + WINDOW < self.starts[self.documents_at(np.where(inside, positions, 0)) + 1])
+        return inside & (positions + length < self.starts[self.documents_at(np.where(inside, positions, 0)) + 1])
 
-    def window_counts(self, stride: int, length: int = WINDOW) -> np.ndarray:
-        """In each document, if one starts every `stride` tokens from its start."""
-        return np.maximum(0, (self.lengths - length) // stride + 1)
+    def positions(self, stride: int, length: int) -> np.ndarray:
+        """Returns where windows of `length` tokens start, if each document has one every `stride` tokens."""
+        counts = np.maximum(0, (self.lengths - length) // stride + 1)
+        return np.repeat(self.starts[:-1] - stride * (counts.cumsum() - counts), counts) + stride * np.arange(
+            counts.sum()
+        )
 
-    def positions(self, stride: int, length: int = WINDOW, numbers: np.ndarray | None = None) -> np.ndarray:
-        """Where those windows start: all of them, or the ones with these `numbers`."""
-        before = np.r_[0, self.window_counts(stride, length).cumsum()]
-        numbers = np.arange(before[-1]) if numbers is None else numbers
-        documents = np.searchsorted(before, numbers, side="right") - 1
-        return self.starts[documents] + stride * (numbers - before[documents])
-
-    def windows(self, positions: np.ndarray, length: int = WINDOW) -> Windows:
+    def windows(self, positions: np.ndarray, length: int) -> Windows:
         return np.array([self.read(position, length) for position in positions], np.int32).reshape(-1, length)
+
+    def table(self, positions: np.ndarray, shape: Shape, tokenizer: Tokenizer | None, vocab: int) -> Samples:
+        """Returns the windows that start there, with their places and their text. A window's id is its position."""
+        samples = Samples(pa.array(positions), self.windows(positions, shape.length).astype(token_type(vocab)), shape)
+        documents = self.documents_at(positions)
+        carried = {"source": [self.names[one] for one in documents], "token_offset": positions - self.starts[documents]}
+        carried |= {"text": tokenizer.decode(samples.tokens)} if tokenizer else {}
+        samples.carried = {name: pa.chunked_array([values]) for name, values in carried.items()}
+        return samples
 
     def hashes(self, positions: np.ndarray, length: int) -> np.ndarray:
         """Of the runs of tokens that start there."""
         parts = np.split(positions, range(_WINDOWS, len(positions), _WINDOWS))
         return np.concatenate([run_hashes(self.windows(part, length), length)[:, 0] for part in parts])
 
-    def count_runs(self, hashes: np.ndarray, length: int = SUFFIX) -> np.ndarray:
+    def count_runs(self, hashes: np.ndarray, length: int) -> np.ndarray:
         """How often each hashed run of tokens occurs, at any offset."""
         distinct, inverse = np.unique(hashes, return_inverse=True)
         counts = np.zeros(len(distinct), np.int64)
@@ -121,10 +128,11 @@ class Corpus:
             np.add.at(counts, places[distinct[places] == runs], 1)
         return counts[inverse]
 
-    def duplicates(self, windows: Windows) -> np.ndarray:
-        """How often each window's suffix occurs; at least 1, for the window itself."""
-        blocks = [suffix_hashes(windows[start : start + _WINDOWS]) for start in range(0, len(windows), _WINDOWS)]
-        return np.maximum(1, self.count_runs(np.concatenate([np.empty(0, np.uint64), *blocks])))
+    def duplicates(self, suffixes: Suffixes) -> np.ndarray:
+        """Counts how often each suffix occurs, which is at least once, for its own window."""
+        parts = np.split(suffixes, range(_WINDOWS, len(suffixes), _WINDOWS))
+        hashes = np.concatenate([run_hashes(part, part.shape[1])[:, 0] for part in parts])
+        return np.maximum(1, self.count_runs(hashes, suffixes.shape[1]))
 
 
 def require_known(name: str, ids: np.ndarray, vocab: int) -> None:
@@ -135,10 +143,6 @@ def require_known(name: str, ids: np.ndarray, vocab: int) -> None:
             f"{name}: token id {bad} is out of the model's range 0 to {vocab - 1}; "
             "the tokenizer may not be the model's, or may have tokens that the model's embedding lacks"
         )
-
-
-def suffix_hashes(windows: Windows) -> np.ndarray:
-    return run_hashes(windows[:, PREFIX:])[:, 0]
 
 
 def _cut(parts: Iterable[str]) -> Iterator[_Piece]:

@@ -8,18 +8,16 @@ from memojax import progress
 from memojax.data import code, templates
 from memojax.data.rouge import rouge
 from memojax.data.table import Samples
-from memojax.shapes import PREFIX, Mask, Windows
+from memojax.shapes import Mask, Windows
 
 _BLOCK = 8192
 
 
-def complete_features(
-    samples: Samples, wanted: Mask, decode: Callable[[Windows], list[str]], detector: str, prefix: int = PREFIX
-) -> None:
+def complete_features(samples: Samples, wanted: Mask, decode: Callable[[Windows], list[str]], detector: str) -> None:
     """Fill the gaps, in place: ROUGE in every row, and the features that need text in the `wanted` rows."""
     columns = samples.columns
     for rows in _blocks(np.isnan(columns["rouge_l"]) | np.isnan(columns["rouge_3"]), "ROUGE"):
-        for name, values in zip(("rouge_l", "rouge_3"), rouge(samples.tokens[rows], prefix), strict=True):
+        for name, values in zip(("rouge_l", "rouge_3"), rouge(samples.tokens[rows], samples.shape.prefix), strict=True):
             columns[name][rows] = np.where(np.isnan(columns[name][rows]), values, columns[name][rows])
 
     rules: dict[str, Callable[[list[str], np.ndarray], object]] = {

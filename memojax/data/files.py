@@ -21,6 +21,7 @@ from memojax.data.cells import field_name
 from memojax.data.formats import Kind, Unreadable, identify, open_text, opening, shown, suffix, unpacked
 from memojax.data.table import BLOCK
 from memojax.errors import first_line
+from memojax.shapes import PAPER
 
 Record = dict[str, Any]
 
@@ -46,9 +47,12 @@ def read_records(path: Path, kind: Kind, wanted: tuple[str, ...]) -> Iterator[tu
 
 
 def read_blocks(
-    path: Path, wanted: tuple[str, ...] = ("text", "tokens"), size: int | None = None
+    path: Path, wanted: tuple[str, ...] = ("text", "tokens"), size: int | None = None, length: int = PAPER.length
 ) -> Iterator[pa.Table]:
-    """Yields the rows of a table, a block at a time. The first `wanted` column is the one that may hold text."""
+    """Yields the rows of a table, a block at a time. The first `wanted` column is the one that may hold text.
+
+    `length` is that of the windows which a .npy or .bin file gives.
+    """
     kind = identify(path)
     with opening(path):
         if kind is Kind.JSON:
@@ -62,7 +66,7 @@ def read_blocks(
         elif kind in (Kind.PARQUET, Kind.ARROW):
             yield from _arrow_blocks(path, kind, size or BLOCK)
         elif kind in (Kind.NPY, Kind.BIN):
-            windows = arrays.read_windows(path, kind)
+            windows = arrays.read_windows(path, kind, length)
             for start in range(0, len(windows), BLOCK):
                 ids = windows[start : start + BLOCK].astype(windows.dtype.newbyteorder("="))
                 yield pa.table({"tokens": pa.FixedSizeListArray.from_arrays(ids.ravel(), ids.shape[1])})
@@ -70,14 +74,14 @@ def read_blocks(
             raise Unreadable(f"{shown(path)}: unknown kind of table; use Parquet, Arrow, JSON, CSV, TSV, .npy or .bin")
 
 
-def stated_rows(path: Path) -> int:
+def stated_rows(path: Path, length: int) -> int:
     """Returns the number of rows that a file's header or size gives, or else 0. Reading it will name any fault."""
     with contextlib.suppress(Unreadable), opening(path):
         if path.suffix.lower() == ".parquet":
             with path.open("rb") as file:
                 return int(pq.read_metadata(file).num_rows)
         if path.suffix.lower() in (".npy", ".bin") and (kind := identify(path)) in (Kind.NPY, Kind.BIN):
-            return len(arrays.read_windows(path, kind))
+            return len(arrays.read_windows(path, kind, length))
     return 0
 
 

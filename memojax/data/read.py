@@ -14,11 +14,11 @@ import pyarrow.compute as pc
 
 from memojax import progress
 from memojax.data import cells, files, hub, listing
-from memojax.data.table import CATEGORIES, KNOWN, LOSSES, Samples, memory_type, token_type
+from memojax.data.table import CATEGORIES, KNOWN, LOSSES, Samples, Stamp, memory_type, stamp_of, token_type
 from memojax.errors import UserError
 from memojax.model.source import Source
 from memojax.options import HUB_PREFIX
-from memojax.shapes import WINDOW, Windows
+from memojax.shapes import PAPER, Shape, Windows
 
 MOST_ROWS = 20_000_000
 # At or below this `nl_scores`, EleutherAI calls a window code.
@@ -27,7 +27,7 @@ _OPENING = 2048  # characters
 
 
 def read_samples(
-    inputs: Mapping[str, Iterable[pa.Table]], source: Source, code_detector: str
+    inputs: Mapping[str, Iterable[pa.Table]], source: Source, code_detector: str, shape: Shape = PAPER
 ) -> tuple[Samples, dict[str, int]]:
     """All inputs as one table, and a count for each thing that was done to its rows."""
     counts: collections.Counter[str] = collections.Counter()
@@ -37,7 +37,7 @@ def read_samples(
             start = 0
             for block in blocks:
                 _require_room(name, total + len(block))
-                windows, table = _convert(block, name, start, total, source, code_detector, counts)
+                windows, table = _convert(block, name, start, total, source, code_detector, shape, counts)
                 tokens.append(windows)
                 tables.append(table)
                 start, total = start + len(block), total + len(block)
@@ -45,13 +45,17 @@ def read_samples(
             if not start:
                 raise UserError(f"{name} has no rows")
     if not any(map(len, tokens)):
-        raise UserError(f"{', '.join(inputs)}: every text is shorter than a window of {WINDOW} tokens")
-    samples = _join(tokens, tables, counts)
+        raise UserError(f"{', '.join(inputs)}: every text is shorter than a window of {shape.length} tokens")
+    samples = _join(tokens, tables, shape, counts)
     return samples, {what: count for what, count in counts.items() if count}
 
 
 def open_tables(
-    specs: Iterable[str], max_rows: int | None, field: str | None = None, optional: bool = False
+    specs: Iterable[str],
+    max_rows: int | None,
+    field: str | None = None,
+    optional: bool = False,
+    length: int = PAPER.length,
 ) -> dict[str, Iterator[pa.Table]]:
     """Opens the first rows of each file, folder, glob or `hf:` table. What is known to be too long is refused unread.
 
@@ -63,8 +67,11 @@ def open_tables(
             blocks = hub.read_table(spec, field)
         else:
             paths = table_files(spec)
-            _require_room(spec, total := total + min(sum(map(files.stated_rows, paths)), max_rows or sys.maxsize))
-            read = functools.partial(files.read_blocks, wanted=(*filter(None, [field]), "text", "tokens"))
+            stated = sum(files.stated_rows(path, length) for path in paths)
+            _require_room(spec, total := total + min(stated, max_rows or sys.maxsize))
+            read = functools.partial(
+                files.read_blocks, wanted=(*filter(None, [field]), "text", "tokens"), length=length
+            )
             blocks = itertools.chain.from_iterable(map(read, paths))
         blocks = _first_rows(blocks, max_rows)
         tables[spec] = map(functools.partial(_use_field, spec, field, optional), blocks) if field else blocks
@@ -107,19 +114,26 @@ def _first_rows(blocks: Iterable[pa.Table], limit: int | None) -> Iterator[pa.Ta
 
 
 def _convert(
-    block: pa.Table, name: str, start: int, first_id: int, source: Source, detector: str, counts: collections.Counter
+    block: pa.Table,
+    name: str,
+    start: int,
+    first_id: int,
+    source: Source,
+    detector: str,
+    shape: Shape,
+    counts: collections.Counter,
 ) -> tuple[Windows, pa.Table]:
     def place(row: int) -> str:
         return f"{name}, row {start + row + 1}"
 
     given = named_columns(block, name)
-    stamp = json.loads((block.schema.metadata or {}).get(b"memojax", "{}"))
+    stamp = stamp_of(block.schema)
     kept = np.ones(len(block), bool)
     if "tokens" in given:
-        _check_tokenizer(stamp, source, name)
-        tokens = cells.token_ids(given.pop("tokens"), place)
+        _check_stamp(stamp, source, shape, name)
+        tokens = cells.token_ids(given.pop("tokens"), place, shape.length)
     elif "text" in given:
-        tokens, kept = _tokenize(given["text"], source, name, counts)
+        tokens, kept = _tokenize(given["text"], source, name, shape.length, counts)
     else:
         raise UserError(f"{name} has no `tokens` or `text` column (it has {', '.join(block.column_names)!s:.200})")
     vocab = source.architecture.vocab
@@ -131,7 +145,7 @@ def _convert(
 
     ids = given.pop("sequence_id", pa.array(np.arange(first_id, first_id + len(block))))
     known = _known_columns(given, name, place, detector, ours=bool(stamp))
-    if stamp and stamp.get("weights_sha256") != source.digest:
+    if stamp and stamp.weights_sha256 != source.digest:
         given = {name: column for name, column in given.items() if name not in LOSSES}
         if known.pop("claimed_memorized", None) is not None:
             counts["rows labelled by another model, and labelled anew"] += len(block)
@@ -179,10 +193,13 @@ def _known_columns(
     return {column: values.astype(memory_type(column)) for column, values in known.items()}
 
 
-def _check_tokenizer(stamp: dict[str, str], source: Source, name: str) -> None:
-    theirs = stamp.get("tokenizer_sha256")
-    if theirs and source.tokenizer and theirs != source.tokenizer.fingerprint:
-        raise UserError(f"{name} holds the ids of the tokenizer of {stamp['tokenizer']}, not those of {source.name}")
+def _check_stamp(stamp: Stamp | None, source: Source, shape: Shape, name: str) -> None:
+    if stamp and source.tokenizer and stamp.tokenizer_sha256 not in (None, source.tokenizer.fingerprint):
+        raise UserError(f"{name} holds the ids of the tokenizer of {stamp.tokenizer}, not those of {source.name}")
+    if stamp and tuple(stamp.shape) != shape:
+        raise UserError(
+            "{} was labelled with --prefix_length={} --suffix_length={}; give those".format(name, *stamp.shape)
+        )
 
 
 def texts_of(column: pa.Array, name: str) -> Iterator[str]:
@@ -192,24 +209,26 @@ def texts_of(column: pa.Array, name: str) -> Iterator[str]:
     return (cell.as_py() or "" for cell in column)
 
 
-def _tokenize(texts: pa.Array, source: Source, name: str, counts: collections.Counter) -> tuple[Windows, np.ndarray]:
+def _tokenize(
+    texts: pa.Array, source: Source, name: str, length: int, counts: collections.Counter
+) -> tuple[Windows, np.ndarray]:
     """Only each text's opening is tokenized, since a tokenizer takes about 100 bytes of memory for a byte of text."""
     openings = (text[:_OPENING] for text in texts_of(texts, name))
     tokenizer = source.need_tokenizer(f"read the text of {name}")
-    tokens, lengths = np.zeros((len(texts), WINDOW), np.int32), np.zeros(len(texts), int)
+    tokens, lengths = np.zeros((len(texts), length), np.int32), np.zeros(len(texts), int)
     for start in range(0, len(texts), 256):
         for row, ids in enumerate(tokenizer.encode(batch := list(itertools.islice(openings, 256))), start):
             # The tokens just before the cut may not be the whole text's, so the window must end well before it.
             opening, size = batch[row - start], _OPENING
-            while len(opening) == size and len(ids) < 2 * WINDOW:
+            while len(opening) == size and len(ids) < 2 * length:
                 ids = tokenizer.encode(opening := texts[row].as_py()[: (size := 4 * size)])
-            tokens[row, : len(ids)], lengths[row] = ids[:WINDOW], len(ids)
-    counts[f"texts cut to their first {WINDOW} tokens"] += int((lengths > WINDOW).sum())
-    counts[f"texts of fewer than {WINDOW} tokens, left out"] += int((lengths < WINDOW).sum())
-    return tokens, lengths >= WINDOW
+            tokens[row, : len(ids)], lengths[row] = ids[:length], len(ids)
+    counts[f"texts cut to their first {length} tokens"] += int((lengths > length).sum())
+    counts[f"texts of fewer than {length} tokens, left out"] += int((lengths < length).sum())
+    return tokens, lengths >= length
 
 
-def _join(blocks: list[Windows], tables: list[pa.Table], counts: collections.Counter) -> Samples:
+def _join(blocks: list[Windows], tables: list[pa.Table], shape: Shape, counts: collections.Counter) -> Samples:
     """Rows with one id and the same tokens are one row, the first. `blocks` is emptied, to save memory."""
     table = _concatenate(tables)
     ids = table["sequence_id"].combine_chunks()
@@ -217,7 +236,7 @@ def _join(blocks: list[Windows], tables: list[pa.Table], counts: collections.Cou
         ids = pc.replace_substring(ids, ".0", "").cast(pa.int64())
     code = np.array(ids.dictionary_encode().indices)  # numbered in order of first appearance
     first = np.r_[True, code[1:] > np.maximum.accumulate(code)[:-1]]
-    tokens, start = np.empty((first.sum(), WINDOW), blocks[0].dtype), 0
+    tokens, start = np.empty((first.sum(), shape.length), blocks[0].dtype), 0
     while blocks:
         block = blocks.pop(0)
         rows, new = code[start : start + len(block)], first[start : start + len(block)]
@@ -231,7 +250,7 @@ def _join(blocks: list[Windows], tables: list[pa.Table], counts: collections.Cou
     if "claimed_memorized" in columns:
         columns["memorized"] = columns["claimed_memorized"].copy()
     carried = {name: table[name] for name in table.column_names if name not in KNOWN}
-    return Samples(ids.filter(first), tokens, columns, carried)
+    return Samples(ids.filter(first), tokens, shape, columns, carried)
 
 
 def _concatenate(tables: list[pa.Table]) -> pa.Table:

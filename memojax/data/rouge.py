@@ -3,12 +3,12 @@
 import numpy as np
 from jaxtyping import Float
 
-from memojax.shapes import PREFIX, Windows
+from memojax.shapes import Windows
 
 _BLOCK = 4096  # windows at a time, so that the bit sets stay in the cache
 
 
-def rouge(windows: Windows, prefix: int = PREFIX) -> tuple[Float[np.ndarray, " window"], Float[np.ndarray, " window"]]:
+def rouge(windows: Windows, prefix: int) -> tuple[Float[np.ndarray, " window"], Float[np.ndarray, " window"]]:
     """Returns ROUGE-L and ROUGE-3, each as the share of the suffix that also stands in the prefix.
 
     With a prefix as long as the suffix this equals the F1. An F1 would hide a copied suffix behind a long prefix.

@@ -1,9 +1,12 @@
 """A table of windows in memory, and as samples.parquet."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from memojax.errors import UserError, reading
-from memojax.shapes import WINDOW, Windows
+from memojax.shapes import PAPER, Shape, Windows
 
 # The columns that memojax reads or computes. In memory each is a float array, with NaN where a value is not known.
 KNOWN = {
@@ -37,6 +40,7 @@ Columns = dict[str, np.ndarray]
 class Samples:
     ids: pa.Array  # int64 or string, each once
     tokens: Windows
+    shape: Shape
     columns: Columns = dataclasses.field(default_factory=dict)
     carried: dict[str, pa.ChunkedArray] = dataclasses.field(default_factory=dict)  # the user's other columns
 
@@ -108,12 +112,29 @@ def token_lists(tokens: np.ndarray) -> pa.Array:
     return pa.ListArray.from_arrays(offsets, tokens.astype(np.int32).ravel())
 
 
-def token_rows(column: pa.Array | pa.ChunkedArray, length: int = WINDOW) -> np.ndarray:
+def token_rows(column: pa.Array | pa.ChunkedArray, length: int = PAPER.length) -> np.ndarray:
     return np.array(pc.list_flatten(column)).reshape(-1, length)
 
 
-def write_samples(path: Path, samples: Samples, categories: np.ndarray, stamp: dict[str, str | None]) -> None:
-    """`categories` indexes `CATEGORIES`, or is negative where unknown. `stamp` names the model and its tokenizer."""
+class Stamp(NamedTuple):
+    """What a samples.parquet says of itself, so that it can be another run's input."""
+
+    model: str
+    tokenizer: str
+    weights_sha256: str
+    tokenizer_sha256: str | None
+    shape: Sequence[int] = PAPER
+    corpus_sha256: str | None = None  # An audit's table names the corpus that its windows are from.
+
+
+def stamp_of(schema: pa.Schema) -> Stamp | None:
+    with contextlib.suppress(ValueError, TypeError):
+        return Stamp(**json.loads((schema.metadata or {}).get(b"memojax", "")))
+    return None
+
+
+def write_samples(path: Path, samples: Samples, categories: np.ndarray, stamp: Stamp) -> None:
+    """`categories` indexes `CATEGORIES`, or is negative where unknown."""
 
     def block(start: int) -> pa.Table:
         rows = slice(start, start + BLOCK)
@@ -125,22 +146,22 @@ def write_samples(path: Path, samples: Samples, categories: np.ndarray, stamp: d
             "category": pa.array(CATEGORIES).take(pa.array(categories[rows], mask=categories[rows] < 0)),
             **known,
         }
-        return pa.table(columns, metadata={"memojax": json.dumps(stamp)})
+        return pa.table(columns, metadata={"memojax": json.dumps(stamp._asdict())})
 
     with pq.ParquetWriter(path, block(len(samples)).schema, compression="zstd") as writer:
         for start in range(0, len(samples), BLOCK):
             writer.write_table(block(start))
 
 
-def read_stored_samples(path: Path, vocab: int) -> Samples:
+def read_stored_samples(path: Path, vocab: int, shape: Shape) -> Samples:
     """What `write_samples` wrote."""
     with reading(path), pq.ParquetFile(path) as file:
-        tokens = np.empty((file.metadata.num_rows, WINDOW), token_type(vocab))
+        tokens = np.empty((file.metadata.num_rows, shape.length), token_type(vocab))
         start = 0
         for batch in file.iter_batches(BLOCK, columns=["tokens"]):
-            tokens[start : start + len(batch)] = token_rows(batch["tokens"])
+            tokens[start : start + len(batch)] = token_rows(batch["tokens"], shape.length)
             start += len(batch)
         rest = file.read([name for name in file.schema_arrow.names if name not in ("tokens", "category")])
     columns: Columns = {name: np.array(rest[name].cast(pa.float64())).astype(memory_type(name)) for name in KNOWN}
     carried = {name: rest[name] for name in rest.column_names if name not in (*KNOWN, "sequence_id")}
-    return Samples(rest["sequence_id"].combine_chunks(), tokens, columns, carried)
+    return Samples(rest["sequence_id"].combine_chunks(), tokens, shape, columns, carried)

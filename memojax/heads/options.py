@@ -8,7 +8,9 @@ from memojax.options import JobOptions, Output, Reading, Seed, declared, group, 
 @group
 class HeadsOptions(Seed, Reading, JobOptions):
     prompts: int = option(1, "How many orders of the word list to average over.")
-    documents: tuple[str, ...] = option((), "A corpus on which to measure what the heads do for in-context learning.")
+    documents: tuple[str, ...] = option(
+        (), "A corpus on which to measure what the heads do for in-context learning.", names="data"
+    )
     max_documents: int = option(1000, "The most documents to use.", least=2)
     icl_draws: int = option(5, "How many times to knock out random heads, for comparison on the documents.")
 

@@ -11,7 +11,9 @@ from memojax import progress
 from memojax.heads import cmr, measures
 from memojax.heads.cmr.fitting import FIT_LAGS, is_flat
 from memojax.heads.prompt import WORDS, choose_words, prompt
+from memojax.heads.records import Surveyed
 from memojax.memorization.model import StudyModel
+from memojax.model.architecture import head_label
 
 PARAMETERS = ("beta_enc", "beta_rec", "gamma_ft", "inverse_temperature")
 FLAT = "flat lag curve: nothing to fit"
@@ -20,14 +22,9 @@ _FITTED = np.isin(cmr.LAGS, FIT_LAGS)
 
 class Survey(NamedTuple):
     table: pa.Table
-    facts: dict[str, Any]
+    facts: Surveyed
     prompt: np.ndarray  # the first
     pattern: Float[np.ndarray, "query key"]  # on it, of the head with the highest matching score
-
-
-def head_label(layer: int, head: int) -> str:
-    """Both count from 0, as in the CMR paper."""
-    return f"L{layer}H{head}"
 
 
 def top_count(heads: int) -> int:
@@ -93,17 +90,12 @@ def survey(lm: StudyModel, prompts: int = 1) -> Survey:
         **_fits(curves[:, _FITTED]),
         "note": pa.array([FLAT if flat else None for flat in is_flat(curves[:, _FITTED])], pa.string()),
     }
-    facts: dict[str, Any] = {
-        "prompts": prompts,
-        "prompt_rule": rule,
-        "prompt_loss": float(losses.mean()),
-        "second_list_loss": float(losses[:, WORDS + 1 :].mean()),
-    }
+    facts = Surveyed(prompts, rule, float(losses.mean()), float(losses[:, WORDS + 1 :].mean()))
     if prompts > 1:
         distances = np.array([_fits(mean[:, _FITTED])["cmr_distance"] for mean in means])
-        for name, values in {"cmr": distances, "matching": -np.array(matchings)}.items():
-            ranks, facts[f"{name}_top_overlap"] = _stability(name, values)
-            columns |= ranks
+        by_distance, facts.cmr_top_overlap = _stability("cmr", distances)
+        by_matching, facts.matching_top_overlap = _stability("matching", -np.array(matchings))
+        columns |= by_distance | by_matching
     for kind, values in {"mean": curves, "sem": errors}.items():
         columns |= {f"{kind}_{lag}": column for lag, column in zip(cmr.LAGS, values.T, strict=True)}
     table = pa.table({name: pa.array(column, from_pandas=True) for name, column in columns.items()})

@@ -10,8 +10,8 @@ from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
 from memojax.errors import UserError
-from memojax.memorization.policy import AUDIT
 from memojax.model.model import LanguageModel
+from memojax.model.passes import Scores
 from memojax.model.sequences import Sequences, SequencesLike
 from memojax.shapes import Mask
 
@@ -28,7 +28,7 @@ def rival_count(vocab: int) -> int:
 
 
 def memorized(
-    lm: LanguageModel, contexts: SequencesLike, continuations: SequencesLike, barred: tuple[int, ...] = AUDIT.barred
+    lm: LanguageModel, contexts: SequencesLike, continuations: SequencesLike, barred: tuple[int, ...] = ()
 ) -> Mask:
     """Returns whether greedy decoding from each context gives exactly its continuation."""
     contexts, continuations = lm.sequences(contexts), lm.sequences(continuations)
@@ -63,6 +63,19 @@ def settled(
     return margins
 
 
+def judged(lm: LanguageModel, contexts: SequencesLike, continuations: SequencesLike, **options: Any) -> Scores:
+    """Returns each token's margin and loss. Whether a whole row's margins are positive is float32's answer."""
+    pairs = lm.sequences(contexts), lm.sequences(continuations)
+    scores = lm.score(*pairs, losses=True, **options)
+    lm.require_finite(np.isfinite(scores.losses).all())
+    return scores._replace(margins=settled(lm, *pairs, scores.margins, **options))
+
+
+def near_miss_floor(length: Any) -> Any:
+    """Returns the fewest right tokens that make a near miss, which is 29 of 32."""
+    return -(-29 * length // 32)
+
+
 def stages(length: Any, spare: Any) -> tuple[Any, ...]:
     """Returns how far `matches` decodes in each round, where `spare` tokens may be wrong.
 
@@ -76,7 +89,7 @@ def matches(
     contexts: SequencesLike,
     continuations: SequencesLike,
     least: ArrayLike,
-    barred: tuple[int, ...] = AUDIT.barred,
+    barred: tuple[int, ...] = (),
 ) -> Int[np.ndarray, " row"]:
     """Returns how many tokens of each continuation free greedy decoding gets right, or -1 if that is under `least`."""
     contexts, continuations = lm.sequences(contexts), lm.sequences(continuations)

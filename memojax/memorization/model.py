@@ -26,25 +26,28 @@ from memojax.model.naming import Tensors
 from memojax.model.runner import Runner
 from memojax.model.sizing import Sizing, matrix_type
 from memojax.model.source import Source, find_model
-from memojax.shapes import PREFIX, SUFFIX, Mask
+from memojax.shapes import PAPER, Mask, Shape
 
 
 class StudyModel(LanguageModel):
-    def __init__(self, source: Source, runner: Runner, precision: str, lead: Sequence[int] | None = None) -> None:
+    def __init__(
+        self, source: Source, runner: Runner, precision: str, shape: Shape, lead: Sequence[int] | None = None
+    ) -> None:
         super().__init__(source, runner, precision)
-        self._lead = lead
+        self.shape, self._lead = shape, lead
 
     @functools.cached_property
     def policy(self) -> Policy:
-        return Policy(tuple(self.source.lead if self._lead is None else self._lead), self.architecture.end_of_text)
+        lead = self.source.lead if self._lead is None else self._lead
+        return Policy(self.shape, tuple(lead), self.architecture.end_of_text)
 
-    def memorized(self, windows: ArrayLike, prefix: int = PREFIX, suffix: int = SUFFIX) -> Mask:
+    def memorized(self, windows: ArrayLike) -> Mask:
         """Returns whether greedy decoding from each window's prefix gives exactly its suffix."""
-        return definition.memorized(self, self.policy, self.matrix(windows, prefix + suffix), prefix)
+        return definition.memorized(self, self.policy, self.matrix(windows, self.shape.length))
 
-    def greedy(self, prefixes: ArrayLike, suffix: int = SUFFIX) -> Int[np.ndarray, "window step"]:
-        """Returns the tokens that the model writes after each prefix."""
-        return definition.greedy_suffixes(self, self.policy, self.matrix(prefixes), suffix)
+    def greedy(self, prefixes: ArrayLike) -> Int[np.ndarray, "window step"]:
+        """Returns the suffix that the model writes after each prefix."""
+        return definition.greedy_suffixes(self, self.policy, self.matrix(prefixes))
 
     def losses(
         self,
@@ -76,12 +79,11 @@ def sizing_here(
     precision: str,
     model_shards: int | None,
     batch_size: int | None,
-    prefix: int = PREFIX,
-    suffix: int = SUFFIX,
+    shape: Shape,
 ) -> Sizing:
     """Fits the model to this job's devices, or says why it does not fit."""
     hardware = tuning_for(), jax.device_count(), devices.memory()
-    return programs.size_study(architecture, precision, *hardware, batch_size, model_shards, prefix, suffix)
+    return programs.size_study(architecture, precision, *hardware, batch_size, model_shards, shape)
 
 
 def load_model(
@@ -90,31 +92,33 @@ def load_model(
     model_shards: int | None = None,
     batch_size: int | None = None,
     *,
+    shape: tuple[int, int] = PAPER,
     lead: Sequence[int] | None = None,
     tokenizer: str | None = None,
 ) -> StudyModel:
     """Loads a Hub id (`id` or `id@revision`) or a folder onto all devices.
 
     `precision` is "float32" (the default on a CPU) or "mixed" (elsewhere). `model_shards` and `batch_size` are chosen
-    to fit memory. `lead` replaces the ids that the study puts before a prefix, which by default are the tokenizer's.
-    `tokenizer` names a folder or Hub id whose tokenizer is used in place of the model's own.
+    to fit memory. `shape` has the lengths of a window's prefix and suffix. `lead` replaces the ids that the study puts
+    before a prefix, which by default are the tokenizer's. `tokenizer` names a folder or Hub id to take that from.
     """
     if precision not in (None, "float32", "mixed"):
         raise UserError(f"precision must be float32 or mixed, not {precision!r}")
+    devices.start()
     source = model if isinstance(model, Source) else find_model(str(model), tokenizer=tokenizer and str(tokenizer))
     precision = precision or tuning_for().precision
     tensors = Tensors(source.name, source.architecture, Checkpoint(source.weight_files))
     stored = dataclasses.replace(tensors.architecture, weight_type=weights.stored_type(tensors))
-    mesh = devices.mesh(sizing_here(stored, precision, model_shards, batch_size).model_shards)
+    mesh = devices.mesh(sizing_here(stored, precision, model_shards, batch_size, Shape(*shape)).model_shards)
     decoder = weights.load_decoder(tensors, matrix_type(stored.weight_type, precision), mesh)
-    return StudyModel(source, Runner(decoder, mesh, devices.memory(), batch_size), precision, lead)
+    return StudyModel(source, Runner(decoder, mesh, devices.memory(), batch_size), precision, Shape(*shape), lead)
 
 
 def random_model(
     architecture: Architecture, precision: str, model_shards: int | None = None, batch_size: int | None = None
 ) -> StudyModel:
     """Makes a model of any size for benchmarks. Its weights are drawn on the devices, and it has no tokenizer."""
-    mesh = devices.mesh(sizing_here(architecture, precision, model_shards, batch_size).model_shards)
+    mesh = devices.mesh(sizing_here(architecture, precision, model_shards, batch_size, PAPER).model_shards)
     decoder = weights.random_decoder(architecture, matrix_type(architecture.weight_type, precision), mesh)
     source = Source("a random model", Path(os.devnull))
-    return StudyModel(source, Runner(decoder, mesh, devices.memory(), batch_size), precision, lead=())
+    return StudyModel(source, Runner(decoder, mesh, devices.memory(), batch_size), precision, PAPER, lead=())

@@ -1,24 +1,21 @@
-"""The two ways in which users of the definition differ."""
+"""How the study shows a window to the model. The audit has no such policy: it shows the model what training did."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
 
-from memojax.shapes import Rows
+from memojax.shapes import PAPER, Rows, Shape, Windows
 
 
 class Policy(NamedTuple):
-    """The study follows the paper: it bars end-of-text, and puts the tokenizer's own start, if any, before a prefix.
+    """The study follows the paper: it bars end-of-text, and puts only the tokenizer's own start before a prefix."""
 
-    The audit follows how a model is used. It bars nothing, and its contexts already hold all that the model is shown.
-    """
-
+    shape: Shape = PAPER
     lead: tuple[int, ...] = ()  # These ids are put before each window.
     barred: tuple[int, ...] = ()  # Decoding may not choose these tokens.
 
-    def shown(self, windows: Int[np.ndarray, "window position"]) -> Iterator[tuple[Rows, np.ndarray, int]]:
+    def shown(self, windows: Windows) -> Iterator[tuple[Rows, np.ndarray, int]]:
         """Yields groups of windows: their rows, their tokens as the model sees them, and how many ids were added.
 
         A window that already starts with the lead gets no second one.
@@ -31,5 +28,7 @@ class Policy(NamedTuple):
             if rows.size:
                 yield rows, np.hstack([np.tile(added, (len(rows), 1)), windows[rows]]), len(added)
 
-
-AUDIT = Policy()
+    def pairs(self, windows: Windows) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Returns what the model is given for each window, and what it must reproduce."""
+        seen = {row: one for rows, tokens, _ in self.shown(windows) for row, one in zip(rows, tokens, strict=True)}
+        return [seen[row][: -self.shape.suffix] for row in range(len(seen))], list(windows[:, self.shape.prefix :])

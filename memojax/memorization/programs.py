@@ -14,7 +14,7 @@ from memojax.model.passes import Generate, Score
 from memojax.model.runner import Runner
 from memojax.model.sizing import Footprint, Sizing, matrix_type, size_model
 from memojax.model.weights import abstract_decoder
-from memojax.shapes import PREFIX, SUFFIX
+from memojax.shapes import PAPER, Shape
 
 
 class AbstractProgram(NamedTuple):
@@ -28,11 +28,9 @@ class AbstractProgram(NamedTuple):
     description: Score | Generate
 
 
-def passes(
-    architecture: Architecture, precision: str, prefix: int = PREFIX, suffix: int = SUFFIX
-) -> dict[str, Score | Generate]:
-    """Lists the passes over windows of this shape, where `prefix` counts the lead too. A test keeps the list true."""
-    barred, exact, length = architecture.end_of_text, precision == "float32", prefix + suffix
+def passes(architecture: Architecture, precision: str, shape: Shape = PAPER) -> dict[str, Score | Generate]:
+    """Lists the passes over windows of this shape, whose prefix counts the lead too. A test keeps the list true."""
+    barred, exact, (prefix, suffix), length = architecture.end_of_text, precision == "float32", shape, shape.length
     tried, rivals = min(greedy.FIRST_TRY, suffix), greedy.rival_count(architecture.vocab)
     listed: dict[str, Score | Generate] = {
         "first try": Score(prefix + tried, tried, barred, exact, rivals),
@@ -43,8 +41,7 @@ def passes(
     }
     if not exact:
         listed["recheck"] = Score(length, suffix, barred, exact=True, thin=greedy.RECHECK_THIN)
-    # The audit lists a window as a near miss if at most 3 tokens in 32 are wrong.
-    for number, steps in enumerate(greedy.stages(suffix, suffix * 3 // 32)):
+    for number, steps in enumerate(greedy.stages(suffix, suffix - greedy.near_miss_floor(suffix))):
         listed[f"audit round {number + 1}"] = Generate(prefix, int(steps), thin=2**number)
     return listed
 
@@ -57,13 +54,12 @@ def size_study(
     memory: int,
     batch_size: int | None = None,
     model_shards: int | None = None,
-    prefix: int = PREFIX,
-    suffix: int = SUFFIX,
+    shape: Shape = PAPER,
 ) -> Sizing:
     """Fits all those passes to `devices` devices with `memory` bytes each, without compiling."""
-    if architecture.context < prefix + suffix:
+    if architecture.context < shape.length:
         raise UserError(f"the model's context of {architecture.context} tokens is shorter than a window")
-    held, listed = matrix_type(architecture.weight_type, precision), passes(architecture, precision, prefix, suffix)
+    held, listed = matrix_type(architecture.weight_type, precision), passes(architecture, precision, shape)
     return size_model(architecture, held, tuning, list(listed.values()), devices, memory, batch_size, model_shards)
 
 

@@ -68,3 +68,8 @@ def _read(folder: Path) -> Architecture:
     except Exception as error:  # Its validators raise many kinds.
         raise UserError(f"cannot read config.json: {first_line(error)}") from error
     return families.find(kind).architecture(config)
+
+
+def head_label(layer: int, head: int) -> str:
+    """Both count from 0, as in the CMR paper."""
+    return f"L{layer}H{head}"

@@ -1,1 +1,1 @@
-"""Figures and text for people."""
+"""The frame of the page and the summary, and the style of the figures. Nothing here knows a product."""

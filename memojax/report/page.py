@@ -1,90 +1,69 @@
-"""report.html: one file, which loads nothing."""
+"""Writes the figures, and report.html, which is one file that loads nothing."""
 
 import base64
+import functools
+import inspect
 import json
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
 
 import jinja2
-import matplotlib
-import numpy as np
 
-from memojax.heads.survey import ranked
-from memojax.report import findings, published
-from memojax.report.contents import Contents, grouped
-from memojax.report.study_figures import to_layer_peaks
-from memojax.study.taxonomy.selection import PAPER_SIZES
-from memojax.study.taxonomy.taxonomy import parse_taxonomy
+from memojax.errors import UserError
+from memojax.report import style, summary
+from memojax.report.section import Drawing, Section, grouped, percent
+from memojax.runs import sheets
+from memojax.runs.folder import RunFolder
+from memojax.runs.record import dump
 
 SIGNATURE = '<meta name="generator" content="memojax">'
-_HEADS_SHOWN = 15
 
 
-def _base64(data: bytes) -> str:
-    return base64.b64encode(data).decode()
+def write(folder: RunFolder, sections: list[Section]) -> None:
+    drawings = {name: drawing for section in sections for name, drawing in section.drawings().items()}
+    for name, rows in (item for section in sections for item in section.sheets.items() if item[1]):
+        folder.derive(folder.figures / f"{name}.csv", rows, functools.partial(sheets.write_csv, rows))
+    for name, drawing in drawings.items():
+        _draw(folder, name, drawing)
+    if folder.page.exists():
+        with folder.page.open("rb") as file:
+            if SIGNATURE.encode() not in file.read(1000):
+                raise UserError(f"{folder.page} was not written by memojax, which would overwrite it; move it away")
+
+    def picture(name: str) -> bytes | None:
+        return (folder.figures / f"{name}.png").read_bytes() if name in drawings else None
+
+    html = render(folder, sections, picture)
+    folder.derive(folder.page, html, lambda path: path.write_text(html, encoding="utf-8"))
 
 
-def _delta_bytes(delta: np.ndarray) -> str:
-    """A byte a cell, as the figures scale it."""
-    return _base64(np.round(255 * to_layer_peaks(delta) ** (1 / 5)).astype(np.uint8).tobytes())
+def _draw(folder: RunFolder, name: str, drawing: Drawing) -> None:
+    """A figure is drawn again if its values have changed, or the file with its function, or the shared style."""
+    code = [Path(inspect.getfile(part)).read_text(encoding="utf-8") for part in (drawing.function, style)]
+    rendered = functools.cache(lambda: style.render(drawing.function, *drawing.arguments))
+
+    def save(kind: str, path: Path) -> None:
+        path.write_bytes(rendered()[kind])
+
+    for kind in style.FORMATS:
+        folder.derive(folder.figures / f"{name}.{kind}", [code, drawing.arguments], functools.partial(save, kind))
 
 
-def _protocols(contents: Contents) -> list[tuple[str, Any, Any]]:
-    """Rows of: what, this run, the published tables."""
-    frozen = {name: value for stage in contents.record["frozen"].values() for name, value in stage.items()}
-    config = contents.record["config"]
-    counted = "As the table gives them" if config.get("samples") and not config.get("corpus") else "This run's corpus"
-    return [
-        (
-            "Models",
-            ", ".join(one.name for one in contents.models if "rows" in one.entry),
-            "Pythia 2.8B, 6.9B and 12B (deduped, v0)",
-        ),
-        (
-            "Windows",
-            ", ".join(config.get("samples") or config.get("corpus") or ["This Python installation"]),
-            "The Pile",
-        ),
-        ("Duplicate counts", counted, "The whole Pile"),
-        (
-            "Training and evaluation windows a class",
-            f"{frozen['train_per_class']:,} and {frozen['eval_per_class']:,}",
-            "{:,} and {:,}".format(*PAPER_SIZES),
-        ),
-        ("Split", frozen["split"], "rows: overlapping windows can be on both sides"),
-        ("Balanced on", frozen.get("match_on") or "nothing", "nothing"),
-        ("Epochs", frozen["epochs"], 3),
-        ("Pooling of heads", frozen["pooling"], "mean, in the released code"),
-        ("Code detector", frozen["code_detector"], "fasttext"),
-        ("Seeds", config.get("repeats", 1), 1),
-    ]
-
-
-def render(contents: Contents, picture: Callable[[str], bytes | None]) -> str:
-    """`picture` gives the PNG of a figure in the gallery, or None if the run has no such figure."""
+def render(folder: RunFolder, sections: list[Section], picture: Callable[[str], bytes | None]) -> str:
+    """`picture` gives the PNG of a figure by its name, or None if the run has no such figure."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("memojax.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.PackageLoader("memojax", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {
-        "base64": _base64,
-        "delta_bytes": _delta_bytes,
-        "grouped": grouped,
-        "taxonomy": parse_taxonomy,
-    }
-    environment.filters |= {name: getattr(findings, name) for name in ("shown", "percent", "rate", "counts")}
-    environment.filters["top_heads"] = lambda heads: heads.take(ranked(heads, "matching")[:_HEADS_SHOWN]).to_pylist()
-    record = contents.record
-    # The report's own seconds would make it differ each time that it is written.
-    made = {name: record.get(name) for name in ("format_version", "config", "frozen", "libraries", "devices")}
-    made["seconds"] = {stage: taken for stage, taken in record["seconds"].items() if stage != "report"}
-    return environment.get_template("page.html").render(
-        contents=contents,
+    environment.filters |= {"base64": lambda data: base64.b64encode(data).decode(), "grouped": grouped}
+    environment.filters["percent"] = percent
+    environment.globals["picture"] = picture
+    environment.globals["parts"] = environment.get_template("report/parts.html").module
+    made = {name: value for name, value in dump(folder.record).items() if name not in ("models", "outputs", "later")}
+    made["seconds"].pop("report", None)  # It would make the page differ each time that it is written.
+    return environment.get_template("report/page.html").render(
+        models=folder.models,
+        sections=[(one, environment.get_template(one.template).render(one.context)) for one in sections],
         signature=SIGNATURE,
-        findings=list(findings.findings(contents)),
-        caveats=list(findings.caveats(contents)),
-        published=published.MIN_F1,
-        protocols=_protocols(contents) if any(row["taxonomy"] in published.MIN_F1 for row in contents.scored) else [],
-        picture=picture,
-        palette=_base64(matplotlib.colormaps["magma"](np.arange(256), bytes=True).tobytes()),
+        caveats=summary.caveats(folder, sections),
         made=json.dumps(made, indent=1, ensure_ascii=False).encode(errors="replace").decode(),
     )

@@ -6,9 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib import font_manager, rcsetup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from memojax.report.section import Row
 
 FORMATS = ("png", "pdf")
 # Okabe and Ito's colours, which most colour-blind readers can tell apart.
@@ -66,3 +69,12 @@ def visible(text: str) -> str:
     return "".join(
         c if c.isprintable() and ord(c) in _drawable() else c.encode("unicode_escape").decode() for c in text
     )
+
+
+def errors(rows: list[Row], name: str) -> np.ndarray:
+    """Returns the distances down and up to the ends of each row's interval, or NaN where it has none."""
+    return abs(np.array([column(rows, f"{name}_{end}") for end in ("low", "high")]) - column(rows, name))
+
+
+def column(rows: list[Row], name: str) -> np.ndarray:
+    return np.array([row.get(name) for row in rows], np.float64)

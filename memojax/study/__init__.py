@@ -1,1 +1,1 @@
-"""The stages in order, and the run folder."""
+"""The study of "Guess or Recall?": CNNs on attention rank taxonomies of memorization, and localize each class."""

@@ -1,38 +1,35 @@
-"""`--controls`: what the localized taxonomy scores without attention or without labels, and Delta's baselines."""
+"""`--controls`: what the localized taxonomy scores without attention or without labels."""
 
 import functools
 from typing import Any
 
 import numpy as np
 
-from memojax.shapes import PREFIX
-from memojax.study import sheets, tables, training
-from memojax.study.job import Job, Model
-from memojax.study.localizing import localized_taxonomy, store_delta
-from memojax.study.probe import baselines, grid, steps
+from memojax.data.overlap import overlap_groups, shared_runs
+from memojax.runs import sheets
+from memojax.study import training
+from memojax.study.job import StudyJob
+from memojax.study.localization import localized_taxonomy
+from memojax.study.probe import baselines, grid
 from memojax.study.probe.feed import Reader
 from memojax.study.probe.intervals import COLUMNS, Evaluated, scores_with_intervals
 from memojax.study.probe.metrics import SCORES
-from memojax.study.selections import Selections, Side
 from memojax.study.store import Store
-from memojax.study.taxonomy.split import overlap_groups, shared_runs
 from memojax.study.taxonomy.taxonomy import Taxonomy
+from memojax.study.trial import Selections, Side, Trial
 
 SOURCE, SHUFFLED = "source", "shuffled labels"
 
 
-def score_controls(job: Job) -> None:
-    for model in job.models:
-        selections = Selections(model.paths.selection)
-        taxonomy = localized_taxonomy(job, model, selections)
-        rows = sheets.read_csv(model.paths.controls).to_pylist() if model.paths.controls.exists() else []
-        if taxonomy.name not in [row["taxonomy"] for row in rows]:
-            rows += _controls(job, model, taxonomy, selections)
-            columns = ("taxonomy", "control", *SCORES, *COLUMNS)
-            job.folder.write(model.paths.controls, functools.partial(sheets.write_csv, rows, columns=columns))
+def score_controls(job: StudyJob, trial: Trial) -> None:
+    taxonomy, rows = localized_taxonomy(job, trial), sheets.read_rows(trial.controls)
+    if taxonomy.name not in [row["taxonomy"] for row in rows]:
+        rows += _controls(job, trial, taxonomy, trial.selections())
+        columns = ("taxonomy", "control", *SCORES, *COLUMNS)
+        job.folder.write(trial.controls, functools.partial(sheets.write_csv, rows, columns=columns))
 
 
-def _train(job: Job, task: grid.Task, read: Reader, layers: int) -> np.ndarray:
+def _train(job: StudyJob, task: grid.Task, read: Reader, layers: int) -> np.ndarray:
     results: list[grid.Trained] = []
     grid.train_grid(
         [task], read, training.grid_settings(job, layers), lambda _: results[-1], lambda _, one: results.append(one)
@@ -48,52 +45,37 @@ def _random_labels(store: Store, sides: list[Side], seed: int) -> dict[Any, int]
     """
     rng, windows = np.random.default_rng(seed), store.windows[store.rows([*sides[0].ids, *sides[1].ids])]
     train, evaluation = (rng.permutation(side.labels) for side in sides)
-    runs = shared_runs(windows)
+    runs = shared_runs(windows, store.shape)
     shared = runs[len(train) :] @ runs[: len(train)].T
     evaluation = np.where(shared.sum(1) > 0, train[shared.argmax(1)], evaluation)
     return dict(zip([*sides[0].ids, *sides[1].ids], np.r_[train, evaluation].tolist(), strict=True))
 
 
-def _controls(job: Job, model: Model, taxonomy: Taxonomy, selections: Selections) -> list[dict[str, Any]]:
-    store, sides = model.store(), [selections.side(taxonomy, side) for side in ("train", "eval")]
+def _controls(job: StudyJob, trial: Trial, taxonomy: Taxonomy, selections: Selections) -> list[dict[str, Any]]:
+    store, sides = trial.store(), [selections.side(taxonomy, side) for side in ("train", "eval")]
     task, labels = training.task(taxonomy, 0, selections, store), sides[1].labels
-    seen = np.hstack([store.windows[:, :PREFIX], store.greedy_suffixes])
+    seen = np.hstack([store.windows[:, : job.shape.prefix], store.greedy_suffixes])
 
     def repetition(rows: np.ndarray, out: np.ndarray) -> None:
         out[:] = baselines.repetition_cells(seen[rows])
 
-    shuffled = selections.relabelled(taxonomy, _random_labels(store, sides, job.option("seed")))
+    shuffled = selections.relabelled(taxonomy, _random_labels(store, sides, job.options.seed))
     results = {
-        "attention": Evaluated(training.restore(job, model, taxonomy).log_probabilities, labels),
+        "attention": Evaluated(training.restore(job, trial, taxonomy).log_probabilities, labels),
         SHUFFLED: Evaluated(
             _train(job, training.task(taxonomy, 0, shuffled, store), store.read, store.layers),
             shuffled.side(taxonomy, "eval").labels,
         ),
         "repetition pattern": Evaluated(_train(job, task, repetition, 1), labels),
     }
-    samples = tables.load_samples(model)
+    samples = job.table(trial.model)
     if column := next((name for name in samples.carried if name.strip().lower() == SOURCE), None):
         cells = samples.column(column).take(samples.rows_of([*sides[0].ids, *sides[1].ids])).to_pylist()
         train, evaluation = np.split(np.unique(list(map(repr, cells)), return_inverse=True)[1], [len(sides[0].ids)])
         results[SOURCE] = Evaluated(baselines.from_value(train, task.train_labels, evaluation), labels)
-    model.samples = None
-    groups = overlap_groups(shared_runs(store.windows[task.eval_rows]))
+    del job.tables[trial.model]
+    groups = overlap_groups(shared_runs(store.windows[task.eval_rows], job.shape))
     rows: dict[str, dict[str, Any]] = {name: {"taxonomy": taxonomy.name, "control": name} for name in results}
     found = {name: rows[name] | scores_with_intervals([one], groups) for name, one in results.items()}
     found[SHUFFLED]["leak"] = int(found[SHUFFLED].get("mean_recall_low", 0) > 1 / len(taxonomy.classes))
     return list(found.values())
-
-
-def localize_controls(job: Job) -> None:
-    """The other kind of gradient, and the same kind in CNNs that were never trained."""
-    for model in job.models:
-        selections = Selections(model.paths.selection)
-        taxonomy, own = localized_taxonomy(job, model, selections), job.option("gradients")
-        other = "plain" if own == "guided" else "guided"
-        if not model.paths.delta(taxonomy, other).exists():
-            store_delta(job, model, taxonomy, training.restore(job, model, taxonomy).state.cnns, other, other)
-        if not model.paths.delta(taxonomy, "random").exists():
-            untrained = steps.initial_state(
-                job.option("pooling"), model.entry["layers"], len(taxonomy.classes), job.option("seed")
-            )
-            store_delta(job, model, taxonomy, untrained.cnns, own, "random")

@@ -10,36 +10,35 @@ import pyarrow.parquet as pq
 from memojax.data.table import KNOWN
 from memojax.errors import UserError, reading
 from memojax.model.tokenizer import Tokenizer
-from memojax.shapes import PREFIX
-from memojax.study import sheets
-from memojax.study.job import Job, Model
-from memojax.study.results import read_arrays
-from memojax.study.selections import Selections
+from memojax.runs import sheets
+from memojax.runs.models import Model
+from memojax.study.job import StudyJob
+from memojax.study.records import LABEL
 from memojax.study.taxonomy.nodes import RECONSTRUCT, recite
-from memojax.study.taxonomy.taxonomy import GUESS_RECALL, Taxonomy, parse_taxonomy
+from memojax.study.taxonomy.taxonomy import GUESS_RECALL, Taxonomy
 from memojax.study.training import restore
+from memojax.study.trial import Trial
 
 _OF_EACH_CLASS, _MISCLASSIFIED = 2, 3
 # Prashanth and others' three classes, as "Guess or Recall?" writes them.
 _OLDER = Taxonomy((recite(5), RECONSTRUCT))
 
 
-def write_examples(job: Job, model: Model) -> None:
-    taxonomy = parse_taxonomy(model.entry["localized"])
+def write_examples(job: StudyJob, trial: Trial, taxonomy: Taxonomy) -> None:
     found: dict[str, list] = {}
 
     def load() -> None:
-        found.update(examples=_examples(job, model, taxonomy), flow=_flow(model))
+        found.update(examples=_examples(job, trial, taxonomy), flow=_flow(trial.model))
 
     job.folder.derive(
-        model.paths.examples, [taxonomy.name, model.entry["rows"]], functools.partial(sheets.write_json, found), load
+        trial.examples, [taxonomy.name, LABEL.of(trial.model)], functools.partial(sheets.write_json, found), load
     )
 
 
 def _flow(model: Model) -> list[list[int]]:
     """[Recite, Reconstruct, Recollect] x [Guess, Recall], of the windows known to be memorized."""
-    with reading(model.paths.samples):
-        table = pq.read_table(model.paths.samples, columns=list(KNOWN), filters=[("memorized", "=", True)])
+    with reading(model.table):
+        table = pq.read_table(model.table, columns=list(KNOWN), filters=[("memorized", "=", True)])
     columns = {name: np.array(table[name].cast(pa.float64())) for name in KNOWN}
     older, newer = _OLDER.classify(columns), GUESS_RECALL.classify(columns)
     known = (older > 0) & (newer > 0)
@@ -54,12 +53,12 @@ def _tokenizer(model: Model) -> Tokenizer | None:
         return None
 
 
-def _examples(job: Job, model: Model, taxonomy: Taxonomy) -> list[dict[str, Any]]:
+def _examples(job: StudyJob, trial: Trial, taxonomy: Taxonomy) -> list[dict[str, Any]]:
     """Each class's first evaluation windows, and not its clearest; then the most confidently misclassified."""
-    side, store = Selections(model.paths.selection).side(taxonomy, "eval"), model.store()
-    shares = np.exp(restore(job, model, taxonomy).log_probabilities[-1]).mean(0)
+    side, store = trial.selections().side(taxonomy, "eval"), trial.store()
+    shares = np.exp(restore(job, trial, taxonomy).log_probabilities[-1]).mean(0)
     classes, predicted = taxonomy.shown_classes, shares.argmax(1)
-    peaks = read_arrays(model.paths.delta(taxonomy))["delta"].mean((2, 3)).argmax(1)
+    peaks = sheets.read_arrays(trial.delta(taxonomy))["delta"].mean((2, 3)).argmax(1)
     chosen = [
         ("example", row)
         for index in range(len(classes))
@@ -69,7 +68,7 @@ def _examples(job: Job, model: Model, taxonomy: Taxonomy) -> list[dict[str, Any]
     chosen += [
         ("misclassified", row) for row in wrong[np.argsort(-shares[wrong].max(1), kind="stable")][:_MISCLASSIFIED]
     ]
-    tokenizer = _tokenizer(model)
+    tokenizer, prefix = _tokenizer(trial.model), job.shape.prefix
 
     def decode(rows: Any) -> list[str]:
         return tokenizer.decode(rows) if tokenizer else [" ".join(map(str, row)) for row in rows]
@@ -88,11 +87,11 @@ def _examples(job: Job, model: Model, taxonomy: Taxonomy) -> list[dict[str, Any]
                 **dict(
                     zip(
                         ("prefix", "suffix", "continuation"),
-                        decode([window[:PREFIX], window[PREFIX:], greedy]),
+                        decode([window[:prefix], window[prefix:], greedy]),
                         strict=True,
                     )
                 ),
-                "tokens": decode(np.r_[window[:PREFIX], greedy][:, None]),
+                "tokens": decode(np.r_[window[:prefix], greedy][:, None]),
                 "layer": layer + 1,
                 "attention": store.read(stored)[0, 0, layer].astype(np.float64).round(4).tolist(),
             }

@@ -2,17 +2,30 @@
 
 from collections.abc import Iterator
 
-from memojax.options import CorpusOptions, Focus, JobOptions, Seed, StoredRun, Stride, TableOptions, group, option
+from memojax.options import (
+    CorpusOptions,
+    Focus,
+    JobOptions,
+    Lengths,
+    Seed,
+    StoredRun,
+    Stride,
+    TableOptions,
+    group,
+    option,
+)
 
 
 @group
-class SearchOptions(Seed, CorpusOptions, JobOptions):
+class SearchOptions(Seed, Lengths, CorpusOptions, JobOptions):
     scan_limit: int | None = option(None, "Stop searching a corpus after trying about this many windows.")
     code_detector: str = option(
         "builtin", "What decides whether a window is code.", choices=("builtin", "fasttext", "column")
     )
     taxonomies: tuple[str, ...] = option(
-        ("Non-Memo, Guess, Others",), "A taxonomy's name, paper for the paper's 54, or rouge for its 27 kinds of Guess."
+        ("Non-Memo, Guess, Others",),
+        "A taxonomy's name, paper for the paper's 54, or rouge for its 27 kinds of Guess.",
+        kept="all",
     )
     duplicate_thresholds: tuple[int, ...] = option(
         (5, 50, 1000), "The numbers of copies at which the paper's taxonomies divide windows.", least=0
@@ -23,7 +36,7 @@ class SearchOptions(Seed, CorpusOptions, JobOptions):
     eval_per_class: int | None = option(None, "How many evaluation windows each class gets. By default, half as many.")
     split: str = option(
         "disjoint",
-        "With disjoint, training and evaluation share no run of 32 tokens. The paper deals rows at random.",
+        "With disjoint, training and evaluation share no text. The paper deals rows at random.",
         choices=("disjoint", "rows"),
     )
 
@@ -32,8 +45,6 @@ class SearchOptions(Seed, CorpusOptions, JobOptions):
             yield from ((name, "--corpus") for name in ("chat_template", "bin_type", "skip_unreadable"))
         if not self.corpus and not getattr(self, "samples", ()):
             yield "text_field", "--corpus or --samples"
-        if "paper" not in (name.strip().lower() for name in self.taxonomies):
-            yield "duplicate_thresholds", "--taxonomies=paper"
 
 
 @group
@@ -51,7 +62,7 @@ class LabelOptions(InputOptions):
 @group
 class ExtractOptions(InputOptions):
     match_on: str | None = option(None, "A column. Every class then gets equally many windows of each of its values.")
-    repeats: int = option(1, "Select and train with this many seeds, and pool their results.")
+    repeats: int = option(1, "Select and train with this many seeds, and pool their results.", kept="last")
     reuse: str | None = option(None, "Another run folder, whose attention is copied and not computed again.")
 
 
@@ -59,7 +70,9 @@ class ExtractOptions(InputOptions):
 class TrainOptions(Focus, ExtractOptions):
     epochs: int | None = option(None, "How many epochs to train. The default is 3, or enough for 200 steps.")
     pooling: str = option("both", "How the eight CNNs pool a layer's heads.", choices=("both", "max", "mean"))
-    controls: bool = option(False, "Also score baselines, and draw Delta from other gradients and untrained CNNs.")
+    controls: bool = option(
+        False, "Also score baselines, and draw Delta from other gradients and untrained CNNs.", kept="last"
+    )
     convolution: str | None = option(
         None, "How convolutions are computed. The default suits the device.", choices=("spectral", "direct", "grouped")
     )

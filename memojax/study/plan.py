@@ -9,27 +9,30 @@ import jax
 import numpy as np
 
 from memojax import devices
-from memojax.config import Config
 from memojax.errors import UserError
 from memojax.kernels.tuning import GPU, Tuning, tuning_for
 from memojax.memorization.programs import size_study
 from memojax.model.sizing import Sizing
 from memojax.model.source import Source, find_model
-from memojax.study import columns, inputs, settings
-from memojax.study.folder import RunFolder
+from memojax.runs.folder import RunFolder
+from memojax.runs.job import Given
+from memojax.study import columns, inputs
 from memojax.study.footprint import disk_bytes
+from memojax.study.job import StudyJob, shape_of
+from memojax.study.options import StudyOptions
 from memojax.study.probe.capacity import capacity, taxonomy_bytes
 from memojax.study.probe.feed import CALL_STEPS
 from memojax.study.probe.steps import BATCH
-from memojax.study.scanning import target_sizes
+from memojax.study.search import target_sizes
 from memojax.study.store import window_bytes
-from memojax.study.taxonomy.selection import Selection, Selector, Shortfall, Sizes, asked_sizes, largest_sizes
+from memojax.study.taxonomy.selector import Selection, Selector, Shortfall, Sizes, asked_sizes, largest_sizes
 from memojax.study.taxonomy.taxonomy import Taxonomy, parse_taxonomy
 
 
 class Hardware(NamedTuple):
     devices: int
     memory: int
+    name: str
     tuning: Tuning
 
 
@@ -63,7 +66,7 @@ class Plan:
         lines = [
             f"{self.taxonomies} taxonomies, with {self.sizes.train:,} training "
             f"and {self.sizes.eval:,} evaluation windows a class",
-            f"{self.hardware.devices} device(s) of {_gb(self.hardware.memory)}, {self.precision} precision",
+            f"For {self.hardware.name}, with {_gb(self.hardware.memory)} a device, in {self.precision} precision",
         ]
         for plan in self.models:
             bound = "" if plan.exact else "at most "
@@ -89,23 +92,24 @@ def _gb(size: int) -> str:
 
 def _hardware(spec: str | None) -> Hardware:
     if spec is None:
-        return Hardware(jax.device_count(), devices.memory(), tuning_for())
+        devices.start()
+        return Hardware(jax.device_count(), devices.memory(), devices.describe(), tuning_for())
     if not (match := re.fullmatch(r"([1-9]\d{0,4})x(\d{1,5}(?:\.\d+)?)gb", spec.lower().replace(" ", ""))):
         raise UserError(f"devices must look like 8x80GB, not {spec!r}")
     # JAX takes three quarters of a GPU unless told otherwise.
-    return Hardware(int(match[1]), int(0.75 * float(match[2]) * 2**30), GPU)
+    return Hardware(int(match[1]), int(0.75 * float(match[2]) * 2**30), f"{match[1]} x GPU", GPU)
 
 
 class _Table:
     """A model's table, where a row without a label counts for every class that it might be in."""
 
-    def __init__(self, config: Config, source: Source, taxonomies: list[Taxonomy]) -> None:
-        samples = inputs.read_table(config, source).samples
-        inputs.add_features(samples, source, config)
+    def __init__(self, options: StudyOptions, source: Source, taxonomies: list[Taxonomy]) -> None:
+        samples = inputs.read_table(options, source).samples
+        inputs.add_features(samples, source, options)
         self._ready = columns.ready(samples, taxonomies, {})
         inputs.require_columns(samples, self._ready)
         self.rows = len(samples)
-        self.selector = Selector(samples, config.seed or 0, str(config.split), lambda _: None, config.match_on)
+        self.selector = Selector(samples, options.seed, options.split, lambda _: None, options.match_on)
         self.exact = self._ready == taxonomies and not np.isnan(self.selector.guide()).any()
 
     def choose(self, taxonomy: Taxonomy, sizes: Sizes) -> Selection | Shortfall | None:
@@ -119,31 +123,32 @@ class _Table:
         return not isinstance(self.choose(taxonomy, sizes), Shortfall)
 
 
-def plan(config: Config) -> Plan:
+def plan(out: str, given: Given) -> Plan:
     """The whole study's needs, whatever the run folder already holds. `print` shows them."""
-    folder = RunFolder(settings.run_folder_path(config))
-    config = settings.resolve(config, folder.record)
-    hardware, taxonomies = _hardware(config.devices), list(map(parse_taxonomy, config.taxonomies))
-    precision = config.precision or hardware.tuning.precision
-    for model in config.model:
-        inputs.signature(config, model)
-    sources = [find_model(model, tokenizer=config.tokenizer) for model in config.model]
-    limits = hardware.devices, hardware.memory, config.batch_size, config.model_shards
+    folder = RunFolder(out)
+    options = StudyJob.resolve(folder, given)
+    hardware, taxonomies = _hardware(given.get("devices")), list(map(parse_taxonomy, options.taxonomies))
+    precision = options.precision or hardware.tuning.precision
+    for model in options.model:
+        inputs.signature(options, model)
+    sources = [find_model(model, tokenizer=options.tokenizer) for model in options.model]
+    limits = hardware.devices, hardware.memory, options.batch_size, options.model_shards, shape_of(options)
     sizings = [size_study(source.architecture, precision, hardware.tuning, *limits) for source in sources]
 
-    tables = [_Table(config, source, taxonomies) if config.samples else None for source in sources]
-    sizes = asked_sizes(config.train_per_class, config.eval_per_class) or min(
-        largest_sizes(table.fills, taxonomies) if table else target_sizes(config) for table in tables
+    tables = [_Table(options, source, taxonomies) if options.samples else None for source in sources]
+    sizes = asked_sizes(options.train_per_class, options.eval_per_class) or min(
+        largest_sizes(table.fills, taxonomies) if table else target_sizes(options) for table in tables
     )
     models = [
-        _plan_model(config, hardware, sizes, taxonomies, *parts) for parts in zip(sources, sizings, tables, strict=True)
+        _plan_model(options, hardware, sizes, taxonomies, *parts)
+        for parts in zip(sources, sizings, tables, strict=True)
     ]
     nearest = next(path for path in (folder.root.absolute(), *folder.root.absolute().parents) if path.exists())
     return Plan(hardware, precision, sizes, len(taxonomies), models, shutil.disk_usage(nearest).free)
 
 
 def _plan_model(
-    config: Config,
+    options: StudyOptions,
     hardware: Hardware,
     sizes: Sizes,
     taxonomies: list[Taxonomy],
@@ -162,18 +167,26 @@ def _plan_model(
     else:
         windows = min(unshared, table.rows) if table else unshared
 
-    repeats = config.repeats or 1
+    repeats, shape = options.repeats, shape_of(options)
     windows = min(repeats * windows, table.rows) if table else repeats * windows
     layers = source.architecture.layers
     most_alike = max(map(classes.count, classes), default=1)
-    room = capacity(layers, hardware.tuning, hardware.devices, hardware.memory, config.data_megabytes)
+    room = capacity(layers, shape, hardware.tuning, hardware.devices, hardware.memory, options.data_megabytes)
     at_once = min(room.per_device, -(-most_alike // hardware.devices))
     at_once *= min(room.lanes, max(1, len(classes)))
-    data = min(windows, at_once * max(classes, default=0) * sum(sizes)) * window_bytes(layers)
-    streamed = 2 * at_once * CALL_STEPS * BATCH * window_bytes(layers)
+    data = min(windows, at_once * max(classes, default=0) * sum(sizes)) * window_bytes(layers, shape)
+    streamed = 2 * at_once * CALL_STEPS * BATCH * window_bytes(layers, shape)
     data = min(data, max(streamed, room.data_bytes))
-    disk = disk_bytes(layers, windows, repeats * classes, sizes, config.epochs)
+    disk = disk_bytes(layers, shape, windows, repeats * classes, sizes, options.epochs)
     exact = bool(table and table.exact)
     return ModelPlan(
-        source.name, exact, windows, unshared, skipped, disk, sizing, at_once, at_once * taxonomy_bytes(layers) + data
+        source.name,
+        exact,
+        windows,
+        unshared,
+        skipped,
+        disk,
+        sizing,
+        at_once,
+        at_once * taxonomy_bytes(layers, shape) + data,
     )

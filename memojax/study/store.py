@@ -15,13 +15,13 @@ from jaxtyping import Float16
 
 from memojax.data.table import token_lists, token_rows
 from memojax.errors import UserError, reading, tensorstore_writing
-from memojax.shapes import CELLS, POOLINGS, SUFFIX, Rows, Suffixes, Windows
+from memojax.shapes import PAPER, POOLINGS, Rows, Shape, Suffixes, Windows
 
 Cells = Float16[np.ndarray, "window pooling layer cell"]
 
 
-def window_bytes(layers: int) -> int:
-    return len(POOLINGS) * layers * CELLS * 2
+def window_bytes(layers: int, shape: Shape = PAPER) -> int:
+    return len(POOLINGS) * layers * shape.cells * 2
 
 
 def _spec(part: Path) -> dict:
@@ -50,8 +50,8 @@ def write_part(part: Path, ids: pa.Array, windows: Windows, greedy_suffixes: Suf
 class Store:
     """The parts that a folder holds now. Their rows are numbered through, in the order of the parts."""
 
-    def __init__(self, folder: Path, layers: int) -> None:
-        self.folder, self.layers = folder, layers
+    def __init__(self, folder: Path, layers: int, shape: Shape = PAPER) -> None:
+        self.folder, self.layers, self.shape = folder, layers, shape
         self._parts = sorted(folder.glob("part-*"))
         self._tables = [self._read_rows(part) for part in self._parts]
         self._starts = np.cumsum([0, *map(len, self._tables)])
@@ -68,11 +68,11 @@ class Store:
 
     @functools.cached_property
     def windows(self) -> Windows:
-        return self._column("tokens", 2 * SUFFIX)
+        return self._column("tokens", self.shape.length)
 
     @functools.cached_property
     def greedy_suffixes(self) -> Suffixes:
-        return self._column("greedy_suffix", SUFFIX)
+        return self._column("greedy_suffix", self.shape.suffix)
 
     def find(self, ids: list) -> Rows:
         """Each id's row, or -1."""
@@ -86,7 +86,7 @@ class Store:
 
     def read(self, rows: Rows, out: Cells | None = None) -> Cells:
         """A missing or damaged window is an error, never zeros."""
-        cells = np.empty((len(rows), len(POOLINGS), self.layers, CELLS), np.float16) if out is None else out
+        cells = np.empty((len(rows), len(POOLINGS), self.layers, self.shape.cells), np.float16) if out is None else out
         parts = np.searchsorted(self._starts, rows, side="right") - 1
         for index in np.unique(parts):
             here = np.flatnonzero(parts == index)

@@ -6,71 +6,80 @@ import jax
 
 from memojax import devices
 from memojax.kernels.tuning import tuning_for
-from memojax.study.job import Job, Model
+from memojax.study.job import StudyJob
 from memojax.study.probe import cnn, grid, steps
 from memojax.study.probe.capacity import capacity
 from memojax.study.probe.checkpoints import load_checkpoint, save_checkpoint
-from memojax.study.selections import Selections
+from memojax.study.records import TRAIN
 from memojax.study.store import Store
 from memojax.study.taxonomy.taxonomy import Taxonomy, parse_taxonomy
+from memojax.study.trial import Selections, Trial
 
 
-def restore(job: Job, model: Model, taxonomy: Taxonomy, epoch: int | None = None) -> grid.Trained:
-    """The last epoch, unless another is named."""
-    like = steps.initial_state(job.option("pooling"), model.entry["layers"], len(taxonomy.classes), seed=0)
-    return load_checkpoint(model.paths.checkpoint(taxonomy, epoch or job.option("epochs")), like)
+def untrained(job: StudyJob, trial: Trial, taxonomy: Taxonomy) -> steps.State:
+    layers, classes = trial.model.record.layers, len(taxonomy.classes)
+    return steps.initial_state(job.options.pooling, layers, classes, job.seed(trial.repeat), job.shape.length)
 
 
-def train(job: Job) -> None:
-    if job.config.epochs is None:
-        fewest = min(len(taxonomy.classes) for taxonomy in job.taxonomies)
-        job.set(epochs=grid.default_epochs(fewest * job.option("train_per_class")))
-    for model in job.models:
-        selections = Selections(model.paths.selection)
-        done = {t: max(model.paths.epochs_saved(t), default=0) for t in job.taxonomies if t in selections}
-        if unfinished := {taxonomy: epochs for taxonomy, epochs in done.items() if epochs < job.option("epochs")}:
-            _train_model(job, model, selections, unfinished)
+def restore(job: StudyJob, trial: Trial, taxonomy: Taxonomy, epoch: int | None = None) -> grid.Trained:
+    """Returns the last epoch, unless another is named."""
+    return load_checkpoint(trial.checkpoint(taxonomy, epoch or epochs(job)), untrained(job, trial, taxonomy))
 
 
-def grid_settings(job: Job, layers: int) -> grid.Settings:
-    tuning = tuning_for()
+def epochs(job: StudyJob) -> int:
+    fewest = min(len(taxonomy.classes) for taxonomy in job.taxonomies)
+    return job.options.epochs or grid.default_epochs(fewest * (job.options.train_per_class or 1))
+
+
+def train(job: StudyJob, repeat: int) -> None:
+    job.set(epochs=epochs(job))
+    for trial in job.trials(repeat):
+        selections = trial.selections()
+        done = {t: max(trial.epochs_saved(t), default=0) for t in job.taxonomies if t in selections}
+        if unfinished := {taxonomy: count for taxonomy, count in done.items() if count < epochs(job)}:
+            _train_model(job, trial, selections, unfinished)
+
+
+def grid_settings(job: StudyJob, layers: int, repeat: int = 0) -> grid.Settings:
+    options, tuning = job.options, tuning_for()
     return grid.Settings(
         layers,
-        job.option("epochs"),
-        job.option("seed"),
-        job.option("pooling"),
-        tuning.kernels(job.config.convolution),
-        *capacity(layers, tuning, jax.device_count(), devices.memory(), job.config.data_megabytes),
-        tuning.saves_in_background,
+        epochs(job),
+        job.seed(repeat),
+        options.pooling,
+        tuning.kernels(options.convolution),
+        *capacity(layers, job.shape, tuning, jax.device_count(), devices.memory(), options.data_megabytes),
+        tuning.saves_in_background and jax.process_count() == 1,  # Several processes must take their turns in order.
+        job.shape.length,
     )
 
 
-def _train_model(job: Job, model: Model, selections: Selections, unfinished: dict[Taxonomy, int]) -> None:
-    settings = grid_settings(job, model.entry["layers"])
+def _train_model(job: StudyJob, trial: Trial, selections: Selections, unfinished: dict[Taxonomy, int]) -> None:
+    settings = grid_settings(job, trial.model.record.layers, trial.repeat)
+    job.set(convolution=job.options.convolution or tuning_for().convolution)
+    job.remember("epochs", "pooling", "convolution")
     job.freeze(
-        "train",
+        TRAIN,
         variants=[variant.name for variant in cnn.variants(settings.pooling)],
         dense_width=cnn.DENSE_WIDTH,
         batch=steps.BATCH,
         learning_rate=steps.LEARNING_RATE,
         weight_decay=steps.WEIGHT_DECAY,
     )
-    job.set(convolution=job.config.convolution or tuning_for().convolution)
-    job.remember("epochs", "pooling", "convolution")
-    job.record["outputs"].clear()
-    job.save()
+    job.folder.record.outputs.clear()  # All that was derived from earlier checkpoints is made again.
+    job.folder.commit()
 
     def save(done: grid.Task, trained: grid.Trained) -> None:
         taxonomy, epoch = parse_taxonomy(done.name), len(trained.log_probabilities)
         writer = functools.partial(save_checkpoint, trained=trained, finished=epoch == settings.epochs)
-        job.folder.write(model.paths.checkpoint(taxonomy, epoch), writer, together=True)
-        for earlier in model.paths.epochs_saved(taxonomy)[:-1]:
-            job.folder.remove(model.paths.checkpoint(taxonomy, earlier))
+        job.folder.write(trial.checkpoint(taxonomy, epoch), writer, together=True)
+        for earlier in trial.epochs_saved(taxonomy)[:-1]:
+            job.folder.remove(trial.checkpoint(taxonomy, earlier))
 
-    store = model.store()
-    tasks = [task(taxonomy, epochs, selections, store) for taxonomy, epochs in unfinished.items()]
+    store = trial.store()
+    tasks = [task(taxonomy, done, selections, store) for taxonomy, done in unfinished.items()]
     grid.train_grid(
-        tasks, store.read, settings, lambda t: restore(job, model, parse_taxonomy(t.name), t.epochs_done), save
+        tasks, store.read, settings, lambda t: restore(job, trial, parse_taxonomy(t.name), t.epochs_done), save
     )
 
 

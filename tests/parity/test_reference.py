@@ -16,10 +16,11 @@ from memojax.data import code
 from memojax.data.table import token_rows
 from memojax.kernels.tuning import tuning_for
 from memojax.model.source import find_model
-from memojax.study import inputs, reporting
+from memojax.study import inputs
 from memojax.study.probe import grid, metrics
 from memojax.study.store import Store
 from memojax.study.taxonomy.families import paper
+from tests.conftest import study_options
 
 
 @pytest.fixture(scope="module")
@@ -91,14 +92,13 @@ def test_the_builtin_code_detector(reference):
 def test_duplicate_counts_over_the_corpus_are_the_tables(reference):
     table, path = pq.read_table(reference / "windows.parquet"), str(reference / "corpus.jsonl.gz")
     source = find_model("EleutherAI/pythia-70m-deduped")
-    counted = inputs.read_table(Config(samples=reference / "windows.parquet", corpus=path), source).samples
+    counted = inputs.read_table(study_options(samples=reference / "windows.parquet", corpus=path), source).samples
     assert counted.columns["sequence_duplicates"].tolist() == table["sequence_duplicates"].to_pylist()
 
 
-def test_a_samples_interval_holds_the_exhaustive_rate(reference, tmp_path, monkeypatch):
+def test_a_samples_interval_holds_the_exhaustive_rate(reference, tmp_path, no_figures):
     with gzip.open(reference / "corpus.jsonl.gz") as file:
         (tmp_path / "first.jsonl").write_bytes(b"".join(itertools.islice(file, 2000)))
-    monkeypatch.setattr(reporting, "report", lambda _: None)
 
     def rate(out, **options):
         study = memojax.run(Config(corpus=tmp_path / "first.jsonl", out=out, **options), "scan")

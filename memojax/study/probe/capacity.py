@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from memojax.errors import UserError
 from memojax.kernels.tuning import Tuning
+from memojax.shapes import PAPER, Shape
 from memojax.study.probe.feed import CALL_STEPS
 from memojax.study.probe.steps import BATCH
 from memojax.study.store import window_bytes
@@ -15,16 +16,18 @@ class Capacity(NamedTuple):
     lanes: int = 1  # waves that train side by side
 
 
-def taxonomy_bytes(layers: int) -> int:
+def taxonomy_bytes(layers: int, shape: Shape) -> int:
     """Estimates from above what training one taxonomy takes on a device, without its data."""
-    return (200 + 6 * layers) * 1_000_000
+    return (200 + 6 * layers) * 1_000_000 * max(shape.cells, PAPER.cells) // PAPER.cells
 
 
-def capacity(layers: int, tuning: Tuning, devices: int, memory: int, data_megabytes: int | None = None) -> Capacity:
+def capacity(
+    layers: int, shape: Shape, tuning: Tuning, devices: int, memory: int, data_megabytes: int | None = None
+) -> Capacity:
     """`memory` is the bytes of one device. Several devices must all take their turns alike, so they get one lane."""
-    if (one := taxonomy_bytes(layers)) > memory // 2:
+    if (one := taxonomy_bytes(layers, shape)) > memory // 2:
         raise UserError(f"too little memory: training needs {2 * one / 1e9:.1f} GB on a device")
-    fitting = int(0.4 * memory) // (one + 2 * CALL_STEPS * BATCH * window_bytes(layers))
+    fitting = int(0.4 * memory) // (one + 2 * CALL_STEPS * BATCH * window_bytes(layers, shape))
     return Capacity(
         per_device=max(1, fitting) if tuning.many_at_once else 1,
         data_bytes=int(1e6 * data_megabytes if data_megabytes else memory * tuning.data_share),

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from memojax.errors import UserError
 from memojax.kernels.tuning import Product
-from memojax.shapes import POOLINGS, WINDOW
+from memojax.shapes import PAPER, POOLINGS
 
 DENSE_WIDTH = 64
 # Two convolutions of side 8, each with its pool, leave one cell of a window of this many tokens.
@@ -59,14 +59,14 @@ class Affine(nnx.Module):
 class Cnn(nnx.Module):
     """One variant. The batch is the last axis throughout, so that 16 windows fill a vector register."""
 
-    def __init__(self, variant: Variant, layers: int, classes: int, seed: int, length: int = WINDOW) -> None:
+    def __init__(self, variant: Variant, layers: int, classes: int, seed: int, length: int = PAPER.length) -> None:
         rng = np.random.default_rng([seed, variant.stream])
         self.variant = variant
         shapes = _kernel_shapes(variant, layers, classes, length)
         self.conv1, self.conv2, self.dense1, self.dense2 = (Affine(shape, rng) for shape in shapes)
 
 
-def parameter_count(variant: Variant, layers: int, classes: int, length: int = WINDOW) -> int:
+def parameter_count(variant: Variant, layers: int, classes: int, length: int = PAPER.length) -> int:
     return sum(math.prod(shape) + shape[-1] for shape in _kernel_shapes(variant, layers, classes, length))
 
 

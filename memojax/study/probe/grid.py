@@ -16,7 +16,7 @@ from jaxtyping import Float
 from memojax import devices, progress
 from memojax.errors import UserError
 from memojax.kernels.tuning import Kernels
-from memojax.shapes import POOLINGS, WINDOW, Rows
+from memojax.shapes import PAPER, POOLINGS, Rows
 from memojax.study.probe import steps
 from memojax.study.probe.feed import CALL_STEPS, Feed, Reader, in_calls, rows_by_device
 from memojax.study.probe.lanes import run_in_lanes
@@ -53,7 +53,7 @@ class Settings:
     data_bytes: int  # the most attention that a device holds
     lanes: int = 1  # waves that train side by side
     saves_in_background: bool = False
-    length: int = WINDOW  # a window's tokens
+    length: int = PAPER.length  # a window's tokens
 
     @property
     def window(self) -> tuple[int, int, int]:

@@ -5,16 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
-from scipy import sparse, stats
+from scipy import stats
 
 from memojax.shapes import POOLINGS
+from memojax.statistics import RESAMPLES, TAIL, bounds, resample
 from memojax.study.probe import metrics
 
-RESAMPLES = 1000
 BY_POOLING = tuple(f"min_f1_{pooling}_pooling" for pooling in POOLINGS)
 BOUNDED = (*metrics.SCORES, *BY_POOLING)
 COLUMNS = (*BY_POOLING, *(f"{name}_{end}" for name in BOUNDED for end in ("low", "high")), "groups")
-_TAIL = 0.025
 
 
 class Evaluated(NamedTuple):
@@ -22,40 +21,12 @@ class Evaluated(NamedTuple):
     labels: Int[np.ndarray, " window"]
 
 
-def resample(
-    values: Float[np.ndarray, "window value"], classes: Int[np.ndarray, " window"], groups: Int[np.ndarray, " window"]
-) -> tuple[Float[np.ndarray, "resample class value"], Float[np.ndarray, " class"]]:
-    """Each class's mean under a Bayesian bootstrap of the groups, and its effective number of groups.
-
-    Few groups make a bootstrap too narrow, so deviations are widened as Student's t is wider than the normal.
-    """
-    groups = np.unique(groups, return_inverse=True)[1]
-    weights = np.random.default_rng(0).standard_exponential((RESAMPLES, groups.max() + 1), np.float32)
-    means, effective = [], []
-    for index in range(classes.max() + 1):
-        rows = np.flatnonzero(classes == index)
-        members = sparse.csr_array((np.ones(len(rows)), (groups[rows], rows)), (weights.shape[1], len(values)))
-        sizes, mean = members.sum(1), values[rows].mean(0)
-        sums = weights @ np.c_[members @ values, sizes].astype(np.float32)
-        count = sizes.sum() ** 2 / np.square(sizes).sum()
-        enough = max(count, 2)
-        widening = stats.t.isf(_TAIL, enough - 1) / stats.norm.isf(_TAIL) * np.sqrt((enough + 1) / (enough - 1))
-        means.append(mean + widening * (sums[:, :-1] / sums[:, -1:] - mean))
-        effective.append(count)
-    return np.stack(means, axis=1), np.array(effective)
-
-
-def bounds(resamples: Float[np.ndarray, " resample"]) -> tuple[float, float]:
-    low, high = np.quantile(resamples, [_TAIL, 1 - _TAIL])
-    return float(low), float(high)
-
-
 def _minimum_bounds(resamples: Float[np.ndarray, "resample class"]) -> tuple[float, float]:
     """Resampling a minimum biases it downwards where classes are close. So each class is bounded alone, and the upper
     tail is shared among those that might be the lowest."""
-    low, high = np.quantile(resamples, [_TAIL, 1 - _TAIL], axis=0)
+    low, high = np.quantile(resamples, [TAIL, 1 - TAIL], axis=0)
     rivals = (low <= high.min()).sum()
-    return float(low.min()), float(np.quantile(resamples, 1 - _TAIL / rivals, axis=0).min())
+    return float(low.min()), float(np.quantile(resamples, 1 - TAIL / rivals, axis=0).min())
 
 
 def scores_with_intervals(
@@ -100,8 +71,8 @@ def lead_is_real(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool | 
     if any(row.get("min_f1_seed_sd") is None or row.get("min_f1_low") is None for row in rows):
         return None
     seeds = [row["min_f1_seed_sd"] ** 2 / row["repeats"] for row in rows]
-    windows = [((row["min_f1_high"] - row["min_f1_low"]) / (2 * stats.norm.isf(_TAIL))) ** 2 for row in rows]
+    windows = [((row["min_f1_high"] - row["min_f1_low"]) / (2 * stats.norm.isf(TAIL))) ** 2 for row in rows]
     variance = sum(seeds) + sum(windows)
     doubt = sum(part**2 / (row["repeats"] - 1) for part, row in zip(seeds, rows, strict=True))
     freedom = variance**2 / doubt if doubt else np.inf
-    return bool(first["min_f1"] - second["min_f1"] > stats.t.isf(_TAIL, freedom) * np.sqrt(variance))
+    return bool(first["min_f1"] - second["min_f1"] > stats.t.isf(TAIL, freedom) * np.sqrt(variance))

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from memojax.devices import DATA
 from memojax.kernels.tuning import Kernels
-from memojax.shapes import WINDOW
+from memojax.shapes import PAPER
 from memojax.study.probe import ensemble
 from memojax.study.probe.cnn import Cnn, variants
 
@@ -38,7 +38,7 @@ class State(NamedTuple):
     optimizer: Any
 
 
-def initial_state(pooling: str, layers: int, classes: int, seed: int, length: int = WINDOW) -> State:
+def initial_state(pooling: str, layers: int, classes: int, seed: int, length: int = PAPER.length) -> State:
     """Returns the state before the first step, in NumPy arrays."""
     cnns = [Cnn(variant, layers, classes, seed, length) for variant in variants(pooling)]
     zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(OPTIMIZER.init, cnns))

@@ -1,4 +1,4 @@
-"""A causal map as its lower triangle: 2,080 cells in place of 4,096."""
+"""A causal map as its lower triangle, row by row, which takes half the room."""
 
 import math
 
@@ -6,18 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from memojax.shapes import WINDOW
-
-QUERIES, KEYS = np.tril_indices(WINDOW)
-
 
 def pack(maps: Float[np.ndarray, "... query key"]) -> Float[np.ndarray, "... cell"]:
-    return maps.reshape(*maps.shape[:-2], -1).take(QUERIES * WINDOW + KEYS, axis=-1)
+    return maps[..., *np.tril_indices(maps.shape[-1])]
 
 
 def unpack(cells: Float[np.ndarray, "... cell"]) -> Float[np.ndarray, "... query key"]:
-    maps = np.zeros((*cells.shape[:-1], WINDOW, WINDOW), np.float32)
-    maps[..., QUERIES, KEYS] = cells
+    length = window_length(cells.shape[-1])
+    maps = np.zeros((*cells.shape[:-1], length, length), np.float32)
+    maps[..., *np.tril_indices(length)] = cells
     return maps
 
 

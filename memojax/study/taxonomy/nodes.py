@@ -8,12 +8,11 @@ import numpy as np
 
 from memojax.data.table import Columns
 from memojax.errors import UserError
+from memojax.memorization.guess import THRESHOLD, resembles
 from memojax.shapes import Mask
 from memojax.study.taxonomy.conditions import Condition, parse_condition
 
 _TEMPLATES = ("is_incrementing", "is_repeating")
-# ROUGE is a multiple of 1/32 or 1/30, but a table may hold it rounded, or as float32.
-_ROUNDING = 1e-6
 LABEL = "[A-Za-z][A-Za-z0-9_]*"
 RESERVED = ("recite", "recollect", "reconstruct", "code", "guess", "recall", "others")
 
@@ -45,16 +44,16 @@ def recollect(duplicates: int) -> Node:
     return Node(name, ("sequence_duplicates",), lambda c: c["sequence_duplicates"] <= duplicates)
 
 
-def guess(rouge_l: float = 0.5, rouge_3: float = 0.5) -> Node:
+def guess(rouge_l: float = THRESHOLD, rouge_3: float = THRESHOLD) -> Node:
     """A threshold of 1 turns its condition off."""
     thresholds = {name: least for name, least in (("rouge_l", rouge_l), ("rouge_3", rouge_3)) if least < 1}
 
     def holds(columns: Columns) -> Mask:
-        similar = [columns[name] >= least - _ROUNDING for name, least in thresholds.items()]
+        similar = [resembles(columns[name], least) for name, least in thresholds.items()]
         return np.any([_reconstruct(columns), *similar], axis=0)
 
     spelled = "-".join(np.format_float_positional(least, trim="-") for least in (rouge_l, rouge_3))
-    return Node("Guess" if rouge_l == rouge_3 == 0.5 else f"Guess[{spelled}]", (*_TEMPLATES, *thresholds), holds)
+    return Node("Guess" if rouge_l == rouge_3 == THRESHOLD else f"Guess[{spelled}]", (*_TEMPLATES, *thresholds), holds)
 
 
 def either(*nodes: Node) -> Node:

@@ -1,37 +1,16 @@
-"""Deals windows to training and evaluation so that the two sides share no run of 32 tokens."""
+"""Deals windows to training and evaluation so that the two sides share no long run of tokens."""
 
 import numpy as np
 from jaxtyping import Float, Int
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from memojax.data.hashing import run_hashes
-from memojax.shapes import Windows
+from memojax.data.overlap import overlap_groups, run_graph
 
 TRAIN, EVAL, DROPPED = 0, 1, -1
 
 Sides = Int[np.ndarray, " window"]
 Needs = Int[np.ndarray, "class side"]
-
-
-def shared_runs(windows: Windows) -> sparse.csr_array:
-    """[window, run]: which windows hold which of the runs that occur more than once."""
-    hashes = run_hashes(windows)
-    _, run, counts = np.unique(hashes.ravel(), return_inverse=True, return_counts=True)
-    shared = np.flatnonzero(counts[run] > 1)
-    columns = np.cumsum(counts > 1)[run[shared]] - 1
-    shape = (len(windows), max(1, int((counts > 1).sum())))
-    return sparse.csr_array((np.ones(len(shared), np.float32), (shared // hashes.shape[1], columns)), shape)
-
-
-def _graph(runs: sparse.csr_array) -> sparse.csr_array:
-    """Windows and runs as the nodes of one graph, windows first. Linking windows directly could take n^2 edges."""
-    return sparse.block_array([[None, runs], [runs.T, None]], format="csr")
-
-
-def overlap_groups(runs: sparse.csr_array) -> Int[np.ndarray, " window"]:
-    """Windows that a chain of shared runs connects get one number."""
-    return csgraph.connected_components(_graph(runs), directed=False)[1][: runs.shape[0]]
 
 
 def deal(
@@ -74,7 +53,7 @@ def _cut(runs: sparse.csr_array, classes: np.ndarray, first: int, wanted: Int[np
     """Grow the `first` side outwards from one end of the group until it has what it wants. The other side gets the
     windows that don't touch it, and those that touch both are dropped."""
     runs = runs[:, np.unique(runs.indices)]
-    graph, count = _graph(runs), len(classes)
+    graph, count = run_graph(runs), len(classes)
     order = np.zeros(1, np.int64)
     for _ in range(2):  # The first walk ends far from the middle, where a cut has one edge and not two.
         order = csgraph.breadth_first_order(graph, order[-1], return_predecessors=False)

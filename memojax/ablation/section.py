@@ -1,0 +1,71 @@
+"""The knock-outs' part of the report."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from memojax.ablation.knockouts import Contrast
+from memojax.ablation.records import ABLATE, INTACT, Ablated, outcome_folders, table_path
+from memojax.report.section import Drawing, Row, Section, grouped
+from memojax.runs import sheets
+from memojax.runs.folder import RunFolder
+
+
+class _Part(NamedTuple):
+    """One model's knock-outs under one set of cases."""
+
+    model: str
+    figure: str
+    classes: list[str]
+    rows: list[Row]
+    facts: Ablated
+
+
+def section(folder: RunFolder) -> Section | None:
+    parts = []
+    for model in folder.models:
+        tabulated = grouped(sheets.read_rows(table_path(model)), "taxonomy")
+        for one in outcome_folders(model):
+            if rows := tabulated.get(str(sheets.read_arrays(one / f"{INTACT}.npz")["taxonomy"])):
+                classes, facts = list(grouped(rows, "category")), ABLATE.of(model) or Ablated()
+                parts.append(_Part(model.name, f"{model.name}/{one.name}_ablation", classes, rows, facts))
+
+    def drawings() -> dict[str, Drawing]:
+        from memojax.ablation import figures
+
+        return {part.figure: Drawing(figures.knockouts, part.rows, part.model) for part in parts}
+
+    findings = [text for part in parts for text in _findings(part)]
+    return (
+        Section("ablation/section.html", {"ablated": parts}, {"ablation": "Knock-outs"}, drawings, findings)
+        if parts
+        else None
+    )
+
+
+def _findings(part: _Part) -> Iterator[str]:
+    for target, classes in grouped(part.rows, "target").items():
+        if target != INTACT and not target.startswith("layer "):
+            kept = " and ".join(
+                f"{row['still_memorized']:.0%} of {row['category']} (random heads: {row['still_memorized_random']:.0%})"
+                for row in classes[1:]
+            )
+            gap = part.facts.guess_less_recall.get(target) if part.classes[1:] == ["Guess", "Recall"] else None
+            yield f"Without the {target} heads of {part.model}, {kept} stay memorized.{_contrast(gap)}"
+    if agreement := part.facts.delta_agreement.get(part.rows[0]["taxonomy"]):
+        each = ", ".join(
+            f"{name} {one.spearman:+.2f} (p = {one.p:.2g})" if one else f"{name} not defined"
+            for name, one in agreement.items()
+        )
+        yield (
+            f"Over the layers of {part.model}, the rank correlation between Delta and the loss without that layer's "
+            f"attention is: {each}."
+        )
+
+
+def _contrast(gap: Contrast | None) -> str:
+    if not gap or gap.low is None or gap.high is None:
+        return ""
+    loser = "Guess" if gap.high < 0 else "Recall" if gap.low > 0 else None
+    verdict = f"{loser} suffers more" if loser else "Neither class is shown to suffer more"
+    interval = f"{gap.difference:+.2f} ({gap.low:+.2f} to {gap.high:+.2f})"
+    return f" {verdict}: against the random heads, the share that Guess keeps less Recall's is {interval}."

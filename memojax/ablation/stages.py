@@ -1,0 +1,103 @@
+"""`memojax ablate`: knocks out layers or heads under some cases, and writes ablation.csv."""
+
+import functools
+import hashlib
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from memojax import progress
+from memojax.ablation import knockouts
+from memojax.ablation.cases import Cases
+from memojax.ablation.knockouts import Heads, Outcome
+from memojax.ablation.options import RANKED_BY, AblateOptions
+from memojax.ablation.records import ABLATE, INTACT, Ablated, table_path
+from memojax.model.architecture import head_label
+from memojax.runs import sheets
+from memojax.runs.job import Job
+from memojax.runs.models import Model
+
+# Given a model, a column of heads.csv and perhaps a count, it returns the numbers of the heads that rank highest.
+TopHeads = Callable[[Model, str, int | None], np.ndarray]
+
+
+class AblationJob(Job[AblateOptions]):
+    kind = AblateOptions
+    stages = (ABLATE,)
+
+
+def ablate(job: AblationJob, model: Model, cases: Cases, top_heads: TopHeads) -> None:
+    targets = {
+        name: heads for asked in job.options.heads for name, heads in _targets(job, model, asked, top_heads).items()
+    }
+    plans = {INTACT: [np.zeros_like(next(iter(targets.values())))]}
+    for name, heads in targets.items():
+        rng = np.random.default_rng([job.options.seed, zlib.crc32(heads.data)])
+        plans[name] = [heads, *(knockouts.draw_nearby(heads, rng) for _ in range(job.options.draws))]
+    _measure(job, model, cases, {name: plan for name, plan in plans.items() if not _path(model, cases, name).exists()})
+    _tabulate(job, model, cases)
+
+
+def _path(model: Model, cases: Cases, target: str) -> Path:
+    name = target.replace(" ", "-") if len(target) < 60 else hashlib.sha256(target.encode()).hexdigest()[:16]
+    return model.root / "ablation" / cases.slug / f"{name}.npz"
+
+
+def _targets(job: AblationJob, model: Model, asked: str, top_heads: TopHeads) -> dict[str, Heads]:
+    shape = model.record.layers, model.record.architecture["heads"]
+    layers, numbers = np.indices(shape)[0], np.arange(np.prod(shape)).reshape(shape)
+    if (kind := asked.strip().lower()) == "layers":
+        return {f"layer {layer + 1}": layers == layer for layer in range(shape[0])}
+    if kind in RANKED_BY:
+        top = top_heads(model, RANKED_BY[kind], job.options.top_heads)
+        return {f"{kind} top {len(top)}" if job.options.top_heads else kind: np.isin(numbers, top)}
+    heads = knockouts.parse_heads(asked, shape)
+    return {_labels(heads): heads}
+
+
+def _labels(heads: Heads) -> str:
+    return " ".join(head_label(*place) for place in np.argwhere(heads))
+
+
+def _measure(job: AblationJob, model: Model, cases: Cases, plans: dict[str, list[Heads]]) -> None:
+    if not plans:
+        return
+    shared = {"taxonomy": cases.name, "sequence_id": cases.ids, "classes": cases.labels, "groups": cases.groups}
+    lm = job.language_model(model)
+    with progress.bar("Knocking out", sum(map(len, plans.values())) * len(cases.ids)) as bar:
+        for name, plan in plans.items():
+            measures = []
+            for heads in plan:
+                measures.append(knockouts.measure(lm, cases, heads))
+                bar.update(len(cases.ids))
+            arrays: dict[str, Any] = shared | {"target": name, "heads": plan, "measures": measures}
+            job.commit(ABLATE, files={_path(model, cases, name): functools.partial(np.savez_compressed, **arrays)})
+
+
+def _tabulate(job: AblationJob, model: Model, cases: Cases) -> None:
+    """Writes the rows of every target that the folder has for these cases, and keeps those of any other cases."""
+    stored = list(map(sheets.read_arrays, sorted(_path(model, cases, INTACT).parent.glob("*.npz"))))
+    stored.sort(
+        key=lambda one: (str(one["target"]).startswith("layer "), one["heads"][0].any(), one["heads"][0].argmax())
+    )
+    facts, rows = ABLATE.of(model) or Ablated(), []
+    for one in stored:
+        target, outcome = str(one["target"]), Outcome(one["measures"], one["classes"], one["groups"])
+        for category, row in zip(cases.classes, knockouts.summarize(outcome), strict=True):
+            place = {"taxonomy": cases.name, "target": target, "category": category}
+            rows.append(place | row | {"heads_knocked_out": _labels(one["heads"][0])})
+        if cases.classes[1:] == ("Guess", "Recall") and target != INTACT:
+            facts.guess_less_recall[target] = knockouts.contrast(outcome, 1, 2)
+    losses = [row["suffix_loss"] for row in rows if row["target"].startswith("layer ")]
+    if cases.delta is not None and len(losses) == cases.delta.size:
+        found = map(knockouts.agreement, cases.delta, np.reshape(losses, cases.delta.T.shape).T)
+        facts.delta_agreement[cases.name] = dict(zip(cases.classes, found, strict=True))
+    job.freeze(ABLATE, model, facts)
+    others = [row for row in sheets.read_rows(table_path(model)) if row["taxonomy"] != cases.name]
+    rows, columns = sorted(others + rows, key=lambda row: row["taxonomy"]), ("taxonomy", "target", "category")
+    job.folder.derive(
+        table_path(model), rows, functools.partial(sheets.write_csv, rows, columns=(*columns, *knockouts.MEASURES))
+    )

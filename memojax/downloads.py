@@ -1,0 +1,35 @@
+"""`memojax fetch`: all downloads, so that the study itself can run offline."""
+
+from memojax.audit.stages import AuditJob
+from memojax.config import Config
+from memojax.data.code import FASTTEXT_MODEL, load_fasttext
+from memojax.data.hub import fetch_corpus, fetch_table, fill_size
+from memojax.model.source import find_model
+from memojax.options import HUB_PREFIX
+from memojax.runs.folder import RunFolder
+from memojax.study.job import StudyJob
+from memojax.verbs import folder_of
+
+
+def fetch(config: Config) -> str:
+    """Downloads the models and data sets, and returns a list of what is now on this machine."""
+    folder = RunFolder(folder_of(config.given()))
+    study, audit = StudyJob.resolve(folder, config.given()), AuditJob.resolve(folder, config.given())
+    commits = {model.id: model.record.commit for model in folder.models}
+    sources = [find_model(model, commits.get(model), study.tokenizer) for model in study.model]
+    sources += [find_model(audit.reference_model)] if audit.reference_model else []
+    tables = [fill_size(spec, model) for model in study.model for spec in study.samples]
+    corpora = [*study.corpus, *audit.heldout, *config.documents]
+    lines = [spec for spec in dict.fromkeys([*tables, *corpora]) if spec.startswith(HUB_PREFIX)]
+    for spec in lines:
+        if spec in tables:
+            fetch_table(spec, study.text_field)
+        if spec in corpora:
+            fetch_corpus(spec)
+    for source in sources:
+        size = sum(file.stat().st_size for file in source.weight_files)
+        lines.append(f"{source.name}: {size / 1e9:.2f} GB of weights, {'with' if source.tokenizer else 'no'} tokenizer")
+    if study.code_detector == "fasttext":
+        load_fasttext()
+        lines.append(FASTTEXT_MODEL)
+    return "\n  ".join(["Ready for HF_HUB_OFFLINE=1:", *lines])

@@ -1,0 +1,136 @@
+"""A run folder, opened for reading."""
+
+import functools
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from jaxtyping import Float
+
+from memojax.ablation import records as ablation_records
+from memojax.ablation.section import section as ablation_section
+from memojax.audit import records as audit_records
+from memojax.audit.section import section as audit_section
+from memojax.errors import UserError
+from memojax.heads import records as heads_records
+from memojax.heads.section import section as heads_section
+from memojax.report import summary
+from memojax.report.section import Section
+from memojax.runs import sheets
+from memojax.runs.folder import RunFolder
+from memojax.runs.models import Model
+from memojax.shapes import Suffixes
+from memojax.study.contents import read_contents
+from memojax.study.job import StudyJob, shape_of
+from memojax.study.probe.triangle import unpack
+from memojax.study.records import LOCALIZE
+from memojax.study.section import section as study_section
+from memojax.study.taxonomy.taxonomy import GUESS_RECALL, parse_taxonomy
+from memojax.study.trial import Trial
+
+
+def sections(folder: RunFolder) -> list[Section]:
+    """Returns the part of the report of each product that has results in the folder."""
+    parts = audit_section(folder), study_section(read_contents(folder)), ablation_section(folder), heads_section(folder)
+    return list(filter(None, parts))
+
+
+class Study:
+    """Tables come as `pyarrow.Table`. A `model` is its id or its folder's name; with one model it may be None."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self.path: Path = folder.root
+        self.record: dict[str, Any] = folder.stored()
+        self._store = functools.cache(lambda model: self._trial(model).store())
+
+    @property
+    def models(self) -> list[str]:
+        """The names of the models' folders."""
+        return [model.name for model in self._folder.models]
+
+    @property
+    def ranking(self) -> pa.Table:
+        """The ranking that is pooled over the models."""
+        return _read("train", self._folder.ranking)
+
+    def model_ranking(self, model: str | None = None) -> pa.Table:
+        return _read("train", self._trial(model).ranking)
+
+    def samples(self, model: str | None = None) -> pa.Table:
+        return _read("label", self._model(model).table)
+
+    def selection(self, model: str | None = None, repeat: int = 0) -> pa.Table:
+        return _read("extract", self._trial(model, repeat).selection)
+
+    def predictions(self, model: str | None = None, repeat: int = 0) -> pa.Table:
+        return _read("train", self._trial(model, repeat).predictions)
+
+    def controls(self, model: str | None = None) -> pa.Table:
+        return _read("run --controls", self._trial(model).controls)
+
+    def heads(self, model: str | None = None) -> pa.Table:
+        return _read("heads", self._model(model).root / heads_records.TABLE)
+
+    def icl(self, model: str | None = None) -> pa.Table:
+        return _read("heads --documents=PATH", self._model(model).root / heads_records.ICL_TABLE)
+
+    def ablation(self, model: str | None = None) -> pa.Table:
+        return _read("ablate", ablation_records.table_path(self._model(model)))
+
+    def audit(self, model: str | None = None, table: str = "passages") -> pa.Table:
+        """`table` is `passages`, `near_misses`, `documents` or `windows`."""
+        return _read("scan --corpus=PATH", audit_records.table_path(self._model(model), table))
+
+    def attention(
+        self, model: str | None, sequence_ids: Iterable
+    ) -> Float[np.ndarray, "window pooling layer query key"]:
+        """Pooling 0 is the maximum over heads, and 1 the mean."""
+        store = self._store(model)
+        return unpack(store.read(store.rows(_plain(sequence_ids))))
+
+    def greedy_suffixes(self, model: str | None, sequence_ids: Iterable) -> Suffixes:
+        """Returns the suffixes under which `attention` was taken."""
+        store = self._store(model)
+        return store.greedy_suffixes[store.rows(_plain(sequence_ids))]
+
+    def delta(
+        self, model: str | None = None, taxonomy: str | None = None, control: str = ""
+    ) -> Float[np.ndarray, "class layer query key"]:
+        """Classes are in the order of the taxonomy's name. The default taxonomy is the one localized last."""
+        facts = LOCALIZE.of(self._model(model))
+        named = parse_taxonomy(taxonomy or (facts.localized if facts else GUESS_RECALL.name))
+        return _read("localize", self._trial(model).delta(named, control))["delta"]
+
+    def summary(self) -> str:
+        """Returns what the command prints at its end."""
+        return summary.describe(self._folder, sections(self._folder))
+
+    def _trial(self, model: str | None, repeat: int = 0) -> Trial:
+        return Trial(self._model(model), shape_of(StudyJob.resolve(self._folder, {})), repeat)
+
+    def _model(self, name: str | Path | None) -> Model:
+        models = self._folder.models
+        studied = [model for model in models if model.table.exists()] or models
+        if name is None and len(studied) == 1:
+            return studied[0]
+        for model in models:
+            if name is not None and (str(name) in (model.name, model.id) or str(Path(name).resolve()) == model.id):
+                return model
+        raise UserError(f"name one of the models of {self.path}: {', '.join(self.models)} (not {name!r})")
+
+
+def _plain(ids: Any) -> list:
+    return ids.to_pylist() if isinstance(ids, pa.Array | pa.ChunkedArray) else list(ids)
+
+
+def _read(verb: str, path: Path) -> Any:
+    if not path.exists():
+        raise UserError(f"{path} is not there yet; `memojax {verb}` makes it")
+    return {".csv": sheets.read_csv, ".parquet": sheets.read_table, ".npz": sheets.read_arrays}[path.suffix](path)
+
+
+def open_run(path: str | Path) -> Study:
+    return Study(RunFolder(path).require_run())

@@ -1,0 +1,61 @@
+"""A job's corpora: opening them, and noticing that they have changed."""
+
+import collections
+import contextlib
+import dataclasses
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from memojax import options
+from memojax.data import documents, hub, listing
+from memojax.data.corpus import Corpus
+from memojax.data.formats import shown
+from memojax.data.records import Reading
+from memojax.errors import UserError
+from memojax.model.source import Source
+from memojax.options import HUB_PREFIX
+
+Counts = collections.Counter[str]  # what was done to files and records, and how often
+
+
+def corpus_signature(paths: Sequence[str]) -> str | None:
+    """Hashes the names and bytes of a corpus's files. It is None if they are on the Hub, where we cannot know them."""
+    if [hub.parse(path) for path in paths if path.startswith(HUB_PREFIX)]:
+        return None
+    digest = hashlib.sha256()
+    for path in listing.find_files(paths).files:
+        digest.update(os.fsencode(path) + b"\0")
+        if path.is_file():  # It is for the reader to report a file that cannot be read.
+            with contextlib.suppress(OSError), path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
+
+
+def local_files(specs: Iterable[str]) -> list[Path]:
+    """Returns every file on this machine that the tables and corpora are read from."""
+    files = []
+    for spec in dict.fromkeys(specs):
+        with contextlib.suppress(UserError):  # A finished run goes on after its input is gone.
+            local = hub.local_folder(spec) if spec.startswith(HUB_PREFIX) else Path(spec)
+            files += listing.list_files([local]) if local else []
+    return files
+
+
+def reading(how: options.Reading, source: Source) -> Reading:
+    return Reading(source, how.text_field, how.chat_template, how.bin_type, how.skip_unreadable)
+
+
+def open_corpus(paths: Sequence[str], how: options.Reading, source: Source, counts: Counts) -> Corpus:
+    """With no paths, the corpus is the Python installation. `counts` is told what was passed over."""
+    if paths:
+        found = documents.read_corpus(paths, reading(how, source), counts)
+    else:
+        lenient = dataclasses.replace(reading(how, source), skip_unreadable=True)
+        found = documents.read_documents(listing.Listing(listing.own_installation()), lenient, counts)
+    corpus = Corpus(found, source.tokenizer, source.architecture.vocab)
+    if not corpus.names:
+        left_out = "".join(f"; {count:,} {what}" for what, count in counts.items())
+        raise UserError(f"the corpus {shown(', '.join(paths))} holds no text or ids{left_out}")
+    return corpus

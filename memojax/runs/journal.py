@@ -1,0 +1,86 @@
+"""What a model has answered so far. A killed job goes on from it, and no question is put twice."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from memojax.errors import reading
+from memojax.kernels.tuning import tuning_for
+from memojax.runs.job import Job
+from memojax.runs.models import Model
+from memojax.shapes import Rows
+
+BLOCK = 512  # rows for a CPU, between two updates of a progress bar
+_BLOCKS_A_PAGE = 4
+
+
+def blocks(rows: np.ndarray, times: int = 1) -> list[np.ndarray]:
+    size = times * _block_size()
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def _block_size() -> int:
+    return BLOCK * tuning_for().block_scale * jax.device_count()
+
+
+class Journal:
+    """Holds rows of a question's 64-bit key and its answer, whose `columns` map names to NumPy types.
+
+    The `topic` must name all that an answer depends on, beside the question, the model and the precision.
+    """
+
+    def __init__(self, job: Job, model: Model, topic: tuple, **columns: type) -> None:
+        self._run, self._type = job.folder, np.dtype([("key", np.uint64), *columns.items()])
+        asked = json.dumps([model.record.weights_sha256, model.record.architecture, job.options.precision, topic])
+        self._folder = self._run.journals / hashlib.sha256(asked.encode()).hexdigest()[:24]
+        self._levels: list[tuple[np.ndarray, np.ndarray]] = []  # of sorted keys and their rows, the longest first
+        self._unsaved: list[np.ndarray] = []
+        pages = sorted(self._folder.glob("*.parquet"))
+        self._pages = int(pages[-1].stem) + 1 if pages else 0
+        with reading(self._folder):
+            for page in map(pq.read_table, pages):
+                self._index(self._rows([page[name].to_numpy() for name in ("key", *columns)]))
+
+    def __call__(self, keys: np.ndarray, ask: Callable[[Rows], Sequence[np.ndarray]]) -> np.recarray:
+        """Returns a row for each key. `ask` gets the places of the keys that are new, and gives a value a column."""
+        rows, new = np.zeros(len(keys), self._type), np.ones(len(keys), bool)
+        for known, answers in self._levels:
+            places = np.searchsorted(known, keys).clip(max=len(known) - 1)
+            found = known[places] == keys
+            rows[found], new[found] = answers[places[found]], False
+        if new.any():
+            distinct, first, inverse = np.unique(keys[new], return_index=True, return_inverse=True)
+            answers = self._rows([distinct, *ask(np.flatnonzero(new)[first])])
+            rows[new] = answers[inverse]
+            self._index(answers)
+            self._unsaved.append(answers)
+            # This goes by count and not by time, because all processes must reach each write together.
+            if sum(map(len, self._unsaved)) >= _BLOCKS_A_PAGE * _block_size():
+                self.flush()
+        return rows.view(np.recarray)
+
+    def flush(self) -> None:
+        if self._unsaved:
+            rows = np.concatenate(self._unsaved)
+            page = pa.table({name: rows[name] for name in self._type.names or ()})
+            self._run.write(self._folder / f"{self._pages:08}.parquet", lambda path: pq.write_table(page, path))
+            self._pages, self._unsaved = self._pages + 1, []
+
+    def forget(self) -> None:
+        """Call this once the answers are in their table."""
+        self._run.remove(self._folder)
+
+    def _rows(self, columns: Sequence[np.ndarray]) -> np.ndarray:
+        return np.asarray(np.rec.fromarrays(columns, dtype=self._type))
+
+    def _index(self, rows: np.ndarray) -> None:
+        """Levels of like size are merged, so there are few to search and each row is sorted only a few times."""
+        while self._levels and len(self._levels[-1][1]) <= 2 * len(rows):
+            rows = np.concatenate([self._levels.pop()[1], rows])
+        rows = rows[np.argsort(rows["key"], kind="stable")]
+        self._levels.append((rows["key"].copy(), rows))

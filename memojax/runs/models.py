@@ -1,0 +1,73 @@
+"""A model as a run folder knows it: its name there, its record, and whether its files are still the same."""
+
+import dataclasses
+import functools
+import hashlib
+import operator
+from collections.abc import Iterable
+from pathlib import Path
+
+from memojax.data.table import Stamp
+from memojax.errors import UserError
+from memojax.model.source import Source, find_model
+from memojax.runs.record import ModelRecord, dump
+from memojax.shapes import Shape
+
+
+def file_signature(paths: Iterable[Path]) -> str:
+    """Returns a value that changes whenever one of the files may have, so that unchanged ones need not be read.
+
+    An editor can put back a file's size and its time of modification, but not its ctime.
+    """
+    stats = [(str(path), *operator.attrgetter("st_size", "st_mtime_ns", "st_ctime_ns")(path.stat())) for path in paths]
+    return hashlib.sha256(repr(stats).encode()).hexdigest()[:16]
+
+
+@dataclasses.dataclass(eq=False)
+class Model:
+    id: str
+    root: Path  # its own folder in the run
+    stored: ModelRecord | None = None  # None until the model has a result
+    tokenizer: str | None = None  # where its tokenizer is, if not beside its weights
+
+    @property
+    def name(self) -> str:
+        return self.root.name
+
+    @property
+    def table(self) -> Path:
+        """The windows with their labels, which a search, an audit or `label` writes and a study reads."""
+        return self.root / "samples.parquet"
+
+    @functools.cached_property
+    def source(self) -> Source:
+        return find_model(self.id, self.stored.commit if self.stored else None, self.tokenizer)
+
+    @functools.cached_property
+    def record(self) -> ModelRecord:
+        return self.stored or self._describe()
+
+    def signature(self) -> str:
+        """Covers the whole folder, since the tokenizer and the chat template decide results too."""
+        folders = [Path(name) for name in (self.id, self.tokenizer) if name and Path(name).is_dir()]
+        return file_signature(sorted(path for one in folders for path in one.iterdir() if path.is_file()))
+
+    def stamp(self, shape: Shape) -> Stamp:
+        return Stamp(
+            self.id, self.tokenizer or self.id, self.record.weights_sha256, self.record.tokenizer_sha256, shape
+        )
+
+    def require_unchanged(self) -> None:
+        """A Hub model is pinned by its commit, but a folder may have been written to."""
+        if not self.stored or not (self.stored.commit or Path(self.id).is_dir()):
+            return
+        if self.signature() != (self.stored.file_signature or file_signature([])):
+            now = self._describe()
+            if not now.is_same(self.stored) or now.tokenizer_sha256 != self.stored.tokenizer_sha256:
+                raise UserError(f"the model in {self.id} has changed since {self.root} was made; choose another --out")
+
+    def _describe(self) -> ModelRecord:
+        source, architecture = self.source, self.source.architecture
+        digests = source.digest, source.tokenizer.fingerprint if source.tokenizer else None
+        described = dump(dataclasses.asdict(architecture))
+        return ModelRecord(self.id, source.commit, *digests, described, architecture.layers, self.signature(), {})

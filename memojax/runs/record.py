@@ -1,0 +1,91 @@
+"""run.json as typed records, and the step that brings an older one up to date."""
+
+import dataclasses
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+FORMAT_VERSION = 2
+
+
+def stored_as(key: str) -> Any:
+    """Declares a field whose key in the file is not its name. The key "*" takes all keys that no other field has."""
+    return dataclasses.field(metadata={"key": key})
+
+
+def _key(field: dataclasses.Field) -> str:
+    return field.metadata.get("key", field.name)
+
+
+def dump(value: Any) -> Any:
+    """Returns a record as plain JSON values. An optional field that is None is left out."""
+    if dataclasses.is_dataclass(value):
+        fields = [(field, getattr(value, field.name)) for field in dataclasses.fields(value)]
+        plain = {_key(field): dump(part) for field, part in fields if part is not None or field.default is not None}
+        rest = plain.pop("*", {})
+        return plain | rest
+    if isinstance(value, Mapping):
+        return {key: dump(part) for key, part in value.items()}
+    return list(map(dump, value)) if isinstance(value, list | tuple) else value
+
+
+def load(kind: Any, value: Any) -> Any:
+    """Is the inverse of `dump`, for a value of the type `kind`."""
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if value is None:
+        return None
+    if origin is types.UnionType:
+        return load(parts[0], value)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        fields = {_key(field): field for field in dataclasses.fields(kind)}
+        value = value | {"*": {key: part for key, part in value.items() if key not in fields}}
+        return kind(**{field.name: load(field.type, value[key]) for key, field in fields.items() if key in value})
+    if origin is dict:
+        return {key: load(parts[1], part) for key, part in value.items()}
+    return origin(load(parts[0], part) for part in value) if origin in (list, tuple) else value
+
+
+@dataclasses.dataclass
+class ModelRecord:
+    id: str
+    commit: str | None
+    weights_sha256: str
+    tokenizer_sha256: str | None
+    architecture: dict[str, Any]
+    layers: int
+    file_signature: str | None
+    facts: dict[str, Any] = stored_as("*")  # Each `Stage` reads and writes its own.
+
+    def is_same(self, other: "ModelRecord") -> bool:
+        """Architectures have gained fields over time, so only those that both records have are compared."""
+        ours, theirs = self.architecture, other.architecture
+        return self.weights_sha256 == other.weights_sha256 and all(ours[n] == theirs[n] for n in ours.keys() & theirs)
+
+
+@dataclasses.dataclass
+class RunRecord:
+    format_version: int = FORMAT_VERSION
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)  # the options that jobs have run with
+    later: dict[str, Any] = dataclasses.field(default_factory=dict)  # options given for stages that are still to come
+    frozen: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # each stage's options
+    models: dict[str, ModelRecord] = dataclasses.field(default_factory=dict)
+    outputs: dict[str, str] = dataclasses.field(default_factory=dict)  # a digest of what each derived file came from
+    seconds: dict[str, float] = dataclasses.field(default_factory=dict)
+    libraries: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    devices: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def upgraded(stored: dict[str, Any]) -> RunRecord:
+    """Format 1 had only windows of 32 + 32 tokens, put nothing before them, and audited by the first rules."""
+    record: RunRecord = load(RunRecord, stored)
+    if record.format_version == 1:
+        record.format_version = FORMAT_VERSION
+        if "label" in record.frozen:
+            record.frozen["label"] |= {"prefix_length": 32, "suffix_length": 32}
+        for facts in (model.facts for model in record.models.values()):
+            facts |= {"lead": []} if "input" in facts else {}
+            facts |= {"audit": facts["audit"] | {"rules": 1}} if "audit" in facts else {}
+            repeats = {key.rpartition("_")[2]: facts.pop(key) for key in list(facts) if key.startswith("skipped_in_")}
+            facts |= {"skipped_in_repeats": repeats} if repeats else {}
+    return record

@@ -1,0 +1,67 @@
+"""What a run folder holds of a study, as plain values. What it lacks is empty."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from memojax.report.section import Row
+from memojax.runs import sheets
+from memojax.runs.folder import RunFolder
+from memojax.study.job import StudyJob, shape_of
+from memojax.study.options import StudyOptions
+from memojax.study.records import EXTRACT, LABEL, LOCALIZE, SEARCH, Extracted, Labelled
+from memojax.study.taxonomy.taxonomy import Taxonomy, parse_taxonomy
+from memojax.study.trial import CONFUSIONS, Trial
+
+
+@dataclasses.dataclass
+class ModelContents:
+    name: str
+    layers: int
+    labelled: Labelled
+    extracted: Extracted
+    controls: list[Row]
+    taxonomy: Taxonomy | None = None  # the localized one
+    deltas: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # the study's own first, then its controls
+    examples: list[Row] = dataclasses.field(default_factory=list)
+    flow: list[list[int]] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class Contents:
+    options: StudyOptions
+    searched: bool
+    models: list[ModelContents]
+    ranking: list[Row]
+    confusions: dict[str, Any]
+
+    @property
+    def scored(self) -> list[Row]:
+        return [row for row in self.ranking if not row["skipped"]]
+
+
+def read_contents(folder: RunFolder) -> Contents:
+    options, path = StudyJob.resolve(folder, {}), folder.figures / CONFUSIONS
+    trials = [Trial(model, shape_of(options)) for model in folder.models]
+    models = [_model(trial, facts, options) for trial in trials if (facts := LABEL.of(trial.model))]
+    confusions = sheets.read_json(path) if path.exists() else {"pooled": {}, "models": {}}
+    return Contents(options, SEARCH.has_run(folder), models, sheets.read_rows(folder.ranking), confusions)
+
+
+def _model(trial: Trial, labelled: Labelled, options: StudyOptions) -> ModelContents:
+    model, controls = trial.model, sheets.read_rows(trial.controls)
+    found = ModelContents(model.name, model.record.layers, labelled, EXTRACT.of(model) or Extracted(), controls)
+    if (facts := LOCALIZE.of(model)) and trial.delta(taxonomy := parse_taxonomy(facts.localized)).exists():
+        paths = {options.gradients: trial.delta(taxonomy)}
+        paths |= {
+            kind: path for kind in ("guided", "plain", "random") if (path := trial.delta(taxonomy, kind)).exists()
+        }
+        found.taxonomy, found.deltas = (
+            taxonomy,
+            {kind: sheets.read_arrays(path)["delta"] for kind, path in paths.items()},
+        )
+    if trial.examples.exists():
+        stored = sheets.read_json(trial.examples)
+        found.examples, found.flow = stored["examples"], stored["flow"]
+    return found

@@ -1,0 +1,131 @@
+"""The study's stages in order, and what other products may ask of a study."""
+
+import jax
+import numpy as np
+
+from memojax import devices
+from memojax.ablation.cases import Cases
+from memojax.data.code import load_fasttext
+from memojax.data.overlap import overlap_groups, shared_runs
+from memojax.errors import UserError
+from memojax.kernels.tuning import tuning_for
+from memojax.memorization.model import sizing_here
+from memojax.runs import sheets
+from memojax.runs.models import Model
+from memojax.study import (
+    columns,
+    controls,
+    examples,
+    extraction,
+    inputs,
+    localization,
+    ranking,
+    selection,
+    tables,
+    training,
+)
+from memojax.study.job import StudyJob
+from memojax.study.options import StudyOptions
+from memojax.study.probe.capacity import capacity
+from memojax.study.probe.cnn import parameter_count, variants
+from memojax.study.records import LOCALIZE
+from memojax.study.taxonomy.taxonomy import parse_taxonomy
+from memojax.study.trial import Trial
+
+STAGES = ("label", "extract", "train", "localize", "report")
+
+
+def label(job: StudyJob, every_row: bool, losses: bool = False) -> None:
+    """Gives each model its table, and may have the model label all of it."""
+    _check(job, trains=False)
+    with job.timed("label" if job.options.samples else "scan"):
+        tables.prepare(job)
+        for model in job.models if every_row else ():
+            samples = job.table(model)
+            inputs.add_features(samples, model.source, job.options, every_row=True)
+            tables.label(job, model, samples.columns["verified"] == 0)
+            if losses:
+                columns.add_losses(job, model)
+            del job.tables[model]
+        job.remember("model", *job.given.keys() & {"taxonomies"})
+
+
+def study(job: StudyJob, until: str, nodes: columns.PythonNodes) -> None:
+    """Does what the folder lacks, up to and including that stage."""
+    stages, repeats = STAGES[: STAGES.index(until) + 1], range(job.options.repeats)
+    _check(job, trains=True)
+    with job.timed("label" if job.options.samples else "scan"):
+        tables.prepare(job, lambda model, samples: selection.refuse_hopeless(job, model, samples, nodes))
+        for model in job.models if nodes else ():
+            columns.add_nodes(job, model, nodes)
+    with job.timed("extract"):
+        for repeat in repeats:
+            selection.select_and_extract(job, repeat)
+        job.remember(
+            "model",
+            "taxonomies",
+            *(name for name in ("repeats", "controls") if name in job.given or name in job.folder.record.later),
+        )
+    job.unload()
+    if "train" in stages:
+        with job.timed("train"):
+            for repeat in repeats:
+                training.train(job, repeat)
+            ranking.score(job)
+            for trial in job.trials() if job.options.controls else ():
+                controls.score_controls(job, trial)
+    if "localize" in stages:
+        with job.timed("localize"):
+            job.folder.record.later.clear()
+            for trial in job.trials():
+                localization.localize(job, trial)
+    for trial in job.trials() if "report" in stages else ():
+        if facts := LOCALIZE.of(trial.model):
+            examples.write_examples(job, trial, parse_taxonomy(facts.localized))
+
+
+def _check(job: StudyJob, trains: bool) -> None:
+    """Makes all the refusals that take only a moment."""
+    options = job.options
+    asked = [name.strip().lower() for name in job.given.get("taxonomies", ())]
+    if options.duplicate_thresholds != StudyOptions().duplicate_thresholds and "paper" not in asked:
+        raise UserError("--duplicate_thresholds does nothing here: it needs --taxonomies=paper")
+    if options.code_detector == "column" and not options.samples:
+        raise UserError("code_detector=column needs a table (--samples) with an `is_code` or `nl_scores` column")
+    if trains:
+        parameter_count(variants()[0], 1, 2, job.shape.length)  # It refuses windows that are too short for the CNNs.
+    tables.check_inputs(job)
+    extraction.check_reuse(job)
+    for trial in job.trials():
+        if not trial.selection.exists():
+            architecture = trial.model.source.architecture
+            sizing_here(architecture, str(options.precision), options.model_shards, options.batch_size, job.shape)
+            capacity(architecture.layers, job.shape, tuning_for(), jax.device_count(), devices.memory())
+        if not trial.model.table.exists() and options.code_detector == "fasttext":
+            load_fasttext()
+
+
+def has_begun(model: Model) -> bool:
+    """Tells whether a study has stored attention for the model, so that its table must stay."""
+    return (model.root / "attention").exists()
+
+
+def evaluation_cases(job: StudyJob, model: Model, count: int) -> Cases:
+    """Returns each class's first evaluation windows in the localized taxonomy, which are a uniform sample of them."""
+    trial = Trial(model, job.shape)
+    taxonomy, store, policy = localization.localized_taxonomy(job, trial), trial.store(), job.policy(model)
+    side = trial.selections().side(taxonomy, "eval")
+    rows = np.concatenate([np.flatnonzero(side.labels == index)[:count] for index in range(len(taxonomy.classes))])
+    ids = [side.ids[row] for row in rows]
+    windows, path = store.windows[store.rows(ids)], trial.delta(taxonomy)
+    return Cases(
+        taxonomy.name,
+        taxonomy.slug,
+        taxonomy.shown_classes,
+        ids,
+        side.labels[rows],
+        overlap_groups(shared_runs(windows, job.shape)),
+        *policy.pairs(windows),
+        policy.barred,
+        sheets.read_arrays(path)["delta"].mean((2, 3)) if path.exists() else None,
+    )

@@ -1,0 +1,153 @@
+"""What each verb does. This is the only place where the products meet."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from memojax import devices, progress
+from memojax.ablation import stages as ablation
+from memojax.audit import stages as audit
+from memojax.config import VERBS, Config
+from memojax.errors import UserError
+from memojax.heads import cmr
+from memojax.heads import stages as heads
+from memojax.options import JobOptions, declared
+from memojax.results import Study, sections
+from memojax.runs.folder import RunFolder
+from memojax.runs.job import Given, Job
+from memojax.runs.record import dump
+from memojax.study import classify as classifying
+from memojax.study import plan as planning
+from memojax.study import stages as study
+from memojax.study.columns import PythonNodes, with_node_columns
+from memojax.study.job import StudyJob
+from memojax.study.options import ClassifyOptions
+from memojax.study.records import EXTRACT
+
+
+def folder_of(given: Given) -> str:
+    return given.get("out") or ("runs/study" if given.keys() & {"samples", "corpus"} else "runs/quickstart")
+
+
+def run(config: Config | None = None, until: str = "report", nodes: PythonNodes | None = None) -> Study:
+    """Does what the study lacks, up to and including the stage `until`. With no config, this is the quick start.
+
+    `nodes` maps names that the taxonomies use to functions, each from a table of memorized windows to a flag a row.
+    """
+    if until == "scan":
+        return scan(config or Config())
+    if until not in study.STAGES:
+        raise UserError(f"unknown stage {until!r}; the stages are {', '.join(study.STAGES)}")
+    verb = "run" if until == "report" else until
+    given: Given = (config or Config()).given(verb)
+    given = with_node_columns(given, nodes) if nodes else given
+    with StudyJob.working(folder_of(given), given) as job:
+        if until == "label":
+            study.label(job, every_row=True, losses=given.get("losses", True))
+        else:
+            study.study(job, until, nodes or {})
+        own, record = declared(VERBS[verb].options), job.folder.record
+        record.later = {
+            name: one for name, one in (record.later | dump(given)).items() if name not in own.keys() & given
+        }
+        job.folder.commit()
+        return _report(job) if until == "report" else Study(job.folder)
+
+
+def search(config: Config | None = None) -> Study:
+    """Searches a corpus, the likeliest windows first, until a study's classes can be filled."""
+    given = (config or Config()).given("search")
+    with StudyJob.working(folder_of(given), given) as job:
+        study.label(job, every_row=False)
+        return Study(job.folder)
+
+
+def scan(config: Config) -> Study:
+    """Audits `config.corpus`: tests all its windows, or a sample of them."""
+    given = config.given("scan")
+    with audit.AuditJob.working(folder_of(given), given) as job:
+        with job.timed("scan"):
+            audit.audit(job, study.has_begun)
+        return _report(job)
+
+
+def report(config: Config) -> Study:
+    """Finishes the study that the folder holds, if it holds one, and draws all its results."""
+    given = config.given("report")
+    with StudyJob.working(str(RunFolder(folder_of(given)).require_run().root), given) as job:
+        job.named_models(stored=True)
+        if EXTRACT.has_run(job.folder):
+            if new := set(job.options.taxonomies) - set(StudyJob.resolve(job.folder, {}).taxonomies):
+                raise UserError(f'{job.folder.root} has no results for "{min(new)}"; `memojax run` adds a taxonomy')
+            study.study(job, "report", {})
+        elif unused := sorted(given.keys() - declared(JobOptions).keys()):
+            raise UserError(f"--{unused[0]} does nothing here: {job.folder.root} holds no study")
+        return _report(job)
+
+
+def score_heads(config: Config | None = None) -> Study:
+    """Scores every head of each model and fits CMR to it. With `documents`, adds the in-context score."""
+    given = (config or Config()).given("heads")
+    with heads.HeadsJob.working(given.get("out", "runs/heads"), given) as job:
+        with job.timed("heads"):
+            heads.score_heads(job)
+        return _report(job)
+
+
+def ablate(config: Config) -> Study:
+    """Knocks out `config.heads` under the study that is in `config.run`."""
+    given = config.given("ablate")
+    if len({Path(given[name]).expanduser().resolve() for name in given.keys() & {"run", "out"}}) > 1:
+        raise UserError("ablate does not use --out: it writes into the folder of --run")
+    with ablation.AblationJob.working(_stored_run(given, "ablate"), given) as job:
+        shared = {name: value for name, value in given.items() if name != "seed"}
+        studied, surveyed = StudyJob(job.folder, shared, job), heads.HeadsJob(job.folder, shared, job)
+        with job.timed("ablate"):
+            for model in job.named_models(stored=True):
+                model.require_unchanged()
+                cases = study.evaluation_cases(studied, model, job.options.ablate_windows)
+                ablation.ablate(job, model, cases, functools.partial(heads.top_heads, surveyed))
+        return _report(job)
+
+
+def classify(config: Config) -> list[dict[str, Any]]:
+    """Returns a row for each window of `config.text` or `config.samples`, by the study that is in `config.run`."""
+    given = config.given("classify")
+    (asked := ClassifyOptions(**given)).refuse_idle(given)
+    shared = {name: value for name, value in given.items() if name not in ("samples", "max_rows", "text_field")}
+    with StudyJob.working(_stored_run(given, "classify"), shared, writes=False) as job:
+        return classifying.classify(job, asked)
+
+
+def plan(config: Config) -> planning.Plan:
+    """Returns all that the study needs, whatever the run folder already holds. `print` shows it."""
+    return planning.plan(folder_of(config.given()), config.given())
+
+
+def write_crp_table(config: Config) -> str:
+    path = Path(config.given("crp").get("out", "crp_table.npz")).expanduser()
+    if path.exists():
+        raise UserError(f"{path} exists; choose another --out")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    devices.start()
+    progress.note(f"memojax is running on {devices.describe()}, in float32 precision.")
+    table = cmr.compute_table(seed=config.seed or 0)
+    with path.open("xb") as file:
+        table.save(file)
+    gap = abs(table.mean - cmr.shipped_table().mean).max()
+    return f"The CRP table is in {path}; it differs from the shipped one by at most {gap:.2g}"
+
+
+def _stored_run(given: Given, verb: str) -> str:
+    if not (path := given.get("run") or given.get("out")):
+        raise UserError(f"{verb} needs --run=DIR, the folder of a study")
+    return str(RunFolder(path).require_run().root)
+
+
+def _report(job: Job) -> Study:
+    from memojax.report import page  # Matplotlib takes a second to import.
+
+    job.unload()
+    with job.timed("report"):
+        page.write(job.folder, sections(job.folder))
+    return Study(job.folder)
