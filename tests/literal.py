@@ -157,7 +157,7 @@ def direct_logits(cnn, maps):
 
 def delta(cnns, attention, labels, classes, guided=True):
     """The paper's Delta, head by head. `attention` is [window, layer, head, query, key]."""
-    total = np.zeros((classes, attention.shape[1], 64, 64))
+    total = np.zeros((classes, attention.shape[1], *attention.shape[-2:]))
     for cnn in cnns:
         network = Network(cnn)
         for heads, label in zip(attention, labels, strict=True):

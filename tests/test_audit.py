@@ -132,8 +132,8 @@ def test_the_model_sees_the_same_tokens_in_every_form(scan, audited, model, lm, 
     elif form == "csv":
         (tmp_path / "folder").mkdir()
         pyarrow.csv.write_csv(pa.table({"body": texts}), tmp_path / "folder" / "a.csv")
-        raw = scan(corpus=tmp_path / "folder", out=tmp_path / "raw")
-        assert "1 JSON or CSV files in a folder, read as plain text" in " ".join(raw.summary().split())
+        with pytest.raises(UserError, match="--text_field names another"):
+            scan(corpus=tmp_path / "folder")
         options = {"corpus": tmp_path / "folder", "text_field": "body"}
     elif form == "parquet":
         pq.write_table(pa.table({"Text": texts}), tmp_path / "a.parquet")

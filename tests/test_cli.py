@@ -85,7 +85,7 @@ def test_results_go_to_stdout(study, capsys):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"samples": "missing.parquet"}, "no such file: .*missing.parquet"),
+        ({"samples": "missing.parquet"}, "no such file or folder: .*missing.parquet"),
         ({"corpus": "missing"}, "no such file or folder: .*missing"),
         ({"samples": "words.csv"}, "no `tokens` or `text` column"),
         ({"samples": "short.npy"}, "windows must have 64 tokens"),

@@ -76,7 +76,7 @@ def write_tokenizer(folder, reverse=False):
 
 def only_letters(tensors):
     """An edit after which the model writes only printable ASCII, so that its windows survive being text."""
-    tensors["embed_out.weight"][95:] = 0
+    tensors["embed_out.weight"][95:] = tensors["embed_out.weight"][0] = 0
 
 
 def to_float16(tensors):
