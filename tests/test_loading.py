@@ -47,8 +47,8 @@ def test_old_and_new_spellings_of_the_rotary_settings_agree(tmp_path, plain):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "linear"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"rope_scaling": {"rope_type": "proportional", "factor": 2.0}}, "proportional"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0, "alpha": 1000}}, "alpha=1000"),
         ({"model_type": "mamba"}, "mamba"),
         ({"hidden_act": "mish"}, "mish"),
         ({"max_position_embeddings": 32}, "context of 32"),

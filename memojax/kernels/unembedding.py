@@ -25,6 +25,7 @@ Barred = tuple[int, ...]  # the tokens that decoding may not choose
 
 NOT_FINITE = -1  # what `choose` gives where the logits are not finite
 _HUGE = np.float32(1e30)
+_UNBANDED_ROWS = 1536
 
 
 def _among(ids: Array, barred: Barred) -> Array:
@@ -43,6 +44,11 @@ class Unembedding:
     """The plain form, which a GPU runs."""
 
     band: int  # logits at a time
+    cap: float = 0  # If there is one, logits are squeezed to within this distance of zero.
+
+    def capped(self, logits: Array) -> Array:
+        """What is not finite stays so, since it marks an overflow or the lack of a rival."""
+        return jnp.where(jnp.isfinite(logits), self.cap * jnp.tanh(logits / self.cap), logits) if self.cap else logits
 
     def logits(self, table: Table, hidden: Hidden) -> Logits:
         return products.in_pieces(hidden, table).T
@@ -85,7 +91,8 @@ class Unembedding:
         ids, others = (jnp.arange(len(table)), table) if rivals is None else (rivals, table[rivals])
         with jax.named_scope("unembed"):
             rival = self._best_other(self.logits(others, hidden), ids[:, None], targets, barred)
-        return _margins((table[targets] * hidden).sum(1), rival, targets, barred)
+        # The cap keeps the order of logits, so only the best rival needs it.
+        return _margins(self.capped((table[targets] * hidden).sum(1)), self.capped(rival), targets, barred)
 
     def _best(self, logits: Logits, ids: Ids) -> tuple[Array, Array]:
         return logits.max(0), ids[0] + logits.argmax(0)
@@ -101,7 +108,7 @@ class Unembedding:
             start = jnp.minimum(index * size, vocab - size)
             ids = start + jnp.arange(size)[:, None]
             band = jax.lax.dynamic_slice_in_dim(table, start, size)
-            return summarize(self.logits(band, hidden), ids, ids >= index * size)
+            return summarize(self.capped(self.logits(band, hidden)), ids, ids >= index * size)
 
         with jax.named_scope("unembed"):
             return jax.lax.map(one, jnp.arange(-(-vocab // size)))
@@ -114,7 +121,9 @@ class CpuUnembedding(Unembedding):
         return jnp.matmul(table.astype(jnp.float32), hidden.T, precision="highest")
 
     def margins(self, table: Table, hidden: Hidden, targets: Targets, barred: Barred) -> ByRow:
-        """No bands are needed, since `_best_other` stores no logit."""
+        """A usual batch needs no bands. For a long row, XLA may set aside room for all the logits."""
+        if len(hidden) > _UNBANDED_ROWS:
+            return super().margins(table, hidden, targets, barred)
         return self.margins_against(None, table, hidden, targets, barred)
 
     def _best(self, logits: Logits, ids: Ids) -> tuple[Array, Array]:

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from memojax.errors import UserError, first_line
-from memojax.model import families
+from memojax.model import families, refusals
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,6 +34,20 @@ class Architecture:
     rotary_base: float = 0
     rotary_scaling: tuple[float, ...] = ()  # Llama 3's: factor, low and high frequency factors, original context
     reach: tuple[int, ...] = ()  # each layer's sliding window, if any layer has one
+    rotary_divisors: tuple[float, ...] = ()  # Linear, YaRN and LongRoPE scaling slow each pair by these factors.
+    rotary_gain: float = 1  # YaRN and LongRoPE multiply the turned part of queries and keys by this.
+    original_context: int = 0  # Past this length, one of the next two settings changes the rotary rates.
+    long_divisors: tuple[float, ...] = ()  # LongRoPE's, in the place of `rotary_divisors`
+    dynamic_factor: float = 0
+    local_layers: tuple[int, ...] = ()  # These layers have the next base, and no scaling.
+    local_rotary_base: float = 0
+    norm_before: bool = True  # Attention and the MLP read the stream through a norm.
+    norm_after: bool = False  # They write to the stream through a norm.
+    query_key_norm: str = ""  # Queries and keys may be normed by "head", or over the whole "layer".
+    attention_scale: float = 0  # If this is 0, scores are divided by the root of the head size.
+    embedding_scale: float = 1
+    score_cap: float = 0  # If there is one, attention's scores are squeezed to within it by a tanh.
+    logit_cap: float = 0
     tied: bool
     beginning_of_text: int
     end_of_text: tuple[int, ...]
@@ -42,6 +56,11 @@ class Architecture:
     @property
     def group_size(self) -> int:
         return self.heads // self.groups
+
+    @property
+    def rotary_switch(self) -> int:
+        """The length past which all positions turn at other rates at once, or 0 if there is none."""
+        return self.original_context if self.long_divisors else 0
 
 
 def read_architecture(folder: Path, name: str) -> Architecture:
@@ -59,15 +78,12 @@ def _read(folder: Path) -> Architecture:
         stated = dict(json.loads((folder / "config.json").read_bytes()))
     except (ValueError, TypeError) as error:
         raise UserError(f"config.json is not a JSON object: {error}") from error
-    if (kind := str(stated.get("model_type"))) not in families.MODEL_TYPES:
-        raise UserError(f"architecture {kind!r} is not supported (only {', '.join(families.MODEL_TYPES)} are)")
-    if "quantization_config" in stated:
-        raise UserError("quantized weights are not supported")
+    refusals.check_model(stated)
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # Its validators raise many kinds.
         raise UserError(f"cannot read config.json: {first_line(error)}") from error
-    return families.find(kind).architecture(config)
+    return families.find(stated["model_type"]).architecture(config)
 
 
 def head_label(layer: int, head: int) -> str:

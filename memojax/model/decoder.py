@@ -17,11 +17,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from memojax.devices import MODEL
 from memojax.kernels.products import Product
+from memojax.model import rotary
 from memojax.model.architecture import Architecture
-from memojax.model.layers import Dense, Norm, Provider, Weight, rotary_rates, rotate
+from memojax.model.attention import Inner, attend
+from memojax.model.layers import Dense, HeadNorm, Norm, Provider, Weight
+from memojax.model.rotary import Rotary
 
-# Without this, float32 products on a GPU are TF32.
-_einsum = functools.partial(jnp.einsum, precision="highest")
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": jax.nn.gelu,
@@ -48,6 +49,7 @@ class Reading(NamedTuple):
     start: int | Array = 0  # the slot in the cache of the first token
     padding: Int[Any, "#batch"] = np.zeros(1, np.int32)  # slots at the start of each row that hold no token
     knockout: Knockout | None = None
+    together: Int[Any, "#batch"] | None = None  # If it is given, later tokens are read as if they came one by one.
 
     def slots(self, length: int) -> Int[Array, " position"]:
         return self.start + jnp.arange(length)
@@ -62,16 +64,7 @@ class Layer(NamedTuple):
     number: Int[Any, ""]
     place: Int[Any, ""]  # in its stack
     reach: Int[Any, ""]  # how many tokens a query sees, itself included
-    rotary_rates: Float[Any, " pair"]
-
-
-class Inner(NamedTuple):
-    """What a layer computes on its way, of which a pass keeps what it needs."""
-
-    scores: Float[Array, "batch head query key"]  # before the mask and the softmax
-    attention: Float[Array, "batch head query key"]
-    keys: Float[Array, "batch group key size"]
-    values: Float[Array, "batch group key size"]
+    rotary: Rotary
 
 
 class Trace(NamedTuple):
@@ -88,39 +81,46 @@ class Block(nnx.Module):
             shape = (len(layers), *weight.shape)
             return provide_stacked(weight._replace(shape=shape, spec=P(None, *weight.spec), layers=layers))
 
+        def norm(name: str, present: bool) -> Norm | None:
+            return Norm(provide, name, architecture) if present else None
+
         a = self.architecture = architecture
         self.layers = layers
-        self.attention_norm = Norm(provide, "attention_norm", a)
+        self.attention_norm = norm("attention_norm", a.norm_before)
         # The outputs go group by group: its queries, its key and its value.
         fused = (a.heads + 2 * a.groups) * a.head_size
         self.qkv = Dense(provide, "qkv", (fused, a.width), reduces=False, bias=a.attention_bias)
+        self.query_norm = HeadNorm(provide, "query_norm", a.heads, a) if a.query_key_norm else None
+        self.key_norm = HeadNorm(provide, "key_norm", a.groups, a) if a.query_key_norm else None
         self.out = Dense(provide, "out", (a.width, a.heads * a.head_size), reduces=True, bias=a.out_bias)
-        self.mlp_norm = Norm(provide, "mlp_norm", a)
+        self.out_norm = norm("out_norm", a.norm_after)
+        self.mlp_norm = norm("mlp_norm", a.norm_before)
         widening = functools.partial(Dense, provide, shape=(a.hidden, a.width), reduces=False, bias=a.mlp_bias)
         self.gate = widening("gate") if a.gated else None
         self.up = widening("up")
         self.down = Dense(provide, "down", (a.width, a.hidden), reduces=True, bias=a.mlp_bias)
+        self.down_norm = norm("down_norm", a.norm_after)
 
     def settings(self) -> Layer:
         a, numbers = self.architecture, np.array(self.layers)
         reach = np.array(a.reach or (a.context,) * a.layers)[numbers]
-        return Layer(numbers, numbers - numbers[0], reach, np.tile(rotary_rates(a), (len(numbers), 1)))
+        return Layer(numbers, numbers - numbers[0], reach, rotary.by_layer(a, numbers))
 
     def __call__(
         self, stream: Stream, cache: Cache | None, layer: Layer, reading: Reading, wanted: Array | None = None
     ) -> tuple[Stream, Cache | None, Inner]:
         with jax.named_scope("attention"):
-            mixed, cache, inner = self._attend(self.attention_norm(stream), cache, layer, reading)
+            mixed, cache, inner = self._attend(_normed(self.attention_norm, stream), cache, layer, reading)
             stream, mixed = _pick(stream, wanted), _pick(mixed, wanted)
             if reading.knockout is not None:
                 mixed = self._knock_out(mixed, layer, reading.knockout, reading.product)
-            attended = stream + self.out(mixed.reshape(*stream.shape[:2], -1), reading.product)
+            attended = stream + _normed(self.out_norm, self.out(mixed.reshape(*stream.shape[:2], -1), reading.product))
         with jax.named_scope("mlp"):
-            normed = self.mlp_norm(stream if self.architecture.parallel_residual else attended)
+            normed = _normed(self.mlp_norm, stream if self.architecture.parallel_residual else attended)
             activate = _ACTIVATIONS[self.architecture.activation]
             hidden = self.up(normed, reading.product)
             hidden = activate(hidden) if self.gate is None else activate(self.gate(normed, reading.product)) * hidden
-            return attended + self.down(hidden, reading.product), cache, inner
+            return attended + _normed(self.down_norm, self.down(hidden, reading.product)), cache, inner
 
     def by_group(self, fused: Float[Any, "... fused"]) -> Float[Any, "... group part size"]:
         """The parts of a group are its queries, then its key, then its value."""
@@ -129,34 +129,35 @@ class Block(nnx.Module):
     def _attend(
         self, stream: Stream, cache: Cache | None, layer: Layer, reading: Reading
     ) -> tuple[Float[Array, "batch position head size"], Cache | None, Inner]:
-        batch, length, _ = stream.shape
-        size = self.architecture.head_size
+        length = stream.shape[1]
         parts = self.by_group(self.qkv(stream, reading.product)).transpose(0, 2, 3, 1, 4)
-        turn = functools.partial(rotate, positions=reading.positions(length), rates=layer.rotary_rates)
-        queries, keys, values = turn(parts[:, :, :-2]), turn(parts[:, :, -2:-1])[:, :, 0], parts[:, :, -1]
+        positions = reading.positions(length)
+        together = positions[:, -1] + 1 if reading.together is None else reading.together
+
+        def turn(vectors: Array, norm: HeadNorm | None) -> Array:
+            return rotary.rotate(_normed(norm, vectors), positions, together, layer.rotary, self.architecture)
+
+        queries = turn(parts[:, :, :-2], self.query_norm)
+        keys, values = turn(parts[:, :, -2:-1], self.key_norm)[:, :, 0], parts[:, :, -1]
         if cache is not None:
             store = functools.partial(jax.lax.dynamic_update_slice, start_indices=(layer.place, 0, 0, reading.start, 0))
             cache = store(cache[0], keys[None]), store(cache[1], values[None])
             keys, values = cache[0][layer.place], cache[1][layer.place]
-        groups, slots = keys.shape[1:3]
-        # A group's heads go through the products as one head with more queries.
-        scores = _einsum("bgqd,bgkd->bgqk", queries.reshape(batch, groups, -1, size), keys) * size**-0.5
-        scores = scores.reshape(batch, -1, length, slots)
-        behind = reading.slots(length)[:, None] - jnp.arange(slots)
-        # Padding sees itself, since a softmax over nothing would spread NaN.
-        real = (jnp.arange(slots) >= reading.padding[:, None, None, None]) | (behind == 0)
-        # Scores can be far below any finite mask.
-        attention = jax.nn.softmax(jnp.where((behind >= 0) & (behind < layer.reach) & real, scores, -jnp.inf))
-        mixed = _einsum("bgqk,bgkd->bgqd", attention.reshape(batch, groups, -1, slots), values)
-        return mixed.reshape(batch, -1, length, size).swapaxes(1, 2), cache, Inner(scores, attention, keys, values)
+        slots = reading.slots(length)
+        mixed, inner = attend(queries, keys, values, slots, reading.padding, layer.reach, self.architecture)
+        return mixed, cache, inner
 
     def _knock_out(
         self, mixed: Float[Array, "batch position head size"], layer: Layer, knockout: Knockout, product: Product
     ) -> Array:
         own = knockout.heads[layer.number].reshape(-1, mixed.shape[2])[jax.lax.axis_index(MODEL)]
-        blank = self.qkv(self.attention_norm(jnp.zeros(self.architecture.width)), product)
+        blank = self.qkv(_normed(self.attention_norm, jnp.zeros(self.architecture.width)), product)
         constant = self.by_group(blank)[:, -1].repeat(self.architecture.group_size, axis=0)
         return jnp.where(own[:, None], constant * knockout.keep_bias, mixed)
+
+
+def _normed(norm: Norm | HeadNorm | None, array: Array) -> Array:
+    return array if norm is None else norm(array)
 
 
 def _pick(array: Float[Array, "batch position ..."], wanted: Int[Array, "batch place"] | None) -> Array:
@@ -182,6 +183,25 @@ class Decoder(nnx.Module):
     def unembedding(self) -> Float[Array, "vocab width"]:
         return (self.embedding if self.head is None else self.head)[...]
 
+    def predict(
+        self,
+        tokens: Int[Array, "batch position"],
+        reading: Reading,
+        places: Int[Array, "batch place"],
+        keep: Callable[[Inner], Any] = lambda _: None,
+    ) -> Trace:
+        """The trace's `hidden` is what decoding would choose the tokens at `places` from, had it begun at the first.
+
+        What follows a place never matters to it, even where rotary rates depend on the length of the text.
+        """
+        if self.architecture.dynamic_factor:
+            reading = reading._replace(together=places.min(1))
+        trace = self(tokens, reading, places - 1, keep)
+        if 0 < (switch := self.architecture.rotary_switch) < tokens.shape[1]:
+            early = self(tokens[:, :switch], reading, places - 1).hidden
+            return trace._replace(hidden=jnp.where(places[..., None] <= switch, early, trace.hidden))
+        return trace
+
     def __call__(
         self,
         tokens: Int[Array, "batch position"],
@@ -197,6 +217,8 @@ class Decoder(nnx.Module):
             return (stream, cache), keep(inner)
 
         stream = self.embedding[...][tokens].astype(jnp.float32)
+        if self.architecture.embedding_scale != 1:
+            stream *= self.architecture.embedding_scale
         if self.positions is not None:
             stream += self.positions[...].take(reading.positions(tokens.shape[1]), 0, mode="clip")
         all_kept, all_caches = [], []

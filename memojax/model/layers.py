@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from memojax.devices import MODEL
 from memojax.kernels.products import Product
@@ -63,26 +62,17 @@ class Norm(nnx.Module):
         return stream if self.bias is None else stream + self.bias[...]
 
 
-def rotary_rates(architecture: Architecture) -> Float[np.ndarray, " pair"]:
-    """Returns the angle by which each pair of a head's dimensions turns from one position to the next."""
-    rates = architecture.rotary_base ** -(np.arange(0, architecture.rotary_size, 2) / (architecture.rotary_size or 1))
-    if architecture.rotary_scaling:
-        # Slow waves are slowed further, fast ones are left, and those between get a blend.
-        factor, low, high, context = architecture.rotary_scaling
-        kept = np.clip((context * rates / (2 * np.pi) - low) / (high - low), 0, 1)
-        rates = rates * (kept + (1 - kept) / factor)
-    return rates.astype(np.float32)
+class HeadNorm(nnx.Module):
+    """RMSNorm of queries or keys, over each head or over all the `heads` of a layer, which devices may share."""
 
+    def __init__(self, provide: Provider, name: str, heads: int, architecture: Architecture) -> None:
+        self.epsilon, self.whole = architecture.epsilon, architecture.query_key_norm == "layer"
+        size, spec = (heads * architecture.head_size, P(MODEL)) if self.whole else (architecture.head_size, P())
+        self.scale = nnx.Param(provide(Weight(f"{name}.scale", (size,), spec)))
 
-def rotate(
-    vectors: Float[Array, "batch group head position size"],
-    positions: Int[Array, "#batch position"],
-    rates: Float[Array, " pair"],
-) -> Array:
-    if not len(rates):
-        return vectors
-    angles = positions[:, None, None, :, None] * rates
-    first, second, rest = jnp.split(vectors, [len(rates), 2 * len(rates)], axis=-1)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    # Writing the turned part back with `.at[].set` gave wrong values on a CPU with jax 0.10.2.
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+    def __call__(self, vectors: Float[Array, "batch group head position size"]) -> Array:
+        squares, scale = jnp.square(vectors).mean(-1, keepdims=True), self.scale[...]
+        if self.whole:
+            squares = jax.lax.pmean(squares.mean((1, 2), keepdims=True), MODEL)
+            scale = scale.reshape(*vectors.shape[1:3], 1, -1)
+        return vectors * jax.lax.rsqrt(squares + self.epsilon) * scale

@@ -109,6 +109,12 @@ class LanguageModel:
             raise UserError("the number of tokens to generate must be a whole number of at least 1")
         self.require_fit(contexts, counts)
         self._require_uniform(contexts.uniform and np.ndim(steps) == 0, attention_from)
+        # This many tokens come before LongRoPE changes its rates, after which the cache is of no use.
+        early = self.architecture.rotary_switch + 1 - contexts.lengths
+        if attention_from is not None and ((early > 0) & (early <= counts)).any():
+            raise UserError(f"pooled attention cannot span token {self.architecture.rotary_switch} of this model")
+        if (crossing := (early > 0) & (early < counts)).any():
+            return self._generate_in_two(contexts, np.where(crossing, early, counts), counts, barred)
         rounded = np.c_[round_up(contexts.lengths, 2), round_up(counts, 4)]
         tokens, attention = np.full((len(counts), counts.max(initial=0)), -1, np.int32), None
         for rows, (length, room), common in buckets(np.c_[contexts.lengths, counts], rounded, contexts.uniform):
@@ -121,6 +127,17 @@ class LanguageModel:
             self.require_finite((part.tokens[:, :width][asked] != NOT_FINITE).all(), exact=True)
             tokens[rows, :width] = np.where(asked, part.tokens[:, :width], -1)
         return Generated(tokens, attention)
+
+    def _generate_in_two(
+        self, contexts: Sequences, early: np.ndarray, counts: np.ndarray, barred: tuple[int, ...]
+    ) -> Generated:
+        """Writes each row's `early` tokens, and reads the row anew before it writes the rest."""
+        first, rows = self.generate(contexts, early, barred=barred).tokens, np.flatnonzero(early < counts)
+        longer = [np.r_[contexts.ids[row, : contexts.lengths[row]], first[row, : early[row]]] for row in rows]
+        tokens = np.pad(first, ((0, 0), (0, counts.max() - first.shape[1])), constant_values=-1)
+        for row, rest in zip(rows, self.generate(longer, (counts - early)[rows], barred=barred).tokens, strict=True):
+            tokens[row, early[row] : counts[row]] = rest[rest >= 0]
+        return Generated(tokens)
 
     def attention(self, tokens: ArrayLike) -> Float[np.ndarray, "batch layer head query key"]:
         """Returns every head's attention after the softmax, for sequences of any one length."""

@@ -23,7 +23,8 @@ _WRAPPERS = {
     "_module",
     "pretrained_model",
 }
-_VALUE_HEADS = {"v_head", "value_head"}  # Reinforcement learning adds one, and it has no effect on the logits.
+# These have no effect on the logits of a text: the value head of reinforcement learning, and what reads images.
+_UNUSED = {"v_head", "value_head", "vision_tower", "multi_modal_projector"}
 _HEADS = ("embed_out", "lm_head")
 
 
@@ -36,7 +37,7 @@ class Tensors:
         self._stored: dict[str, str] = {}  # from each name without its wrappers to the name in the file
         for stored in sorted(checkpoint.names):
             words = [word for word in stored.split(".") if word not in _WRAPPERS]
-            if _VALUE_HEADS.intersection(words) or BUFFERS.search(bare := ".".join(words)):
+            if _UNUSED.intersection(words) or BUFFERS.search(bare := ".".join(words)):
                 continue
             if self._stored.setdefault(bare, stored) != stored:
                 raise UserError(f"{name}: the checkpoint has one weight twice: {self._stored[bare]} and {stored}")

@@ -12,8 +12,10 @@ from jaxtyping import Array, Float, Int
 from memojax.devices import MODEL
 from memojax.kernels import products
 from memojax.kernels.tuning import Tuning
+from memojax.kernels.unembedding import Unembedding
 from memojax.model.architecture import Architecture
-from memojax.model.decoder import Decoder, Inner, Knockout, Reading
+from memojax.model.attention import Inner
+from memojax.model.decoder import Decoder, Knockout, Reading
 
 Tokens = Int[Array, "batch position"]
 Pooled = Float[Array, "batch pooling layer query key"]
@@ -37,6 +39,10 @@ class Generated(NamedTuple):
 
 def _ids(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, np.int32)
+
+
+def _unembedding(decoder: Decoder, tuning: Tuning) -> Unembedding:
+    return dataclasses.replace(tuning.unembedding, cap=decoder.architecture.logit_cap)
 
 
 def _pool(inner: Inner, heads: int) -> Float[Array, "batch pooling query key"]:
@@ -86,18 +92,19 @@ class Score:
         first, heads = self.attention_from, decoder.architecture.heads
         reading = Reading(tuning.exact_product if self.exact else products.narrow, knockout=knockout)
         if first is None:
-            trace, attention = decoder(tokens[:, :-1], reading, places - 1), None
+            trace, attention = decoder.predict(tokens[:, :-1], reading, places), None
         else:
-            trace = decoder(tokens, reading, places - 1, lambda inner: _pool(inner, heads))
+            trace = decoder.predict(tokens, reading, places, lambda inner: _pool(inner, heads))
             attention = _cells(_by_layer(trace.kept, 2), first)
         targets = jnp.take_along_axis(tokens, places, axis=1).ravel()
         question = decoder.unembedding, trace.hidden.reshape(len(targets), -1), targets, self.barred
+        unembedding = _unembedding(decoder, tuning)
         if self.losses:
-            margins, losses = tuning.unembedding.judge(*question)
+            margins, losses = unembedding.judge(*question)
             return Scores(margins.reshape(places.shape), losses.reshape(places.shape), attention)
         if self.rivals:
-            return Scores(tuning.unembedding.margins_against(rivals, *question).reshape(places.shape), None, attention)
-        return Scores(tuning.unembedding.margins(*question).reshape(places.shape), None, attention)
+            return Scores(unembedding.margins_against(rivals, *question).reshape(places.shape), None, attention)
+        return Scores(unembedding.margins(*question).reshape(places.shape), None, attention)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +131,7 @@ class Generate:
         """The loop ends once the row that asks for the most `steps` has them."""
 
         def choose(hidden: Array) -> Int[Array, " batch"]:
-            return tuning.unembedding.choose(decoder.unembedding, hidden[:, 0], self.barred)
+            return _unembedding(decoder, tuning).choose(decoder.unembedding, hidden[:, 0], self.barred)
 
         def keep(inner: Inner) -> Any:
             return None if self.attention_from is None else _pool(inner, decoder.architecture.heads)
@@ -186,7 +193,8 @@ class Inspect:
     def __call__(self, decoder: Decoder, tuning: Tuning, tokens: Tokens) -> Array:
         reading = Reading(tuning.exact_product if self.exact else products.narrow)
         if self.what == "logits":
-            return tuning.exact_product(decoder(tokens, reading).hidden, decoder.unembedding)
+            logits = tuning.exact_product(decoder(tokens, reading).hidden, decoder.unembedding)
+            return _unembedding(decoder, tuning).capped(logits)
         kept = decoder(tokens, reading, keep=lambda inner: getattr(inner, self.what)).kept
         return jax.lax.all_gather(_by_layer(kept, 1), MODEL, axis=2, tiled=True)
 

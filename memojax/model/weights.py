@@ -144,6 +144,10 @@ def _read(tensors: Tensors, weight: Weight, layer: int | None) -> np.ndarray:
         # The outputs are put in the decoder's order: group by group, its queries, its key and its value.
         order = np.hstack([part.reshape(a.groups, -1) for part in np.split(np.arange(sizes.sum()), sizes.cumsum()[:2])])
         parts = [whole.take(order.ravel(), axis)]
+    if tensors.layout.fused_mlp and weight.name in ("gate.kernel", "up.kernel"):
+        parts = [np.array_split(parts[0], 2)[weight.name == "up.kernel"]]
+    if tensors.layout.gain_offset and weight.name.endswith(".scale"):
+        parts = [parts[0].astype(np.float32) + tensors.layout.gain_offset]
     if parts[0].shape != (shape[::-1] if turned else shape):
         raise misfit
     return parts[0]

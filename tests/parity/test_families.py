@@ -1,83 +1,142 @@
-"""GPT-2 and the Llama kind, and knock-outs in every family."""
+"""Every family and rotary scaling against transformers, with a CPU's kernels and, split over devices, a GPU's."""
+
+import functools
 
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from scipy.special import log_softmax
 
 import memojax
 from benchmarks import baselines, workloads
-from tests import tiny
+from memojax.heads import measures
+from tests.conftest import finish, launch
+from tests.parity import families
+from tests.parity.families import FAMILIES
+from tests.parity.split import CONTEXTS, HEADS, SHORT, STEPS
 from tests.parity.test_decoder import TOKENS, theirs
 
-SHAPE = {"vocab_size": tiny.VOCAB, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-SHAPE |= {"bos_token_id": 0, "eos_token_id": 0, "max_position_embeddings": 128}
-LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2}
-ROPE = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 64}
-ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-FAMILIES = {
-    "gpt_neox": ("gpt_neox", {"intermediate_size": 48}),
-    "gpt2": ("gpt2", {}),
-    "llama": ("llama", LLAMA | {"tie_word_embeddings": True}),
-    "llama 3": ("llama", LLAMA | {"rope_parameters": ROPE, "head_dim": 12, "attention_bias": True, "mlp_bias": True}),
-    "mistral": ("mistral", LLAMA | {"sliding_window": 20, "num_key_value_heads": 1}),
-    "qwen2": ("qwen2", LLAMA | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
-}
-OUTPUTS = ("attention.dense", "attn.c_proj", "self_attn.o_proj")
-HEADS = np.array([[False, True, False, False], [True, False, False, True]])
+OUTPUTS = ("attention.dense", "attn.c_proj", "self_attn.o_proj", "attention.out_proj")
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return functools.cache(lambda family: families.write(family, tmp_path_factory.mktemp("family")))
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
-def pair(request, tmp_path_factory):
-    """Ours and theirs, with no weight left at 0 or 1."""
-    kind, settings = FAMILIES[request.param]
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SHAPE | settings))
-    for parameter in model.parameters():
-        parameter.data += 0.2 * torch.randn_like(parameter)
-    model.save_pretrained(folder := tmp_path_factory.mktemp("family"))
-    return memojax.load_model(folder, "float32"), baselines.causal_model(folder, "eager")
+def pair(request, saved):
+    folder = saved(request.param)
+    return memojax.load_model(folder, "float32", batch_size=4), baselines.causal_model(folder, "eager")
+
+
+def body(model):
+    return getattr(model.base_model, "language_model", model.base_model)
 
 
 def test_a_small_random_model(pair):
     lm, model = pair
-    logits, attention = theirs(model, TOKENS)
+    logits, attention = theirs(families.forget(model), TOKENS)
     np.testing.assert_allclose(lm.logits(TOKENS), logits, atol=2e-5, rtol=0)
     np.testing.assert_allclose(lm.attention(TOKENS), attention, atol=1e-5, rtol=0)
     from_scores = torch.tensor(np.where(attention > 0, lm.scores(TOKENS), -np.inf)).softmax(-1)
     np.testing.assert_allclose(from_scores, attention, atol=1e-5, rtol=0)
-    suffixes = baselines.generate(model, TOKENS, 3)
+    suffixes = baselines.generate(families.forget(model), TOKENS, 3)
     assert (lm.greedy(TOKENS[:, :32]) == suffixes).all()
     assert lm.memorized(np.vstack([np.hstack([TOKENS[:, :32], suffixes]), TOKENS])).tolist() == [1, 1, 1, 0, 0, 0]
 
 
+def decoded(model):
+    """Returns what `generate` writes after each of the ragged contexts, and the margin and loss of each token."""
+    rows = []
+    for context, steps in zip(CONTEXTS, STEPS, strict=True):
+        tokens, logits = families.generate(model, context, steps)
+        best = np.sort(logits[:, 1:], axis=1)
+        rows.append((tokens, best[:, -1] - best[:, -2], -log_softmax(logits, 1)[np.arange(steps), tokens]))
+    return rows
+
+
+@pytest.mark.parametrize("family", ["gemma2", "phi3 with longrope", "llama with dynamic"])
+def test_padded_rows_are_decoded_and_scored_as_generate_does_each_alone(saved, family):
+    lm = memojax.load_model(saved(family), "float32", batch_size=4)
+    model = baselines.causal_model(saved(family), "eager")
+    expected = decoded(model)
+    written = lm.generate(CONTEXTS, STEPS, barred=(0,)).tokens
+    scores = lm.score(CONTEXTS, [tokens for tokens, _, _ in expected], barred=(0,), losses=True)
+    for row, (tokens, margins, losses) in enumerate(expected):
+        assert written[row].tolist() == [*tokens, *[-1] * (max(STEPS) - len(tokens))]
+        np.testing.assert_allclose(scores.margins[row, : len(tokens)], margins, atol=4e-5, rtol=0)
+        np.testing.assert_allclose(scores.losses[row, : len(tokens)], losses, atol=4e-5, rtol=0)
+
+
+def test_the_first_try_sees_capped_logits(saved):
+    lm, rivals = memojax.load_model(saved("gemma2"), "float32", batch_size=4), np.arange(100, 140)
+    logits = theirs(baselines.causal_model(saved("gemma2"), "eager"), TOKENS)[0][:, 31:-1]
+    own = np.take_along_axis(logits, TOKENS[:, 32:, None], 2)[..., 0]
+    margins = lm.score(TOKENS[:, :32], TOKENS[:, 32:], rivals=rivals).margins
+    np.testing.assert_allclose(margins, own - logits[..., rivals].max(2), atol=2e-5, rtol=0)
+
+
+def test_split_over_devices_and_stacked_in_a_loop(saved, tmp_path):
+    names = list(FAMILIES)[list(FAMILIES).index("qwen3 with yarn") :]
+    finish(launch(["-m", "tests.parity.split", tmp_path, *map(saved, names)], device_count=2), timeout=600)
+    for name in names:
+        ours, model = np.load(tmp_path / f"{saved(name).name}.npz"), baselines.causal_model(saved(name), "eager")
+        logits, attention = theirs(model, TOKENS)
+        close = functools.partial(np.testing.assert_allclose, rtol=0, err_msg=name)
+        close(ours["logits"], logits, atol=2e-5)
+        close(ours["attention"], attention, atol=1e-5)
+        close(ours["knocked_out"], hooked(model, zero), atol=2e-5)
+        for row, (tokens, _, _) in zip(ours["written"], decoded(model), strict=True):
+            assert row[: len(tokens)].tolist() == tokens.tolist(), name
+
+
+@pytest.mark.parametrize("family", ["qwen3 with yarn", "gemma2", "olmo2"])
+def test_the_copying_score_follows_a_token_through_the_norms_wherever_they_stand(saved, family):
+    """Each norm is linear but for its divisor, so its gain is what it makes of a vector of ones."""
+    model = baselines.causal_model(saved(family), "eager").cpu().double()
+    block, ones = model.model.layers[1], torch.ones(32, dtype=torch.float64)
+    size = block.self_attn.head_dim
+    with torch.no_grad():
+        before = 1 if family == "olmo2" else block.input_layernorm(ones)
+        after = 1 if family.startswith("qwen3") else block.post_attention_layernorm(ones)
+        # Head 2 has the second group's values.
+        values = (model.model.embed_tokens.weight * before) @ block.self_attn.v_proj.weight[size:].T
+        written = values @ block.self_attn.o_proj.weight[:, 2 * size : 3 * size].T * after
+        logits = model.lm_head(written * model.model.norm(ones))
+        eigenvalues = torch.linalg.eigvals(logits - logits.mean(1, keepdim=True))
+    ours = measures.copying(memojax.load_model(saved(family)).decoder)[1, 2]
+    assert ours == pytest.approx(float(eigenvalues.real.sum() / eigenvalues.abs().sum()), abs=1e-4)
+
+
+def zero(layer, heads):
+    heads[:, :, HEADS[layer]] = 0
+
+
 def hooked(model, hook):
     """The losses, with `hook(layer, heads)` editing [batch, position, head, size] before each output projection."""
-    modules = [module for name, module in model.named_modules() if name.endswith(OUTPUTS)]
+    families.forget(model)
+    modules = [module for name, module in body(model).named_modules() if name.endswith(OUTPUTS)]
     handles = [
         module.register_forward_pre_hook(lambda _, args, layer=layer: hook(layer, args[0].unflatten(-1, (4, -1))))
         for layer, module in enumerate(modules)
     ]
-    logits = torch.tensor(theirs(model, TOKENS)[0])[:, :-1].mT
+    logits = torch.tensor(theirs(model, SHORT)[0])[:, :-1].mT
     for handle in handles:
         handle.remove()
-    return torch.nn.functional.cross_entropy(logits, torch.tensor(TOKENS[:, 1:]), reduction="none").numpy()
+    return torch.nn.functional.cross_entropy(logits, torch.tensor(SHORT[:, 1:]), reduction="none").numpy()
 
 
 def test_knocking_out_heads_matches_a_hook(pair):
     lm, model = pair
-
-    def zero(layer, heads):
-        heads[:, :, HEADS[layer]] = 0
-
     expected = hooked(model, zero)
-    np.testing.assert_allclose(lm.losses(TOKENS, knock_out=HEADS)[0], expected, atol=2e-5)
-    assert np.abs(expected - lm.losses(TOKENS)[0]).max() > 0.1
+    np.testing.assert_allclose(lm.losses(SHORT, knock_out=HEADS)[0], expected, atol=2e-5)
+    assert np.abs(expected - lm.losses(SHORT)[0]).max() > 0.1
 
 
 def test_keeping_the_bias_gives_what_the_head_says_of_an_empty_stream(pair):
     lm, model = pair
-    blocks = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    blocks = next(module for module in body(model).modules() if isinstance(module, torch.nn.ModuleList))
     blanks = {}
     handles = [block.register_forward_pre_hook(lambda _, args: (0 * args[0], *args[1:])) for block in blocks]
     hooked(model, lambda layer, heads: blanks.update({layer: heads.clone()}))
@@ -87,10 +146,10 @@ def test_keeping_the_bias_gives_what_the_head_says_of_an_empty_stream(pair):
     def blank(layer, heads):
         heads[:, :, HEADS[layer]] = blanks[layer][:, :, HEADS[layer]]
 
-    np.testing.assert_allclose(lm.losses(TOKENS, knock_out=HEADS, keep_bias=True)[0], hooked(model, blank), atol=2e-5)
+    np.testing.assert_allclose(lm.losses(SHORT, knock_out=HEADS, keep_bias=True)[0], hooked(model, blank), atol=2e-5)
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/gpt-neo-125m"])
 def test_a_real_model(name):
     lm, model = memojax.load_model(name, "float32", batch_size=4), baselines.causal_model(name, "eager")
     tokens = workloads.natural_windows(lm.tokenizer, 4)

@@ -7,8 +7,21 @@ family whose tensors are named like another's has no layout, and gives the other
 import importlib
 from types import ModuleType
 
-MODEL_TYPES = ("gpt_neox", "gpt2", "llama", "mistral", "qwen2")
+MODEL_TYPES = (
+    "gpt_neox",
+    "gpt2",
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gemma2",
+    "gemma3",
+    "gemma3_text",
+    "olmo2",
+    "phi3",
+    "gpt_neo",
+)
 
 
 def find(model_type: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{model_type}")
+    return importlib.import_module(f"{__name__}.{model_type.removesuffix('_text')}")

@@ -1,10 +1,12 @@
 """What the families' files are written with."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from memojax.errors import UserError
 from memojax.model.architecture import Architecture
+from memojax.model.refusals import unimplemented
 
 _ACTIVATIONS = {"gelu": "gelu", "silu": "silu", "swish": "silu"}
 _ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh")
@@ -20,6 +22,8 @@ class Layout(NamedTuple):
     head: str = "lm_head"
     inputs_first: bool = False  # Matrices are stored [input, output].
     grouped: bool = False  # Queries, keys and values are stored head by head.
+    fused_mlp: bool = False  # One matrix holds the gate's outputs, and then those of `up`.
+    gain_offset: float = 0  # A norm's gain is its stored weight plus this.
 
 
 def plain(config: Any, family: str, hidden: int, activation: str, epsilon: float) -> Architecture:
@@ -50,15 +54,10 @@ def plain(config: Any, family: str, hidden: int, activation: str, epsilon: float
     )
 
 
-def with_rotary(architecture: Architecture, config: Any, share: float = 1) -> Architecture:
-    """Adds rotary positions, which turn this share of each head."""
-    rope = config.rope_parameters
-    if rope["rope_type"] not in ("default", "llama3"):
-        raise UserError(f"rope type {rope['rope_type']!r} is not supported")
-    keys = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-    return dataclasses.replace(
-        architecture,
-        rotary_size=int(architecture.head_size * share),
-        rotary_base=rope["rope_theta"],
-        rotary_scaling=tuple(rope[key] for key in keys) if rope["rope_type"] == "llama3" else (),
-    )
+def with_windows(architecture: Architecture, window: int | None, kinds: Sequence[str] | None = None) -> Architecture:
+    """Adds a sliding window to the layers of that kind, or to all layers if there are no `kinds`."""
+    kinds = kinds or ["sliding_attention"] * architecture.layers
+    reaches = {"sliding_attention": window or 0, "full_attention": architecture.context}
+    if unknown := set(kinds) - reaches.keys():
+        raise unimplemented("layer_types", min(unknown))
+    return dataclasses.replace(architecture, reach=tuple(reaches[kind] for kind in kinds) if window else ())

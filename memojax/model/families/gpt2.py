@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from memojax.errors import UserError
 from memojax.model.architecture import Architecture
 from memojax.model.families.common import Layout, plain
+from memojax.model.refusals import unimplemented
 
 LAYOUT = Layout(
     prefix="transformer.",
@@ -24,8 +24,8 @@ LAYOUT = Layout(
 
 
 def architecture(config: Any) -> Architecture:
-    if not config.scale_attn_weights or config.scale_attn_by_inverse_layer_idx:
-        raise UserError("only the default scale_attn_weights and scale_attn_by_inverse_layer_idx are supported")
+    if config.scale_attn_by_inverse_layer_idx:
+        raise unimplemented("scale_attn_by_inverse_layer_idx", True)
     hidden = config.n_inner or 4 * config.n_embd
     own = plain(config, "gpt2", hidden, config.activation_function, config.layer_norm_epsilon)
-    return replace(own, learned_positions=True)
+    return replace(own, learned_positions=True, attention_scale=0 if config.scale_attn_weights else 1)

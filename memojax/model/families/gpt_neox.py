@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from memojax.model.architecture import Architecture
-from memojax.model.families.common import Layout, plain, with_rotary
+from memojax.model.families.common import Layout, plain
+from memojax.model.families.scalings import with_rotary
 
 LAYOUT = Layout(
     prefix="gpt_neox.",
@@ -30,4 +31,4 @@ def architecture(config: Any) -> Architecture:
         attention_bias=config.attention_bias,
         out_bias=config.attention_bias,
     )
-    return with_rotary(own, config, config.rope_parameters["partial_rotary_factor"])
+    return with_rotary(own, config.rope_parameters, partial=True)

@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from memojax.model.architecture import Architecture
-from memojax.model.families.common import Layout, plain, with_rotary
+from memojax.model.families.common import Layout, plain
+from memojax.model.families.scalings import with_rotary
 
 LAYOUT = Layout(
     prefix="model.",
@@ -13,6 +14,8 @@ LAYOUT = Layout(
     parts={
         "attention_norm": ("input_layernorm",),
         "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        "query_norm": ("self_attn.q_norm",),
+        "key_norm": ("self_attn.k_norm",),
         "out": ("self_attn.o_proj",),
         "mlp_norm": ("post_attention_layernorm",),
         "gate": ("mlp.gate_proj",),
@@ -22,22 +25,21 @@ LAYOUT = Layout(
 )
 
 
-def without_biases(config: Any) -> Architecture:
-    """Reads what Llama shares with the families that derive from it."""
-    common = plain(config, "llama", config.intermediate_size, config.hidden_act, config.rms_norm_eps)
-    own = replace(
+def derived(config: Any, family: str, activation: str, attention_bias: bool = False) -> Architecture:
+    """Reads what Llama shares with the families that derive from it, except for the rotary positions."""
+    common = plain(config, family, config.intermediate_size, activation, config.rms_norm_eps)
+    return replace(
         common,
         groups=config.num_key_value_heads,
         head_size=getattr(config, "head_dim", None) or common.head_size,
         rms_norm=True,
         gated=True,
-        attention_bias=False,
-        out_bias=False,
+        attention_bias=attention_bias,
+        out_bias=attention_bias,
         mlp_bias=False,
     )
-    return with_rotary(own, config)
 
 
 def architecture(config: Any) -> Architecture:
-    bias = config.attention_bias
-    return replace(without_biases(config), attention_bias=bias, out_bias=bias, mlp_bias=config.mlp_bias)
+    own = replace(derived(config, "llama", config.hidden_act, config.attention_bias), mlp_bias=config.mlp_bias)
+    return with_rotary(own, config.rope_parameters)

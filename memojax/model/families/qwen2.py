@@ -5,9 +5,10 @@ from typing import Any
 
 from memojax.model.architecture import Architecture
 from memojax.model.families import llama
+from memojax.model.families.common import with_windows
+from memojax.model.families.scalings import with_rotary
 
 
 def architecture(config: Any) -> Architecture:
-    windows = {"sliding_attention": config.sliding_window, "full_attention": config.max_position_embeddings}
-    reach = tuple(windows[kind] for kind in config.layer_types) if config.sliding_window else ()
-    return replace(llama.without_biases(config), attention_bias=True, reach=reach)
+    own = replace(llama.derived(config, "llama", config.hidden_act), attention_bias=True)
+    return with_windows(with_rotary(own, config.rope_parameters), config.sliding_window, config.layer_types)
