@@ -15,6 +15,7 @@ from memojax.errors import UserError
 from memojax.kernels import products
 from memojax.kernels.tuning import Tuning
 from memojax.model.architecture import Architecture
+from memojax.model.attention import queries_at_once
 from memojax.model.passes import Generate, Pass, Score
 from memojax.model.weights import describe
 
@@ -58,7 +59,7 @@ class Footprint(NamedTuple):
         # One layer's matrices are copied out of their stack, and its activations are held in and out of each product.
         layer = size * a.width * (fused + a.heads * a.head_size + (2 + a.gated) * a.hidden) // shards
         token = 12 * a.width + pieces * ((4 * (1 + a.gated) + size) * a.hidden + 4 * fused) // shards
-        block = layer + batch * pass_.length * (token + 8 * a.heads * pass_.length // shards)
+        block = layer + batch * pass_.length * (token + 8 * a.heads * queries_at_once(pass_.length) // shards)
         band = self.tuning.unembedding.band_size(vocab, judged)
         logits = band * (4 * (exact_pieces + 1) * judged + size * a.width) + 16 * judged * a.width
         cache = generating * 8 * batch * (a.layers + 1) * slots * a.groups * a.head_size // shards
