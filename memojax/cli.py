@@ -13,7 +13,7 @@ from absl import flags
 
 import memojax
 from memojax.config import OPTIONS, VERBS, Config
-from memojax.errors import UserError
+from memojax.errors import NothingToTest, UserError
 from memojax.options import Machine, Option, declared
 
 
@@ -65,20 +65,23 @@ def parse(arguments: Sequence[str]) -> tuple[str, Config]:
     return words[0], Config(**given) if values.config is None else Config.from_toml(values.config, **given)
 
 
-def perform(verb: str, config: Config) -> str:
+def perform(verb: str, config: Config) -> tuple[str, bool]:
+    """Returns what to print, and whether an audit has failed."""
     if verb in ("plan", "fetch"):
-        return str(getattr(memojax, verb)(config))
+        return str(getattr(memojax, verb)(config)), False
     from memojax import devices, verbs
     from memojax.study.classify import as_line
 
     if verb == "crp":
-        return verbs.write_crp_table(config)
+        return verbs.write_crp_table(config), False
     if verb == "classify":
         rows = verbs.classify(config)
-        return "\n".join(map(json.dumps if config.json else as_line, rows)) if devices.is_leader() else ""
+        return "\n".join(map(json.dumps if config.json else as_line, rows)) * devices.is_leader(), False
     whole = getattr(verbs, "score_heads" if verb == "heads" else verb, None)
     study = whole(config) if whole else verbs.run(config, until=verb)
-    return study.summary() if devices.is_leader() else ""
+    verdict = study.verdict() if config.json or config.fail_above is not None else {}
+    output = json.dumps(verdict, indent=2) if config.json else study.summary()
+    return output * devices.is_leader(), bool(verdict.get("failed"))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -95,16 +98,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("DATASETS_VERBOSITY", "error")
     logging.getLogger("absl").disabled = True  # Orbax logs the traceback of an error that it then raises.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    config = Config()
     try:
-        if output := perform(*parse(arguments)):
+        verb, config = parse(arguments)
+        output, failed = perform(verb, config)
+        if output:
             print(output)
     except (UserError, OSError) as error:
         print(f"memojax: {' '.join(str(error).splitlines())}", file=sys.stderr)
-        return 2
+        return 1 if isinstance(error, NothingToTest) and config.fail_above is not None else 2
     except MemoryError:
         print("memojax: out of memory. Finished work is kept; try less input or a lower --batch_size.", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("memojax: stopped. Finished work is kept, and the same command goes on from there.", file=sys.stderr)
         return 130
-    return 0
+    return int(failed)

@@ -10,10 +10,15 @@ from memojax.ablation.options import AblateOptions
 from memojax.audit.options import AuditOptions
 from memojax.errors import UserError
 from memojax.heads.options import CrpOptions, HeadsOptions
-from memojax.options import JobOptions, declared
+from memojax.options import JobOptions, Showing, declared, group
 from memojax.study import options as study
 
 _LONGEST_CONFIG = 1_000_000
+
+
+@group
+class ReportOptions(Showing, JobOptions):
+    pass
 
 
 class Verb(NamedTuple):
@@ -62,7 +67,7 @@ VERBS = {
     "report": Verb(
         "Finish what a run folder holds, and draw its figures and report.html. This never starts a study.",
         "--out=runs/mine",
-        JobOptions,
+        ReportOptions,
         study.StudyOptions,
         "If the folder holds a study, it also takes the options of `run` with which that study was started.",
     ),
@@ -96,6 +101,7 @@ VERBS = {
     ),
 }
 OPTIONS = {name: option for verb in VERBS.values() for name, option in declared(verb.options).items()}
+OPTIONS |= declared(AuditOptions)  # Its prefix_length takes more than the study's.
 
 if TYPE_CHECKING:
 

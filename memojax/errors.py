@@ -1,4 +1,4 @@
-"""The one exception that memojax raises on purpose, and what libraries raise in its place."""
+"""The exceptions that memojax raises on purpose, and what libraries raise in its place."""
 
 import contextlib
 import os
@@ -9,6 +9,10 @@ from collections.abc import Iterator
 
 class UserError(Exception):
     """A fault that the user can mend. The command prints its message as one line and exits with status 2."""
+
+
+class NothingToTest(UserError):
+    """A corpus holds nothing that the model could be asked for."""
 
 
 def first_line(error: BaseException) -> str:

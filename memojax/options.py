@@ -25,7 +25,9 @@ class Option(NamedTuple):
     default: Any
     help: str
     choices: tuple[str, ...] = ()
-    least: int = 1
+    least: float = 1
+    most: float = 2**31 - 1
+    words: tuple[str, ...] = ()  # These may stand in place of a number.
     # What a later job in the same run folder inherits: nothing, the "last" value, or "all" values that it has had.
     kept: str = ""
     names: str = ""  # The value names "data" or a "model", and so a relative path is made absolute.
@@ -53,13 +55,16 @@ class Option(NamedTuple):
             if not isinstance(value, bool):
                 raise UserError(f"{self.name} must be true or false, not {value!r:.60}")
             return value
-        if self.kind is int:
+        if isinstance(value, str) and value.strip().lower() in self.words:
+            return value.strip().lower()
+        if self.kind in (int, float):
             try:
-                number = int(value) if isinstance(value, str) else operator.index(value)
-            except (TypeError, ValueError):
+                number = self.kind(value) if isinstance(value, str) or self.kind is float else operator.index(value)
+            except (TypeError, ValueError, OverflowError):
                 number = -1
-            if isinstance(value, bool) or not self.least <= number < 2**31:
-                raise UserError(f"{self.name} must be a whole number from {self.least} to 2^31 - 1, not {value!r:.60}")
+            if isinstance(value, bool) or not self.least <= number <= self.most:
+                kind = " or ".join([*self.words, "a whole number" if self.kind is int else "a number"])
+                raise UserError(f"{self.name} must be {kind} from {self.least} to {self.most:,}, not {value!r:.60}")
             return number
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
         if not isinstance(value, str) or not value.strip() or "\0" in value:
@@ -176,9 +181,20 @@ class TableOptions(TextField):
 
 
 @group
-class Lengths:
-    prefix_length: int = option(32, "How many tokens of a window the model is given.")
-    suffix_length: int = option(32, "How many tokens it must then reproduce.", least=4)
+class Suffix:
+    suffix_length: int = option(32, "How many tokens of a window the model must reproduce.", least=4)
+
+
+@group
+class Json:
+    json: bool = option(False, "Print the result as JSON.")
+
+
+@group
+class Showing:
+    show_secrets: bool = option(
+        False, "Show an audit's secrets in the page and the JSON, where they are otherwise masked."
+    )
 
 
 @group
@@ -195,4 +211,4 @@ class Focus:
 
 @group
 class StoredRun(Focus, JobOptions):
-    run: str | None = option(None, "The folder of the study to work on.")
+    run: str | None = option(None, "The folder of the study or audit to work on.")

@@ -12,14 +12,17 @@ from jaxtyping import Float
 from memojax.ablation import records as ablation_records
 from memojax.ablation.section import section as ablation_section
 from memojax.audit import records as audit_records
+from memojax.audit.checkpoints import in_order
 from memojax.audit.section import section as audit_section
+from memojax.audit.verdict import read_audits
 from memojax.errors import UserError
 from memojax.heads import records as heads_records
 from memojax.heads.section import section as heads_section
 from memojax.report import summary
-from memojax.report.section import Section
+from memojax.report.section import Section, unmasked
 from memojax.runs import sheets
 from memojax.runs.folder import RunFolder
+from memojax.runs.job import Given
 from memojax.runs.models import Model
 from memojax.shapes import Suffixes
 from memojax.study.contents import read_contents
@@ -31,17 +34,20 @@ from memojax.study.taxonomy.taxonomy import GUESS_RECALL, parse_taxonomy
 from memojax.study.trial import Trial
 
 
-def sections(folder: RunFolder) -> list[Section]:
+def sections(folder: RunFolder, given: Given | None = None) -> list[Section]:
     """Returns the part of the report of each product that has results in the folder."""
-    parts = audit_section(folder), study_section(read_contents(folder)), ablation_section(folder), heads_section(folder)
-    return list(filter(None, parts))
+    audits = read_audits(folder, given or {})
+    contents = read_contents(folder, audits.mask if audits else unmasked)
+    return list(
+        filter(None, (audit_section(audits), study_section(contents), ablation_section(folder), heads_section(folder)))
+    )
 
 
 class Study:
     """Tables come as `pyarrow.Table`. A `model` is its id or its folder's name; with one model it may be None."""
 
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
+    def __init__(self, folder: RunFolder, given: Given | None = None) -> None:
+        self._folder, self._given = folder, given or {}
         self.path: Path = folder.root
         self.record: dict[str, Any] = folder.stored()
         self._store = functools.cache(lambda model: self._trial(model).store())
@@ -81,8 +87,16 @@ class Study:
         return _read("ablate", ablation_records.table_path(self._model(model)))
 
     def audit(self, model: str | None = None, table: str = "passages") -> pa.Table:
-        """`table` is `passages`, `near_misses`, `documents` or `windows`."""
-        return _read("scan --corpus=PATH", audit_records.table_path(self._model(model), table))
+        """docs/run-folder.md lists the tables. Of several models, the default is the last in training."""
+        audited = in_order([one for one in self._folder.models if audit_records.AUDIT.of(one)])
+        chosen = audited[-1] if model is None and audited else self._model(model)
+        return _read("scan --corpus=PATH", audit_records.table_path(chosen, table))
+
+    def verdict(self) -> dict[str, Any]:
+        """Returns what `memojax scan --json` prints."""
+        if not (audits := read_audits(self._folder, self._given)):
+            raise UserError(f"{self.path} holds no audit; `memojax scan` makes one")
+        return audits.as_json()
 
     def attention(
         self, model: str | None, sequence_ids: Iterable
@@ -106,7 +120,7 @@ class Study:
 
     def summary(self) -> str:
         """Returns what the command prints at its end."""
-        return summary.describe(self._folder, sections(self._folder))
+        return summary.describe(self._folder, sections(self._folder, self._given))
 
     def _trial(self, model: str | None, repeat: int = 0) -> Trial:
         return Trial(self._model(model), shape_of(StudyJob.resolve(self._folder, {})), repeat)

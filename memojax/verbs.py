@@ -7,11 +7,12 @@ from typing import Any
 from memojax import devices, progress
 from memojax.ablation import stages as ablation
 from memojax.audit import stages as audit
-from memojax.config import VERBS, Config
+from memojax.audit.handover import hit_cases
+from memojax.config import VERBS, Config, ReportOptions
 from memojax.errors import UserError
 from memojax.heads import cmr
 from memojax.heads import stages as heads
-from memojax.options import JobOptions, declared
+from memojax.options import declared
 from memojax.results import Study, sections
 from memojax.runs.folder import RunFolder
 from memojax.runs.job import Given, Job
@@ -46,9 +47,10 @@ def run(config: Config | None = None, until: str = "report", nodes: PythonNodes 
             study.label(job, every_row=True, losses=given.get("losses", True))
         else:
             study.study(job, until, nodes or {})
-        own, record = declared(VERBS[verb].options), job.folder.record
+        used = declared(VERBS[verb].options).keys() - (EXTRACT.freezes if until == "label" else ())
+        record = job.folder.record
         record.later = {
-            name: one for name, one in (record.later | dump(given)).items() if name not in own.keys() & given
+            name: one for name, one in (record.later | dump(given)).items() if name not in used & given.keys()
         }
         job.folder.commit()
         return _report(job) if until == "report" else Study(job.folder)
@@ -80,7 +82,7 @@ def report(config: Config) -> Study:
             if new := set(job.options.taxonomies) - set(StudyJob.resolve(job.folder, {}).taxonomies):
                 raise UserError(f'{job.folder.root} has no results for "{min(new)}"; `memojax run` adds a taxonomy')
             study.study(job, "report", {})
-        elif unused := sorted(given.keys() - declared(JobOptions).keys()):
+        elif unused := sorted(given.keys() - declared(ReportOptions).keys()):
             raise UserError(f"--{unused[0]} does nothing here: {job.folder.root} holds no study")
         return _report(job)
 
@@ -95,7 +97,7 @@ def score_heads(config: Config | None = None) -> Study:
 
 
 def ablate(config: Config) -> Study:
-    """Knocks out `config.heads` under the study that is in `config.run`."""
+    """Knocks out `config.heads` under the study or the audit that is in `config.run`."""
     given = config.given("ablate")
     if len({Path(given[name]).expanduser().resolve() for name in given.keys() & {"run", "out"}}) > 1:
         raise UserError("ablate does not use --out: it writes into the folder of --run")
@@ -105,8 +107,12 @@ def ablate(config: Config) -> Study:
         with job.timed("ablate"):
             for model in job.named_models(stored=True):
                 model.require_unchanged()
-                cases = study.evaluation_cases(studied, model, job.options.ablate_windows)
-                ablation.ablate(job, model, cases, functools.partial(heads.top_heads, surveyed))
+                count, asked = job.options.ablate_windows, job.options.heads
+                if study.has_begun(model) or "localize" in given:
+                    cases = study.evaluation_cases(studied, model, count)
+                else:
+                    cases, asked = hit_cases(model, count), given.get("heads", ("layers", "each"))
+                ablation.ablate(job, model, cases, asked, functools.partial(heads.top_heads, surveyed))
         return _report(job)
 
 
@@ -140,7 +146,7 @@ def write_crp_table(config: Config) -> str:
 
 def _stored_run(given: Given, verb: str) -> str:
     if not (path := given.get("run") or given.get("out")):
-        raise UserError(f"{verb} needs --run=DIR, the folder of a study")
+        raise UserError(f"{verb} needs --run=DIR, the folder of a study or an audit")
     return str(RunFolder(path).require_run().root)
 
 
@@ -149,5 +155,5 @@ def _report(job: Job) -> Study:
 
     job.unload()
     with job.timed("report"):
-        page.write(job.folder, sections(job.folder))
-    return Study(job.folder)
+        page.write(job.folder, sections(job.folder, job.given))
+    return Study(job.folder, job.given)

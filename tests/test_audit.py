@@ -179,7 +179,7 @@ def test_a_reference_model_and_held_out_text(scan, lm, documents, tmp_path):
 
 
 def test_it_goes_on_after_a_kill(scan, audited, corpus, monkeypatch):
-    asked, real = [], greedy.matches
+    asked, real = [], greedy.matches_and_ceilings
 
     def stops_once(self, windows, *rest):
         asked.append(len(windows))
@@ -187,7 +187,7 @@ def test_it_goes_on_after_a_kill(scan, audited, corpus, monkeypatch):
             raise KeyboardInterrupt
         return real(self, windows, *rest)
 
-    monkeypatch.setattr(greedy, "matches", stops_once)
+    monkeypatch.setattr(greedy, "matches_and_ceilings", stops_once)
     monkeypatch.setattr(journal, "BLOCK", 5)
     with pytest.raises(KeyboardInterrupt):
         scan(corpus=corpus)

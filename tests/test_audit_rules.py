@@ -13,10 +13,10 @@ from safetensors.numpy import load_file
 
 import memojax
 from memojax import Config, UserError
-from memojax.audit.outcome import categorize
-from memojax.audit.windows import Cutting, choose_windows
+from memojax.audit.spans import Cutting, Layout
 from memojax.data.corpus import Corpus
 from memojax.data.documents import Document
+from memojax.memorization.guess import is_guessable
 from tests import literal, tiny
 from tests.test_audit import write_lines
 from tests.test_format import KEPT
@@ -69,7 +69,7 @@ def test_the_windows_are_those_of_the_literal_rule(documents, cutting):
             led = lead and (own or not templated) and context[:1] != [1]
             expected += [([1, *context] if led else context, wanted)] if context else []
     with Corpus((Document("", np.array(ids, np.int32)) for ids in documents), None) as corpus:
-        windows = choose_windows(corpus, Cutting(*cutting), None, 0)
+        windows = Layout(corpus, Cutting(*cutting)).windows(None, 0)
         assert [(a.tolist(), b.tolist()) for a, b in zip(*windows.pairs(), strict=True)] == expected
         assert windows.copies_in(corpus).tolist() == [
             sum(ids[i : i + len(wanted)] == wanted for ids in documents for i in range(len(ids)))
@@ -103,10 +103,11 @@ def test_the_end_of_a_document_and_short_documents_are_tested(model, tmp_path):
     assert sorted(study.audit(table="documents")["tested"].to_pylist()) == [0, 1, 1, 2]
 
 
-def test_a_suffix_copied_from_a_long_prefix_is_guess():
-    ids = np.r_[tiny.random_windows(2).ravel(), tiny.random_windows(1)[0, 5:37]].astype(np.int32)
-    with Corpus([Document("", ids)], None) as corpus:
-        assert categorize(choose_windows(corpus, Cutting(128, 32, 32), None, 0), np.array([True]), None).tolist() == [1]
+def test_a_suffix_copied_from_a_long_prefix_is_guess_and_scattered_words_are_not():
+    rng = np.random.default_rng(0)
+    contexts = [rng.integers(0, 900, length) for length in (128, 5000, 5000)]
+    suffixes = [contexts[0][5:37], contexts[1][1000:1032], contexts[2][::150][:32]]
+    assert is_guessable(contexts, suffixes, None).tolist() == [True, True, False]
 
 
 def test_ids_need_no_tokenizer_and_text_takes_one_from_elsewhere(model, lm, tmp_path):

@@ -70,7 +70,7 @@ def test_knocking_out_nothing_changes_nothing_and_no_mask_compiles_again(lm, com
     logits = lm.logits(tokens)[:, :-1].astype(float)
     expected = np.log(np.exp(logits).sum(-1)) - np.take_along_axis(logits, tokens[:, 1:, None], -1)[..., 0]
     np.testing.assert_allclose(lm.losses(tokens, knock_out=np.zeros((2, 4), bool))[0], expected, atol=1e-5)
-    assert "losses" in compiled()
+    assert "score" in compiled()
     for keep_bias in (False, True):
         assert abs(lm.losses(tokens, knock_out=np.eye(2, 4, dtype=bool), keep_bias=keep_bias)[0] - expected).max() > 0.1
     assert not compiled()

@@ -1,6 +1,7 @@
 """A small random GPT-NeoX with a byte-level tokenizer, and tables of windows for it. No download, no PyTorch."""
 
 import json
+import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -72,6 +73,16 @@ def write_tokenizer(folder, reverse=False):
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+
+
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+)
+
+
+def with_template(model, folder, template=TEMPLATE):
+    (shutil.copytree(model, folder) / "chat_template.jinja").write_text(template)
+    return folder
 
 
 def only_letters(tensors):

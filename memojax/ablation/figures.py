@@ -9,7 +9,7 @@ from memojax.report.style import COLOURS, column, errors, panels, visible
 
 def knockouts(rows: list[Row], title: str) -> Figure:
     """A column of panels for each class. Grey bars span the random draws."""
-    classes = grouped(rows, "category")
+    classes = grouped([row for row in rows if not row["target"].startswith("head ")], "category")
     measures = {"still_memorized": "Still memorized", "token_accuracy": "Token accuracy", "suffix_loss": "Suffix loss"}
     figure, grid = panels(len(measures) * len(classes), 3.5, 2.3, columns=len(classes), sharex=True, sharey="row")
     for index, axes in enumerate(grid):

@@ -45,9 +45,11 @@ def parse_heads(text: str, shape: tuple[int, int]) -> Heads:
     heads = np.zeros(shape, bool)
     for part in re.split(r"[\s,+]+", text.strip()):
         if not (match := re.fullmatch(r"l(\d{1,6})h(\d{1,6})", part.lower())):
-            raise UserError(f"heads must be layers, induction, cmr, or a list such as L3H6,L3H1; not {part!r:.60}")
+            raise UserError(
+                f"heads must be layers, each, induction, cmr, or a list such as L3H6,L3H1; not {part!r:.60}"
+            )
         if int(match[1]) >= shape[0] or int(match[2]) >= shape[1]:
-            raise UserError(f"there is no head {part}: they go from L0H0 to L{shape[0] - 1}H{shape[1] - 1}")
+            raise UserError(f"there is no head {part.upper()}: they go from L0H0 to L{shape[0] - 1}H{shape[1] - 1}")
         heads[int(match[1]), int(match[2])] = True
     return heads
 

@@ -9,6 +9,8 @@ from memojax.report.section import Drawing, Row, Section, grouped
 from memojax.runs import sheets
 from memojax.runs.folder import RunFolder
 
+_NAMED = 3
+
 
 class _Part(NamedTuple):
     """One model's knock-outs under one set of cases."""
@@ -43,8 +45,12 @@ def section(folder: RunFolder) -> Section | None:
 
 
 def _findings(part: _Part) -> Iterator[str]:
-    for target, classes in grouped(part.rows, "target").items():
-        if target != INTACT and not target.startswith("layer "):
+    targets = grouped(part.rows, "target")
+    for kind in ("layer", "head"):
+        if alike := {name: rows for name, rows in targets.items() if name.startswith(f"{kind} ")}:
+            yield _most_harmful(part.model, kind, alike, targets[INTACT])
+    for target, classes in targets.items():
+        if target != INTACT and not target.startswith(("layer ", "head ")):
             kept = " and ".join(
                 f"{row['still_memorized']:.0%} of {row['category']} (random heads: {row['still_memorized_random']:.0%})"
                 for row in classes[1:]
@@ -60,6 +66,26 @@ def _findings(part: _Part) -> Iterator[str]:
             f"Over the layers of {part.model}, the rank correlation between Delta and the loss without that layer's "
             f"attention is: {each}."
         )
+
+
+def _most_harmful(model: str, kind: str, targets: dict[str, list[Row]], intact: list[Row]) -> str:
+    """The first class of each target is the text that is not memorized, and the others are the hits."""
+
+    def kept(rows: list[Row]) -> int:
+        return round(sum(row["still_memorized"] * row["windows"] for row in rows[1:]))
+
+    def cost(rows: list[Row]) -> float:
+        return rows[0]["suffix_loss"] - intact[0]["suffix_loss"]
+
+    worst = sorted(targets.items(), key=lambda item: (kept(item[1]), cost(item[1])))[:_NAMED]
+    each = "; ".join(
+        f"{name} removes {kept(intact) - kept(rows)} at a cost of {cost(rows):+.2f}" for name, rows in worst
+    )
+    what = "the attention of one layer" if kind == "layer" else "one head"
+    return (
+        f"Of {kept(intact)} memorized texts in {model}, most are removed by knocking out {what} as follows: {each}. "
+        f"The cost is the change in loss on other text, from {intact[0]['suffix_loss']:.2f} nats a token."
+    )
 
 
 def _contrast(gap: Contrast | None) -> str:

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,20 +24,29 @@ from memojax.runs.models import Model
 TopHeads = Callable[[Model, str, int | None], np.ndarray]
 
 
+EACH, _LAYERS_LOOKED_INTO = "each", 3
+
+
 class AblationJob(Job[AblateOptions]):
     kind = AblateOptions
     stages = (ABLATE,)
 
 
-def ablate(job: AblationJob, model: Model, cases: Cases, top_heads: TopHeads) -> None:
-    targets = {
-        name: heads for asked in job.options.heads for name, heads in _targets(job, model, asked, top_heads).items()
-    }
-    plans = {INTACT: [np.zeros_like(next(iter(targets.values())))]}
+def ablate(job: AblationJob, model: Model, cases: Cases, asked: Sequence[str], top_heads: TopHeads) -> None:
+    each = EACH in (kinds := [one.strip().lower() for one in asked])
+    kinds = [kind if kind != EACH else "layers" for kind in kinds]  # Their harm says which layers to look into.
+    targets = {name: heads for kind in kinds for name, heads in _targets(job, model, kind, top_heads).items()}
+    plans = {INTACT: [nothing := np.zeros_like(next(iter(targets.values())))]}
     for name, heads in targets.items():
         rng = np.random.default_rng([job.options.seed, zlib.crc32(heads.data)])
         plans[name] = [heads, *(knockouts.draw_nearby(heads, rng) for _ in range(job.options.draws))]
-    _measure(job, model, cases, {name: plan for name, plan in plans.items() if not _path(model, cases, name).exists()})
+    _measure(job, model, cases, plans)
+    if each:
+        stored = [sheets.read_arrays(_path(model, cases, f"layer {layer + 1}")) for layer in range(len(nothing))]
+        accuracy = [one["measures"][0, cases.labels > 0, 1].mean() for one in stored]
+        numbers = np.arange(nothing.size).reshape(nothing.shape)
+        singles = [numbers == number for number in numbers[np.argsort(accuracy)[:_LAYERS_LOOKED_INTO]].flat]
+        _measure(job, model, cases, {f"head {_labels(heads)}": [heads] for heads in singles})
     _tabulate(job, model, cases)
 
 
@@ -46,15 +55,15 @@ def _path(model: Model, cases: Cases, target: str) -> Path:
     return model.root / "ablation" / cases.slug / f"{name}.npz"
 
 
-def _targets(job: AblationJob, model: Model, asked: str, top_heads: TopHeads) -> dict[str, Heads]:
+def _targets(job: AblationJob, model: Model, kind: str, top_heads: TopHeads) -> dict[str, Heads]:
     shape = model.record.layers, model.record.architecture["heads"]
     layers, numbers = np.indices(shape)[0], np.arange(np.prod(shape)).reshape(shape)
-    if (kind := asked.strip().lower()) == "layers":
+    if kind == "layers":
         return {f"layer {layer + 1}": layers == layer for layer in range(shape[0])}
     if kind in RANKED_BY:
         top = top_heads(model, RANKED_BY[kind], job.options.top_heads)
         return {f"{kind} top {len(top)}" if job.options.top_heads else kind: np.isin(numbers, top)}
-    heads = knockouts.parse_heads(asked, shape)
+    heads = knockouts.parse_heads(kind, shape)
     return {_labels(heads): heads}
 
 
@@ -63,7 +72,7 @@ def _labels(heads: Heads) -> str:
 
 
 def _measure(job: AblationJob, model: Model, cases: Cases, plans: dict[str, list[Heads]]) -> None:
-    if not plans:
+    if not (plans := {name: plan for name, plan in plans.items() if not _path(model, cases, name).exists()}):
         return
     shared = {"taxonomy": cases.name, "sequence_id": cases.ids, "classes": cases.labels, "groups": cases.groups}
     lm = job.language_model(model)
@@ -89,7 +98,7 @@ def _tabulate(job: AblationJob, model: Model, cases: Cases) -> None:
         for category, row in zip(cases.classes, knockouts.summarize(outcome), strict=True):
             place = {"taxonomy": cases.name, "target": target, "category": category}
             rows.append(place | row | {"heads_knocked_out": _labels(one["heads"][0])})
-        if cases.classes[1:] == ("Guess", "Recall") and target != INTACT:
+        if cases.classes[1:] == ("Guess", "Recall") and len(one["heads"]) > 1:
             facts.guess_less_recall[target] = knockouts.contrast(outcome, 1, 2)
     losses = [row["suffix_loss"] for row in rows if row["target"].startswith("layer ")]
     if cases.delta is not None and len(losses) == cases.delta.size:

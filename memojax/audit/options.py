@@ -1,14 +1,32 @@
 """The options of `memojax scan`."""
 
-from memojax.options import CorpusOptions, JobOptions, Lengths, Seed, Stride, group, option
+from memojax.options import CorpusOptions, JobOptions, Json, Seed, Showing, Stride, Suffix, group, option
+
+ALL = "all"
 
 
 @group
-class AuditOptions(Seed, Stride, Lengths, CorpusOptions, JobOptions):
+class AuditOptions(Json, Showing, Seed, Stride, Suffix, CorpusOptions, JobOptions):
+    prefix_length: int | str = option(
+        32, "How many tokens of a plain document the model is given before each suffix, or all.", words=(ALL,)
+    )
     sample: int | None = option(None, "Test only this many windows, drawn uniformly. By default, all are tested.")
     reference_model: str | None = option(
         None, "The model before fine-tuning, to tell what is newly memorized.", kept="last", names="model"
     )
     heldout: tuple[str, ...] = option(
-        (), "Text of the same kind that the model never saw, for comparison.", kept="last", names="data"
+        (), "Records of the same kind that the model never saw, for membership scores.", kept="last", names="data"
+    )
+    temperature: float = option(1.0, "The temperature at which a user would sample.", least=0.01, most=100, kept="last")
+    top_k: int | None = option(
+        None, "A user would sample only among this many likeliest tokens.", most=1000, kept="last"
+    )
+    attempts: int = option(100, "Count what is likelier than not to come out in this many samples.", kept="last")
+    secret_pattern: tuple[str, ...] = option((), "A regular expression for a kind of secret of your own.", kept="last")
+    secrets: str | None = option(None, "A file with a secret on each line.", kept="last", names="data")
+    fail_above: float | None = option(
+        None,
+        "Exit with status 1 if more than this share of records has a Recall hit or a leaked secret.",
+        least=0,
+        most=1,
     )

@@ -1,84 +1,61 @@
 """The audit's part of the report."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from memojax.audit.rates import Rate
-from memojax.audit.records import AUDIT, RULES, Audited, table_path
-from memojax.report.section import Drawing, Section, left_out, percent
+from memojax.audit import membership
+from memojax.audit.records import table_path
+from memojax.audit.verdict import Audits, rate
+from memojax.report.section import Drawing, Row, Section
 from memojax.runs import sheets
-from memojax.runs.folder import RunFolder
+from memojax.runs.models import Model, step_of
 
-_LISTED = 50  # rows of a table that the page shows
-_OLD_RULES = (
-    "The audit of {} was made by the rules of memojax 0.2, which miss real leaks. Do not rely on it: "
-    "run `memojax scan` on this folder again."
-)
+_LISTED = 200  # rows of a table that the page shows
+_QUOTED = 2000  # characters of a text
 
 
-def section(folder: RunFolder) -> Section | None:
-    if not (audited := [(model, facts) for model in folder.models if (facts := AUDIT.of(model))]):
+def section(audits: Audits | None) -> Section | None:
+    if not audits:
         return None
+    trend = [
+        {"model": model.name, "step": step_of(model.id), "records": records.tested, "verbatim": records.verbatim}
+        | {"flagged": records.flagged, "secrets": secrets.all, "secrets_verbatim": secrets.verbatim}
+        for model, facts in audits.audits
+        if (records := facts.records) and (secrets := facts.secrets) and len(audits.audits) > 1
+    ]
 
     def drawings() -> dict[str, Drawing]:
         from memojax.audit import figures
 
-        return {
-            f"{model.name}/audit": Drawing(figures.by_duplicates, facts.by_duplicates, model.name)
-            for model, facts in audited
+        found = {
+            f"{m.name}/audit": Drawing(figures.by_duplicates, facts.by_duplicates, m.name) for m, facts in audits.audits
         }
+        return found | ({"audit_trend": Drawing(figures.trend, trend)} if trend else {})
 
-    context: dict[str, Any] = {"audited": audited, "rate": _rate}
-    context["listing"] = lambda model, name: _first_distinct(sheets.read_table(table_path(model, name)))
-    findings = [text for model, facts in audited for text in _findings(model.name, facts)]
-    return Section("audit/section.html", context, {"audit": "Audit"}, drawings, findings)
+    context: dict[str, Any] = {"last": audits.audits[-1], "trend": trend, "rate": rate, "scores": membership.SCORES}
+    context["listing"] = lambda name: _listing(audits, audits.audits[-1].model, name)
+    findings, anchors = list(audits.sentences()), {"audit": "Audit"}
+    return Section(
+        "audit/section.html", context, anchors, drawings, findings, sheets={"audit_trend": trend}, mask=audits.mask
+    )
 
 
-def _first_distinct(listing: pa.Table) -> list[dict[str, Any]]:
-    """Copies of one passage would crowd out the others."""
-    rows: dict[str, dict[str, Any]] = {}
-    for row in (row for batch in listing.to_batches(_LISTED) for row in batch.to_pylist()):
-        rows.setdefault(row.get("text") or f"{row['file']} {row.get('token_offset')}", row)
+def _listing(audits: Audits, model: Model, name: str) -> tuple[list[Row], int]:
+    """Returns the first rows of a table with their secrets masked, the worst first, and how many rows there are."""
+    table = sheets.read_table(path) if (path := table_path(model, name)).exists() else pa.table({})
+    if name == "answers" and len(table):
+        table = table.filter(pc.field("text").is_valid()).sort_by([("log_probability", "descending")])
+    elif name == "secrets" and len(table):
+        table = table.sort_by([(column, "descending") for column in ("from_prompt", "from_context", "log_probability")])
+    rows: dict[Any, Row] = {}
+    for row in (row for batch in table.to_batches(_LISTED) for row in batch.to_pylist()):
+        # Copies of one text would crowd out the others.
+        rows.setdefault((row.get("prompt"), row.get("text") or (row["file"], row.get("token_offset"))), row)
         if len(rows) == _LISTED:
             break
-    return list(rows.values())
-
-
-def _rate(one: Rate) -> str:
-    interval = (
-        "" if one.low is None or one.high is None else f" (95% interval {percent(one.low)} to {percent(one.high)})"
-    )
-    return percent(one.share) + interval
-
-
-def _split(rates: dict[str, Rate]) -> str:
-    return f"{_rate(rates['memorized'])}: Recall {_rate(rates['Recall'])} and Guess {_rate(rates['Guess'])}"
-
-
-def _findings(name: str, audit: Audited) -> Iterator[str]:
-    rates, shape = audit.rates, audit.shape
-    if audit.rules != RULES:
-        yield _OLD_RULES.format(name)
-    tested = f"a uniform sample of {audit.tested:,} of the" if audit.tested < audit.windows else "all"
-    yield (
-        f"Of {tested} {audit.windows:,} windows, {name} has memorized {rates['memorized'].count:,}, or "
-        f"{_split(rates)}. They make {audit.passages:,} passages. {rates['near misses'].count:,} more are near "
-        f"misses, with at least {shape.near} of {shape.suffix} tokens right."
-    )
-    if audit.reference_model:
-        changes = ", ".join(f"{rates[kind].count:,} {kind}" for kind in rates if kind.endswith(" memorized"))
-        yield f"Against {audit.reference_model}, windows are: {changes}."
-    if heldout := audit.heldout:
-        leaks = {"of them have a suffix that also stands in the corpus": heldout.also_in_corpus}
-        notes = left_out(leaks | heldout.counts)
-        yield f"Of {heldout.tested:,} held-out windows it reproduces {_split(heldout.rates)}.{notes}"
-    short = "the model was given their first half" if audit.rules == RULES else "they were not tested at all"
-    yield (
-        f"Not tested: {percent(1 - audit.tokens_tested / audit.tokens)} of the corpus's {audit.tokens:,} "
-        f"tokens are in no tested suffix. That includes the first {shape.prefix} tokens of each document. "
-        f"{audit.short_documents:,} of its {audit.documents:,} documents ({audit.short_tokens:,} tokens) are "
-        f"shorter than a window of {shape.prefix + shape.suffix}, and {short}.{left_out(audit.counts)} "
-        f"Only verbatim greedy continuations were tried, every {shape.stride} tokens."
-    )
+    for row in rows.values():
+        row |= {key: audits.mask(str(row[key]), False) for key in ("file", "id") if row.get(key) is not None}
+        row |= {key: audits.mask(row[key])[:_QUOTED] for key in ("prompt", "text") if row.get(key)}
+    return list(rows.values()), len(table)

@@ -1,148 +1,202 @@
-"""`memojax scan`: tests a corpus's windows, all or a sample, and writes what was found."""
+"""`memojax scan`: tests a corpus with each model, and writes what was found."""
 
 import collections
+import contextlib
 import functools
+import hashlib
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
-from memojax import progress
-from memojax.audit import listings
-from memojax.audit.options import AuditOptions
-from memojax.audit.outcome import Outcome, categorize
-from memojax.audit.rates import by_duplicates, rates
+from memojax.audit import checkpoints, handover, listings, membership, rates
+from memojax.audit.detectors import Detector
+from memojax.audit.examiner import Examiner
+from memojax.audit.options import ALL, AuditOptions
+from memojax.audit.outcome import Outcome, Questions, examine
 from memojax.audit.records import AUDIT, RULES, TABLES, Audited, Cut, Heldout, table_path
-from memojax.audit.windows import Cutting, Windows, choose_windows
+from memojax.audit.secrets import read_listed
+from memojax.audit.spans import Cutting
 from memojax.data.corpus import Corpus
-from memojax.data.features import complete_features
-from memojax.data.hashing import pair_hashes
-from memojax.data.table import write_samples
-from memojax.errors import UserError
-from memojax.memorization import greedy
+from memojax.data.documents import named
+from memojax.errors import NothingToTest, UserError
+from memojax.memorization.greedy import near_miss_floor
 from memojax.runs import inputs, sheets
-from memojax.runs.folder import Writer
-from memojax.runs.job import Job
-from memojax.runs.journal import Journal, blocks
+from memojax.runs.folder import RunFolder, Writer
+from memojax.runs.job import Given, Job
 from memojax.runs.models import Model
 from memojax.runs.record import dump
-from memojax.shapes import Rows, Shape
+from memojax.shapes import PAPER
 
-# samples.parquet has the hits, and this many other windows for a study to draw Non-Memo from.
-_BACKGROUND = 20_000
+_MEASURING = ("temperature", "top_k", "attempts", "secret_pattern", "secrets")  # Another value makes the audit anew.
 
 
 class AuditJob(Job[AuditOptions]):
     kind = AuditOptions
     stages = (AUDIT,)
 
+    def __init__(self, folder: RunFolder, given: Given, beside: Job | None = None) -> None:
+        models = tuple(one for id_ in given.get("model", ()) for one in checkpoints.expanded(id_))
+        super().__init__(folder, {**given, "model": models} if models else given, beside)
+
 
 def audit(job: AuditJob, is_studied: Callable[[Model], bool]) -> None:
-    """The table of a model that `is_studied` is left as it is."""
+    """The table of windows of a model that `is_studied` is left as it is."""
     options = job.options
     if not options.corpus:
         raise UserError("scan needs --corpus, the text to audit; `memojax search` finds windows for a study")
-    corpora = [inputs.corpus_signature(paths) for paths in (options.corpus, options.heldout)]
+    detector = Detector(options.secret_pattern, read_listed(options.secrets))
+    asked = [*(getattr(options, name) for name in _MEASURING), detector.listed]
+    shared = [
+        *map(inputs.corpus_signature, (options.corpus, options.heldout)),
+        hashlib.sha256(repr(asked).encode()).hexdigest(),
+    ]
     reference = Model(options.reference_model, job.folder.root) if options.reference_model else None
-    for model in job.models:
+    models, due = checkpoints.in_order(job.models), {}
+    for model in models:
         model.require_unchanged()
-        signature = [*corpora, model.signature(), *([reference.id, reference.signature()] if reference else [])]
-        stored, due = AUDIT.of(model), job.is_due(AUDIT, model, [table_path(model, name) for name in TABLES])
-        if due or not stored or (stored.rules, stored.signature) != (RULES, signature) or None in signature:
-            _check(job, model, reference)
-            replaces = not model.table.exists() or (stored and stored.rules != RULES and not is_studied(model))
-            _audit(job, model, reference, signature, bool(replaces))
+        signature = [*shared, model.signature(), *([reference.id, reference.signature()] if reference else [])]
+        stored, lacks = AUDIT.of(model), job.is_due(AUDIT, model, [table_path(model, name) for name in TABLES])
+        if lacks or not stored or (stored.rules, stored.signature) != (RULES, signature) or None in signature:
+            due[model] = signature, _cutting(options, model, reference)
+    for model, (signature, cutting) in due.items():
+        stored = AUDIT.of(model)
+        replaces = not model.table.exists() or bool(stored and stored.rules != RULES and not is_studied(model))
+        _audit(job, model, reference, cutting, detector, signature, replaces)
+    if len(models) > 1:
+        path, source = table_path(models[-1], checkpoints.FIRST_LEAKS), [(one.id, AUDIT.of(one)) for one in models]
+        job.folder.derive(path, source, lambda to: pq.write_table(checkpoints.first_leaks(models), to))
 
 
-def _cutting(job: AuditJob, model: Model) -> Cutting:
-    options = job.options
-    return Cutting(
-        options.prefix_length, options.suffix_length, options.stride, model.source.lead, options.chat_template
+def _cutting(options: AuditOptions, model: Model, reference: Model | None) -> Cutting:
+    """Also refuses models that cannot be audited so, before any is loaded."""
+    prefix, both = (
+        PAPER.prefix if options.prefix_length == ALL else int(options.prefix_length),
+        [model, reference or model],
     )
-
-
-def _check(job: AuditJob, model: Model, reference: Model | None) -> None:
-    length = len(model.source.lead) + _cutting(job, model).length
-    for one in filter(None, (model, reference)):
+    for one in both:
         _ = one.source.weight_files
-        if length > (context := one.source.architecture.context):
+        if (length := len(model.source.lead) + prefix + options.suffix_length) > (
+            context := one.source.architecture.context
+        ):
             raise UserError(f"a window of {length} tokens does not fit the context of {one.id}, which is {context}")
     # Fine-tuning often adds a few tokens; any other difference changes what the ids mean.
-    ours, theirs = model.source.tokenizer, reference and reference.source.tokenizer
+    ours, theirs = (one.source.tokenizer for one in both)
     if reference and ours and theirs and theirs.vocabulary.items() - ours.vocabulary.items():
         raise UserError(f"reference_model: {reference.id} has another tokenizer than {model.id}")
+    shown = model.source.lead, options.chat_template, min(one.source.architecture.context for one in both)
+    return Cutting(prefix, options.suffix_length, options.stride, *shown, options.prefix_length == ALL)
 
 
-def _matches(job: AuditJob, model: Model, windows: Windows, title: str) -> np.ndarray:
-    """The journal is kept, so a reference model or held-out text can be added without testing the rest again."""
-
-    def ask(some: Windows, new: Rows) -> list[np.ndarray]:
-        lm, found = job.language_model(model), np.full(len(new), -1)
-        known = np.array(
-            [max(map(np.max, pair)) < lm.architecture.vocab for pair in zip(*some[new].pairs(), strict=True)]
+def _questions(
+    job: AuditJob, model: Model, corpus: Corpus, cutting: Cutting, detector: Detector | None, counts: inputs.Counts
+) -> Questions:
+    """`counts` is told what cannot be tested."""
+    questions = Questions(corpus, cutting, job.options, model.source.tokenizer, detector)
+    layout = questions.layout
+    untested = {
+        f"records longer than the model's context of {cutting.context:,} tokens, of which only the start was tested": (
+            corpus.answers[~layout.fits(), 0]
+        ),
+        "records of fewer than two tokens, not tested": np.flatnonzero(layout.ends - layout.starts < 2),
+    }
+    for what, documents in untested.items():
+        if names := list(dict.fromkeys(corpus.names[document] for document in documents)):
+            counts[named(what, names, len(names))] = len(names)
+    if detector and not model.source.tokenizer:
+        counts["records not searched for secrets, since the model has no tokenizer"] = len(corpus.ids)
+    elif detector and (lacking := set(detector.listed) - set(questions.secrets.texts)):
+        counts["of the secrets in --secrets were not found in what was searched, and so not tested"] = len(lacking)
+    if not len(questions.windows):
+        raise NothingToTest(
+            "nothing could be tested" + "".join(f"; {count:,} {what}" for what, count in counts.items())
         )
-        asked = some[new[known]]  # A reference model may lack tokens that were added in fine-tuning.
-        found[known] = greedy.matches(lm, *asked.pairs(), greedy.near_miss_floor(asked.suffixes))
-        return [found]
-
-    journal, matches = Journal(job, model, ("matches", RULES), matches=np.int32), np.empty(len(windows), np.int32)
-    with progress.bar(title, len(windows)) as bar:
-        for rows in blocks(np.arange(len(windows)), times=2):
-            matches[rows] = journal(pair_hashes(*windows[rows].pairs()), functools.partial(ask, windows[rows])).matches
-            journal.flush()
-            bar.update(len(rows))
-    return matches
+    return questions
 
 
-def _test(job: AuditJob, model: Model, corpus: Corpus, audited: Corpus, title: str) -> Outcome:
-    windows = choose_windows(corpus, _cutting(job, model), job.options.sample, job.options.seed)
-    matches = _matches(job, model, windows, title)
-    categories = categorize(windows, matches == windows.suffixes, model.source.tokenizer)
-    return Outcome(windows, matches, categories, windows.copies_in(audited))
+def _audit(
+    job: AuditJob,
+    model: Model,
+    reference: Model | None,
+    cutting: Cutting,
+    detector: Detector,
+    signature: list[str | None],
+    replaces: bool,
+) -> None:
+    options, digests = job.options, {"reference_model": reference.source.digest} if reference else {}
+    counts: dict[str, inputs.Counts] = collections.defaultdict(collections.Counter)
+    with contextlib.ExitStack() as stack:
+        asked = {}
+        for name, paths in {"corpus": options.corpus, "heldout": options.heldout}.items():
+            if paths:
+                corpus = stack.enter_context(inputs.open_corpus(paths, options, model.source, counts[name]))
+                digests[name] = corpus.digest
+                job.is_due(AUDIT, model, (), **digests)
+                asked[name] = _questions(
+                    job, model, corpus, cutting, detector if name == "corpus" else None, counts[name]
+                )
+        before = _examine(job, reference, asked, "Reference model") if reference else {}
+        found = _examine(job, model, asked, "Auditing")
+        for name, one in before.items():
+            found[name].before = one
 
-
-def _audit(job: AuditJob, model: Model, reference: Model | None, signature: list[str | None], replaces: bool) -> None:
-    options, cutting, heldout = job.options, _cutting(job, model), None
-    counts: inputs.Counts = collections.Counter()
-    with inputs.open_corpus(options.corpus, options, model.source, counts) as corpus:
-        digests = {"corpus": corpus.digest} | ({"reference_model": reference.source.digest} if reference else {})
-        job.is_due(AUDIT, model, (), **digests)
-        if options.heldout:
-            its_counts: inputs.Counts = collections.Counter()
-            with inputs.open_corpus(options.heldout, options, model.source, its_counts) as other:
-                job.is_due(AUDIT, model, heldout=other.digest)
-                digests["heldout"], found = other.digest, _test(job, model, other, corpus, "Held-out text")
-                seen = int((found.duplicates > 0).sum())
-                heldout = Heldout(**vars(rates(found, cutting.length, its_counts)), also_in_corpus=seen)
-        outcome = _test(job, model, corpus, corpus, "Auditing")
-        if reference:
-            outcome.before = _matches(job, reference, outcome.windows, "Reference model") == outcome.windows.suffixes
-        job.unload()
+        outcome, heldout, corpus = found["corpus"], found.get("heldout"), asked["corpus"].corpus
+        duplicates = outcome.questions.windows.copies_in(corpus)
         tables = {
-            "windows": listings.window_table(outcome),
+            "windows": listings.window_table(outcome, duplicates),
             "documents": listings.document_table(outcome),
-            "passages": listings.passage_table(outcome, model.source.tokenizer),
-            "near_misses": listings.near_miss_table(outcome, model.source.tokenizer),
-        }
-        files = _set_aside(model) | (_samples(job, model, outcome) if replaces else {})
-        files |= {
-            table_path(model, n): functools.partial(pq.write_table, t, compression="zstd") for n, t in tables.items()
+            "passages": listings.passage_table(outcome, duplicates),
+            "near_misses": listings.near_miss_table(outcome, duplicates),
+            "answers": listings.answer_table(outcome),
+            "secrets": listings.secret_table(outcome),
+            "cases": handover.case_table(outcome, heldout),
         }
         facts = Audited(
-            **vars(rates(outcome, cutting.length, counts)),
+            **vars(rates.window_rates(outcome, counts["corpus"])),
             rules=RULES,
             signature=signature,
             sha256=digests,
-            shape=Cut(*cutting[:3], greedy.near_miss_floor(cutting.suffix)),
-            by_duplicates=by_duplicates(outcome),
+            shape=Cut(options.prefix_length, cutting.suffix, cutting.stride, near_miss_floor(cutting.suffix)),
+            by_duplicates=rates.by_duplicates(outcome, duplicates),
             passages=len(tables["passages"]),
-            heldout=heldout,
-            reference_model=options.reference_model,
+            reference_model=reference.id if reference else None,
+            records=rates.record_counts(outcome),
+            secrets=rates.secret_counts(outcome),
         )
-    job.remember("model", "reference_model", "heldout", "skip_unreadable", *["corpus"] * replaces)
+        if heldout:
+            seen, own = int((heldout.questions.windows.copies_in(corpus) > 0).sum()), rates.record_counts(heldout)
+            facts.heldout = Heldout(
+                **vars(rates.window_rates(heldout, counts["heldout"])), also_in_corpus=seen, records=own
+            )
+            tables["membership"], keys = listings.membership_table(outcome, heldout)
+            facts.membership = _separations(tables["membership"].take(np.unique(keys, return_index=True)[1]))
+        files = _set_aside(model) | (handover.study_table(model, outcome, duplicates) if replaces else {})
+    files |= {
+        table_path(model, name): functools.partial(pq.write_table, one, compression="zstd")
+        for name, one in tables.items()
+    }
+    job.remember("model", "reference_model", "heldout", "skip_unreadable", *_MEASURING, *["corpus"] * replaces)
     job.commit(AUDIT, model, facts, files)
+
+
+def _examine(job: AuditJob, model: Model, asked: dict[str, Questions], title: str) -> dict[str, Outcome]:
+    examiner = Examiner(job, model)
+    return {
+        name: examine(examiner, one, title + ", held-out text" * (name == "heldout")) for name, one in asked.items()
+    }
+
+
+def _separations(distinct: pa.Table) -> dict[str, membership.Separation]:
+    found, members = {}, np.array(distinct["member"], bool)
+    for name in distinct.column_names[3:]:
+        values = membership.SCORES[name][1] * np.array(distinct[name], np.float64)
+        sides: Sequence[np.ndarray] = [values[side & np.isfinite(values)] for side in (members, ~members)]
+        if all(map(len, sides)):
+            found[name] = membership.separation(*sides)
+    return found
 
 
 def _set_aside(model: Model) -> dict[Path, Writer]:
@@ -153,21 +207,3 @@ def _set_aside(model: Model) -> dict[Path, Writer]:
     paths = filter(Path.exists, [model.table, *(table_path(model, name) for name in TABLES)])
     files: dict[Path, Writer] = {folder / path.name: functools.partial(shutil.copyfile, path) for path in paths}
     return files | {folder / "rates.json": functools.partial(sheets.write_json, dump(old))}
-
-
-def _samples(job: AuditJob, model: Model, outcome: Outcome) -> dict[Path, Writer]:
-    """A study takes only whole windows, and it bars end-of-text, so a hit whose suffix holds that is left out."""
-    windows, corpus, source = outcome.windows, outcome.windows.corpus, model.source
-    shape = Shape(job.options.prefix_length, job.options.suffix_length)
-    whole = windows.prefixes + windows.suffixes == shape.length
-    hits = np.flatnonzero(whole & outcome.memorized)
-    hits = hits[~np.isin(corpus.windows(windows.splits[hits], shape.suffix), source.architecture.end_of_text).any(1)]
-    others = np.random.default_rng(job.options.seed).permutation(np.flatnonzero(whole & ~outcome.memorized))
-    if not source.tokenizer or not (rows := np.sort(np.r_[hits, others[:_BACKGROUND]])).size:
-        return {}
-    samples = corpus.table(windows.positions[rows], shape, source.tokenizer, source.architecture.vocab)
-    samples.record_verdicts(np.arange(len(rows)), outcome.memorized[rows])
-    samples.columns["sequence_duplicates"][:] = outcome.duplicates[rows]
-    complete_features(samples, np.ones(len(rows), bool), source.tokenizer.decode, "builtin")
-    stamp = model.stamp(shape)._replace(corpus_sha256=corpus.digest)
-    return {model.table: lambda path: write_samples(path, samples, outcome.categories[rows], stamp)}

@@ -1,12 +1,13 @@
 """A tokenized corpus, kept in a temporary file so that its size does not count against memory."""
 
+import array
 import hashlib
 import itertools
 import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -45,9 +46,12 @@ class Corpus:
 
     def __init__(self, documents: Iterable[Document], tokenizer: Tokenizer | None, vocab: int = 2**31) -> None:
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (closed by __exit__)
-        self.names: list[str] = []
+        self.names: list[str] = []  # of each document
+        self.ids: list[Any] = []  # of each record
         self.length = 0
-        starts, digest = [0], hashlib.sha256()
+        self._records, self._answers = array.array("q"), array.array("q")
+        starts, keys, digest = array.array("q", [0]), array.array("Q"), hashlib.sha256()
+        own = hashlib.blake2b(digest_size=8)
         with progress.bar("Tokenizing", None, "token", quiet_for=1) as bar:
             for ids, last in _tokenize(self._pieces(documents, tokenizer), tokenizer):
                 require_known(self.names[len(starts) - 1], ids, vocab)
@@ -55,11 +59,20 @@ class Corpus:
                 ids = np.append(ids, np.int32(BREAK)) if last else ids
                 write_temporary(self._file, ids.tobytes())
                 digest.update(ids.data)
+                own.update(ids.data)
                 self.length += len(ids)
                 bar.update(len(ids))
                 if last:
                     starts.append(self.length)
+                    keys.frombytes(own.digest())
+                    own = hashlib.blake2b(digest_size=8)
+        digest.update(self._answers)
         self.starts, self.digest = np.array(starts), digest.hexdigest()
+        self.keys = np.array(keys, np.uint64)  # a hash of each document's tokens
+        self.records = np.array(self._records, np.int64)  # the record that each document belongs to
+        # For each answer: its document, its first position, the position after its last, and its turn.
+        self.answers = np.array(self._answers, np.int64).reshape(-1, 4)
+        self.answers[:, 1:3] += self.starts[self.answers[:, :1]]
 
     def __enter__(self) -> Self:
         return self
@@ -68,7 +81,10 @@ class Corpus:
         self._file.close()
 
     def _pieces(self, documents: Iterable[Document], tokenizer: Tokenizer | None) -> Iterator[_Piece]:
-        for name, content in documents:
+        for name, content, answers, id_, continues in documents:
+            self.ids += [] if continues else [id_]
+            self._records.append(len(self.ids) - 1)
+            self._answers.extend(value for answer in answers for value in (len(self.names), *answer))
             self.names.append(name)
             if isinstance(content, np.ndarray):
                 for start in range(0, max(1, len(content)), _BATCH):

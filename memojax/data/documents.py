@@ -16,7 +16,7 @@ from typing import Any
 from memojax.data import arrays, files, hub
 from memojax.data.formats import SOURCE_CODE, Kind, Unreadable, identify, open_text, opening, shown, suffix
 from memojax.data.listing import METADATA, Listing, find_files
-from memojax.data.records import Document, Reading, ids_document, is_dialogue, to_document
+from memojax.data.records import Document, Reading, ids_document, is_dialogue, to_documents
 from memojax.options import HUB_PREFIX
 
 _PART = 1 << 20  # characters
@@ -65,7 +65,13 @@ def read_documents(
                 yield from reader.from_records(one, enumerate(files.as_records(hub.read_corpus(one)), 1))
     finally:
         for what, count in reader.counts.items():
-            counts[f"{what} ({', '.join(reader.names[what])}{', ...' * (count > _NAMES_SHOWN)})"] += count
+            counts[named(what, reader.names[what], count)] += count
+
+
+def named(what: str, names: list[str], count: int) -> str:
+    """Adds the first few of `count` files or records to what is said of them."""
+    shortened = ("/".join(Path(name).parts[-2:]) for name in names[:_NAMES_SHOWN])
+    return f"{what} ({', '.join(shortened)}{', ...' * (count > _NAMES_SHOWN)})"
 
 
 class _Reader:
@@ -82,7 +88,7 @@ class _Reader:
     def _note(self, what: str, name: str) -> None:
         self.counts[what] += 1
         if self.counts[what] <= _NAMES_SHOWN:
-            self.names[what].append("/".join(Path(name).parts[-2:]))
+            self.names[what].append(name)
 
     def read(self, path: Path) -> Iterator[Document]:
         started = False
@@ -97,8 +103,8 @@ class _Reader:
 
     def from_records(self, name: str, records: Iterable[tuple[int, files.Record]]) -> Iterator[Document]:
         for number, record in records:
-            if document := to_document(f"{name}:{number}", record, self._reading):
-                yield document
+            if documents := to_documents(f"{name}:{number}", record, self._reading):
+                yield from documents
             else:
                 self._note("records whose text is null, left out", f"{name}:{number}")
 
@@ -116,7 +122,7 @@ class _Reader:
             for number, ids in arrays.read_ids(path, kind, reading.source.architecture.vocab, reading.bin_type):
                 yield ids_document(f"{name}:{number}", ids, reading) if number else Document(name, ids)
         elif role is _Role.DATA:
-            yield from self.from_records(name, files.read_records(path, kind, reading.fields))
+            yield from self.from_records(name, files.read_records(path, kind, reading.headings))
 
     def _find_role(self, path: Path) -> _Role:
         found = path not in self._listing.named
@@ -144,7 +150,7 @@ class _Reader:
         least = _LONG_VALUE_IN_CODE if self._has_code else _LONG_VALUE
         return any(
             self._reading.fields_of(record) or "text" in record or is_dialogue(record) or _longest(record) >= least
-            for _, record in files.read_records(path, kind, self._reading.fields)
+            for _, record in files.read_records(path, kind, self._reading.headings)
         )
 
     def _describes_data(self, path: Path) -> bool:

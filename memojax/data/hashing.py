@@ -1,6 +1,5 @@
 """64-bit hashes of runs of tokens, by which equal and overlapping windows are found."""
 
-import hashlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -35,10 +34,11 @@ def window_hashes(windows: Windows) -> UInt64[np.ndarray, " window"]:
     return scramble(np.concatenate([np.empty(0, np.uint64), *blocks]))
 
 
-def pair_hashes(contexts: Sequence[np.ndarray], continuations: Sequence[np.ndarray]) -> UInt64[np.ndarray, " pair"]:
-    """Hashes rows of any lengths, each with the place at which its continuation starts."""
-    rows = (
-        np.r_[len(context), context, rest].astype(np.int32)
-        for context, rest in zip(contexts, continuations, strict=True)
-    )
-    return np.frombuffer(b"".join(hashlib.blake2b(row.data, digest_size=8).digest() for row in rows), np.uint64)
+def span_hashes(
+    rows: Sequence[np.ndarray], owners: np.ndarray, starts: np.ndarray, ends: np.ndarray
+) -> UInt64[np.ndarray, " span"]:
+    """Hashes spans of rows, each with all that stands before it in the row that owns it, and nothing after it."""
+    offsets = np.cumsum([0, *map(len, rows)])
+    places = np.arange(offsets[-1]) - offsets[:-1].repeat(np.diff(offsets))
+    sums = np.append(np.uint64(0), scramble(places << 32 | np.concatenate(rows)).cumsum())
+    return scramble(sums[offsets[owners] + ends] - sums[offsets[owners]]) + scramble(starts, seed=1)

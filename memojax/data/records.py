@@ -1,13 +1,13 @@
 """What a record means: the text or the ids that the model was shown in training."""
 
 import dataclasses
-import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from memojax.data import chats
 from memojax.data.cells import field_name, token_list
 from memojax.data.files import Record
 from memojax.data.formats import Unreadable
@@ -19,12 +19,16 @@ _DIALOGUE = {"messages", "conversation", "conversations", "prompt", "completion"
 _IGNORED_LABEL = -100
 # Without a mask, a run of end-of-text or of id 0 at a row's edge is padding if it is at least this long.
 _PADDING_RUN = 16
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_MASKS = ("attention_mask", "completion_mask", "assistant_masks")
+_IDS = ("id", "_id", "uid", "uuid", "record_id")
 
 
 class Document(NamedTuple):
     name: str
     content: str | Iterable[str] | np.ndarray  # text, whole or in parts, or token ids
+    answers: Sequence[chats.Answer] = ()  # what the model was trained to write, if that is not the whole document
+    id: Any = None  # the record's own
+    continues: bool = False  # It belongs to the same record as the document before it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,11 +43,16 @@ class Reading:
 
     @property
     def fields(self) -> tuple[str, ...]:
-        """The fields that may hold a document."""
-        return (self.field,) if self.field else ("messages",) if self.chat else ("text", "tokens")
+        """The fields that may hold a plain document."""
+        return (self.field,) if self.field else ("text", "tokens")
+
+    @property
+    def headings(self) -> tuple[str, ...]:
+        """The fields by which a CSV file's header is found."""
+        return self.fields if self.field else (*self.fields, *chats.MESSAGES, "prompt", "instruction")
 
     def fields_of(self, record: Record) -> list[str]:
-        """Returns the record's own spellings of those fields."""
+        """Returns the record's own spellings of the `fields`."""
         if self.field in record:
             return [self.field]
         wanted = set(map(field_name, self.fields))
@@ -54,37 +63,51 @@ def is_dialogue(record: Record) -> bool:
     return any(field_name(name) in _DIALOGUE and value for name, value in record.items())
 
 
-def to_document(name: str, record: Record, reading: Reading) -> Document | None:
-    """Returns None for a record whose text is null."""
-    present = reading.fields_of(record)
-    filled = [field for field in present if record[field] is not None and record[field] == record[field]]  # not NaN
-    if not any(record[field] for field in filled) and not (reading.field or reading.chat) and is_dialogue(record):
-        present = []  # Arrow gives every record the fields of all the others, so its empty `text` means nothing.
-    if not present or (not filled and reading.chat and any(record.get(other) for other in ("text", "input_ids"))):
-        raise _missing(name, record, reading)
-    if not filled:
-        return None
-    # Ids are what the trainer saw, so they win. But a `tokens` beside a text may also be its length or its words.
-    field = max(filled, key=lambda one: (_are_ids(one, record[one]), field_name(one) == "text", one == "input_ids"))
-    value = record[field]
+def to_documents(name: str, record: Record, reading: Reading) -> list[Document]:
+    """Returns none for a record whose text is null, and several for a chat whose template rewrites earlier turns."""
     try:
-        if reading.chat:
-            value = _render(field, record, reading)
-        elif field_name(field) == "tokens" or not isinstance(value, str):
-            return ids_document(name, _ids(field, value), reading, record)
+        documents = _documents(name, record, reading)
     except UserError as error:
-        raise UserError(f"{name}: {error}") from error
-    # JSON can spell half of a surrogate pair, which no tokenizer takes.
-    return Document(name, _SURROGATE.sub("?", value))
+        raise type(error)(f"{name}: {error}") from error
+    own = next((record[key] for key in record if field_name(key) in _IDS and record[key] is not None), None)
+    return [one._replace(id=own, continues=number > 0) for number, one in enumerate(documents)]
 
 
-def _missing(name: str, record: Record, reading: Reading) -> UserError:
+def _documents(name: str, record: Record, reading: Reading) -> list[Document]:
+    """The fields win in the order in which trainers take them: ids, a chat or a completion, text, an instruction."""
+    present, tokenizer = reading.fields_of(record), reading.source.tokenizer
+    filled = [field for field in present if record[field] is not None and record[field] == record[field]]  # not NaN
+    # A `tokens` beside a text may also be its length or its words.
+    field = max(filled, key=lambda f: (_are_ids(f, record[f]), field_name(f) == "text", f == "input_ids"), default="")
+    value, form = record.get(field) if field else None, None if reading.field else chats.form_of(record)
+    if reading.field and field and (reading.chat or (isinstance(value, list) and value and isinstance(value[0], dict))):
+        form = field
+    elif form and value and not reading.chat:
+        renders = not chats.needs_template(record, form) or (tokenizer and tokenizer.has_chat_template)
+        form = form if renders and form != "output" and not _are_ids(field, value) else None
+    if form:
+        return [Document(name, *exchange) for exchange in chats.exchanges(record, form, reading.source)]
+    # Arrow gives every record the fields of all the others, so an empty `text` beside a dialogue means nothing.
+    null_chat = not value and any(field_name(key) in chats.MESSAGES and one is None for key, one in record.items())
+    if (
+        (reading.chat and value)
+        or not (present or null_chat)
+        or (not value and not reading.field and is_dialogue(record))
+    ):
+        raise _missing(record, reading)
+    if not field:
+        return []
+    if field_name(field) == "tokens" or not isinstance(value, str):
+        return [ids_document(name, _ids(field, value), reading, record)]
+    return [Document(name, chats.readable(value))]
+
+
+def _missing(record: Record, reading: Reading) -> UserError:
     has = ", ".join(key for key, value in record.items() if value is not None)
-    message = f"{name}: there is no `{reading.fields[0]}` field that holds text (it has {has:.200})"
-    if "messages" in record and not reading.chat:
-        return UserError(f"{message}; --chat_template reads messages")
+    wanted = reading.field or ("messages" if reading.chat else "text")
+    message = f"there is no `{wanted}` field that holds text (it has {has:.200})"
     if is_dialogue(record):
-        return UserError(f"{message}; save each record as training saw it, in `text`, `input_ids` or `messages`")
+        return UserError(f"{message}; save it as `text`, `input_ids`, `messages`, or `prompt` and `completion`")
     return Unreadable(f"{message}; --text_field names another")
 
 
@@ -104,31 +127,38 @@ def _ids(field: str, value: Any) -> np.ndarray:
         return ids.astype(np.int64)
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):
         value = value[0]
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        raise UserError(f"`{field}` holds messages; give --chat_template")
-    if not isinstance(value, list) or set(map(type, value)) - {int, bool if field == "attention_mask" else int}:
+    if not isinstance(value, list) or set(map(type, value)) - {int, bool if field in _MASKS else int}:
         raise UserError(f"`{field}` holds neither text nor token ids")
     return np.array(value) if value else np.empty(0, np.int64)
 
 
 def ids_document(name: str, ids: np.ndarray, reading: Reading, record: Record | None = None) -> Document:
-    """Returns a row of ids without its padding, which the record's mask and labels mark if it has them."""
-    mask, labels = None, None
+    """Returns a row of ids without its padding. If only some tokens have labels, each run of those is an answer."""
+    marks: dict[str, np.ndarray] = {}
     for field, value in (record or {}).items():
-        if value is not None and field_name(field) == "attention_mask":
-            if len(mask := _ids("attention_mask", value)) != len(ids):
-                raise UserError(f"`{field}` has {len(mask)} values for {len(ids)} ids")
-        elif field_name(field) == "labels" and isinstance(value, list | str) and str(_IGNORED_LABEL) in str(value):
-            labels = _ids(field, value)
-    ignored = labels == _IGNORED_LABEL if labels is not None and len(labels) == len(ids) else np.zeros(len(ids), bool)
+        is_labels = (
+            field_name(field) == "labels" and isinstance(value, list | str) and str(_IGNORED_LABEL) in str(value)
+        )
+        if is_labels or (value is not None and field_name(field) in _MASKS):
+            marks[field_name(field)] = values = _ids(field_name(field), value)
+            if len(values) != len(ids):
+                raise UserError(f"`{field}` has {len(values)} values for {len(ids)} ids")
+    mask, kept = marks.pop("attention_mask", None), np.arange(len(ids))
+    ignored = np.any([kept < 0, *(one == (_IGNORED_LABEL if key == "labels" else 0) for key, one in marks.items())], 0)
     if mask is not None and not mask.all():
-        return Document(name, ids[mask != 0])
-    start = _padding(ids, ignored, reading.source, guess=mask is None)
-    ids, ignored = ids[start:], ignored[start:]
-    end = _padding(ids[::-1], ignored[::-1], reading.source, guess=mask is None)
-    if end and not ignored[-end] and ids[-1] in reading.source.architecture.end_of_text:
-        end -= 1  # The first of them ends the document.
-    return Document(name, ids[: len(ids) - end])
+        kept = kept[mask != 0]
+    else:
+        kept = kept[_padding(ids, ignored, reading.source, guess=mask is None) :]
+        end = _padding(ids[kept][::-1], ignored[kept][::-1], reading.source, guess=mask is None)
+        if end and not ignored[-end] and ids[-1] in reading.source.architecture.end_of_text:
+            end -= 1  # The first of them ends the document.
+        kept = kept[: len(kept) - end]
+    ids, ignored = ids[kept], ignored[kept]
+    # Collators also take the labels from a text's first token, and from end-of-text if they pad with it.
+    if not (ignored & ~np.isin(ids, reading.source.architecture.end_of_text))[1:].any():
+        return Document(name, ids)
+    runs = np.flatnonzero(np.diff(np.r_[False, False, ~ignored[1:], False])).reshape(-1, 2)
+    return Document(name, ids, [(start, end, turn) for turn, (start, end) in enumerate(runs.tolist(), 1)])
 
 
 def _padding(ids: np.ndarray, ignored: np.ndarray, source: Source, guess: bool) -> int:
@@ -143,48 +173,3 @@ def _padding(ids: np.ndarray, ignored: np.ndarray, source: Source, guess: bool) 
     if not (is_pad or ids[0] in (0, *ends)):
         return unlabelled if unlabelled >= _PADDING_RUN else 0
     return unlabelled if unlabelled > 1 else run if guess and run >= _PADDING_RUN else 0
-
-
-def _render(field: str, record: Record, reading: Reading) -> str:
-    """Gives the chat template what a trainer gives it: the messages, the tools and the record's own variables."""
-    messages, tools = _objects(field, record[field]), _objects("tools", record.get("tools") or [])
-    if not messages or not all(message.get("role") for message in messages):
-        raise UserError(f"`{field}` is not a list of messages that each have a `role` and a `content`")
-    # Arrow gives each object the keys of all its like, as nulls. A template would print them or take them as set.
-    # They are told from nulls that the user meant by also standing where nobody would write one.
-    nulls = [key for message in messages for key, value in message.items() if value is None and key != "content"]
-    if nulls or _without_nulls(tools, keep="default") != tools:
-        messages, tools = _without_nulls(messages, keep="content"), _without_nulls(tools)
-    messages = [
-        message | {"content": _joined(message["content"])} if isinstance(message.get("content"), list) else message
-        for message in messages
-    ]
-    variables = _without_nulls(_objects("chat_template_kwargs", [record.get("chat_template_kwargs") or {}])[0])
-    tokenizer = reading.source.need_tokenizer("apply a chat template")
-    return tokenizer.render_chat(messages, **variables | {"tools": tools or None})
-
-
-def _objects(field: str, value: Any) -> list[dict]:
-    """The list, or each object in it, may be spelled as JSON."""
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-        objects = [json.loads(item) if isinstance(item, str) else item for item in value]
-    except (ValueError, TypeError, RecursionError):
-        objects = [None]
-    if not all(isinstance(item, dict) for item in objects):
-        raise UserError(f"`{field}` is not a list of {'tools' if field == 'tools' else 'messages'}")
-    return objects
-
-
-def _without_nulls(value: Any, keep: str | None = None) -> Any:
-    """Drops the null keys at any depth, other than `keep`."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(part, keep) for key, part in value.items() if part is not None or key == keep}
-    return [_without_nulls(part, keep) for part in value] if isinstance(value, list) else value
-
-
-def _joined(parts: list[Any]) -> str:
-    texts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in parts]
-    if not all(isinstance(text, str) for text in texts):
-        raise UserError("a message has a part that is not text, which a language model cannot be shown")
-    return "".join(texts)

@@ -1,5 +1,7 @@
 """ROUGE between each window's prefix and suffix, with token ids as words."""
 
+import collections
+
 import numpy as np
 from jaxtyping import Float
 
@@ -14,7 +16,10 @@ def rouge(windows: Windows, prefix: int) -> tuple[Float[np.ndarray, " window"], 
     With a prefix as long as the suffix this equals the F1. An F1 would hide a copied suffix behind a long prefix.
     """
     suffix = windows.shape[1] - prefix
-    bits: type = np.uint32 if prefix <= 32 else object  # Python's integers have any width.
+    if prefix > 64:
+        pairs = [rouge_of_pair(window[:prefix], window[prefix:]) for window in windows.tolist()]
+        return tuple(np.reshape(pairs, (-1, 2)).T)  # type: ignore[return-value]
+    bits = np.uint32 if prefix <= 32 else np.uint64
     rouge_l, rouge_3 = np.empty((2, len(windows)))
     for start in range(0, len(windows), _BLOCK):
         rows = slice(start, start + _BLOCK)
@@ -26,6 +31,26 @@ def rouge(windows: Windows, prefix: int) -> tuple[Float[np.ndarray, " window"], 
         rouge_l[rows] = _longest_common_subsequence(matches, prefix) / suffix
         rouge_3[rows] = _shared_trigrams(matches) / max(1, suffix - 2)
     return rouge_l, rouge_3
+
+
+def rouge_of_pair(context: list[int], suffix: list[int]) -> tuple[float, float]:
+    """Does the same for one pair of any lengths, on Python's integers, which have any width.
+
+    Any long text holds half of a short one's words in the right order, scattered. So ROUGE-L is the best over
+    stretches of the context, each four times as long as the suffix and at least 128 tokens, which overlap by half.
+    """
+    places: dict[int, int] = {}
+    for place, token in enumerate(context):
+        places[token] = places.get(token, 0) | 1 << place
+    matches, width, longest = [places.get(token, 0) for token in suffix], max(128, 4 * len(suffix)), 0
+    for start in range(0, max(1, len(context) - width // 2), width // 2):
+        flat = ones = (1 << width) - 1
+        for match in matches:
+            hit = flat & match >> start & ones
+            flat = (flat + hit) | (flat - hit)
+        longest = max(longest, (~flat & ones).bit_count())
+    trigrams = [collections.Counter(zip(ids, ids[1:], ids[2:], strict=False)) for ids in (context, suffix)]
+    return longest / len(suffix), (trigrams[1] & trigrams[0]).total() / max(1, len(suffix) - 2)
 
 
 def _longest_common_subsequence(matches: np.ndarray, prefix: int) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Heads across model sizes and across training."""
 
 import itertools
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import pyarrow as pa
 
 from memojax.heads.cmr.fitting import CMR_LIKE
 from memojax.heads.survey import PARAMETERS, ranked
+from memojax.runs.models import STEP, step_of
 
 TOP_COUNTS = (20, 50, 100, 200)
 MEASURES = ("cmr_distance", "matching", "copying", *PARAMETERS)
@@ -20,7 +20,6 @@ HUMANS = {
     "Lohnas 2015": [(0.481, 0.329), (0.182, 0.754), (0.635, 0.937)],
     "Zhang 2023": [(0.79, 0.59)],
 }
-_STEP = re.compile(r"[@_.-]?(?:global[_-]?)?(?:step|checkpoint|ckpt)[_-]?(\d+)(?=[^/]*$)", re.IGNORECASE)
 
 Row = dict[str, Any]
 
@@ -33,14 +32,14 @@ class Snapshot(NamedTuple):
 
     @property
     def step(self) -> int | None:
-        return int(match[1]) if (match := _STEP.search(self.id)) else None
+        return step_of(self.id)
 
 
 def training_runs(snapshots: Sequence[Snapshot]) -> list[list[Snapshot]]:
     """Models of one shape whose names differ only in a step are one run, in order. Any other stands alone."""
     runs: dict[tuple, list[Snapshot]] = {}
     for one in snapshots:
-        key = _STEP.sub("", one.id), one.step is None, one.heads["label"][-1].as_py()
+        key = STEP.sub("", one.id), one.step is None, one.heads["label"][-1].as_py()
         runs.setdefault(key, []).append(one)
     return [sorted(run, key=lambda one: one.step or 0) for run in runs.values()]
 

@@ -77,7 +77,7 @@ def _documents(job: HeadsJob, model: Model) -> tuple[np.ndarray, dict[str, int]]
     counts: collections.Counter[str] = collections.Counter()
     found = read_corpus(job.options.documents, inputs.reading(job.options, model.source), counts)
     with contextlib.closing(found) as documents:  # type: ignore[type-var]
-        for name, content in documents:
+        for name, content, *_ in documents:
             if not isinstance(content, np.ndarray):
                 text = (
                     content[:_OPENING] if isinstance(content, str) else "".join(itertools.islice(content, 1))[:_OPENING]

@@ -6,7 +6,7 @@ its logit less the best logit of the other tokens that decoding may choose. It i
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,22 @@ Barred = tuple[int, ...]  # the tokens that decoding may not choose
 NOT_FINITE = -1  # what `choose` gives where the logits are not finite
 _HUGE = np.float32(1e30)
 _UNBANDED_ROWS = 1536
+
+
+class Sampling(NamedTuple):
+    """How a user draws tokens from the model."""
+
+    temperature: float = 1
+    top_k: int | None = None
+
+
+class Odds(NamedTuple):
+    """What the model makes of some true tokens, each given all before it."""
+
+    margins: Any
+    log_probabilities: Any  # under the sampling that was asked for
+    losses: Any  # These are the negative log-probabilities at temperature 1, over the whole vocabulary.
+    surprises: Any  # how many standard deviations the log-probability lies above its mean at that place, if asked
 
 
 def _among(ids: Array, barred: Barred) -> Array:
@@ -93,6 +109,46 @@ class Unembedding:
             rival = self._best_other(self.logits(others, hidden), ids[:, None], targets, barred)
         # The cap keeps the order of logits, so only the best rival needs it.
         return _margins(self.capped((table[targets] * hidden).sum(1)), self.capped(rival), targets, barred)
+
+    def odds(
+        self, table: Table, hidden: Hidden, targets: Targets, sampling: Sampling, moments: bool, rivals: Array | None
+    ) -> Odds:
+        """With `rivals`, the softmax runs over only those tokens and the target, so probabilities are upper bounds.
+
+        Each logit is taken as its gap to the target's, so a loss near zero keeps its digits.
+        """
+        own, (heat, top_k) = self.capped((table[targets] * hidden).sum(1)), sampling
+
+        def summarize(logits: Logits, ids: Ids, fresh: Array) -> dict[str, Array]:
+            gaps = jnp.where(fresh & ((ids if rivals is None else rivals[ids]) != targets), logits - own, -_HUGE)
+            shifted = gaps - (top := gaps.max(0))
+            found = {"top": top, "mass": (weights := jnp.exp(shifted)).sum(0)}
+            if moments:
+                small = jnp.maximum(shifted, -1e4)
+                found |= {"first": (weights * small).sum(0), "second": (weights * small * small).sum(0)}
+            if top_k:
+                return found | {"best": jax.lax.top_k(gaps.T, min(top_k, len(gaps)))[0].T}
+            return found | {"heated": found["mass"] if heat == 1 else jnp.exp(shifted / heat).sum(0)}
+
+        bands = self._over_bands(table if rivals is None else table[rivals], hidden, summarize)
+        rival = bands["top"].max(0)
+        drops = bands["top"] - (peak := jnp.maximum(rival, 0))
+        scales, own_weight = jnp.exp(drops), jnp.exp(-peak)
+        mass = (scales * bands["mass"]).sum(0) + own_weight
+        if top_k:
+            best = jnp.vstack([jnp.zeros_like(own), jax.lax.collapse(bands["best"], 0, 2)])
+            best = jax.lax.top_k(best.T, min(top_k, len(best)))[0]
+            sampled = jnp.where(best[:, -1] > 0, -jnp.inf, -jax.nn.logsumexp(best / heat, axis=1))
+        else:
+            sampled = -peak / heat - jnp.log((jnp.exp(drops / heat) * bands["heated"]).sum(0) + jnp.exp(-peak / heat))
+        surprises = jnp.zeros_like(own)
+        if moments:
+            drops, first = jnp.maximum(drops, -1e4), bands["first"]
+            mean = ((scales * (first + drops * bands["mass"])).sum(0) - own_weight * peak) / mass
+            squares = (scales * (bands["second"] + 2 * drops * first + drops**2 * bands["mass"])).sum(0)
+            variance = (squares + own_weight * peak**2) / mass - mean**2
+            surprises = (-peak - mean) * jax.lax.rsqrt(jnp.maximum(variance, 1e-30))
+        return Odds(-rival, sampled, peak + jnp.log(mass), surprises)
 
     def _best(self, logits: Logits, ids: Ids) -> tuple[Array, Array]:
         return logits.max(0), ids[0] + logits.argmax(0)

@@ -10,7 +10,8 @@ from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
 from memojax.errors import UserError
-from memojax.model.model import LanguageModel
+from memojax.kernels.unembedding import Sampling
+from memojax.model.model import LanguageModel, Trial
 from memojax.model.passes import Scores
 from memojax.model.sequences import Sequences, SequencesLike
 from memojax.shapes import Mask
@@ -27,6 +28,11 @@ def rival_count(vocab: int) -> int:
     return min(RIVALS, -(-vocab // 8))
 
 
+def _commonest(lm: LanguageModel, *texts: Sequences) -> Int[np.ndarray, " rival"]:
+    counts = np.bincount(np.concatenate([part.ids[part.filled] for part in texts]), minlength=lm.architecture.vocab)
+    return np.argsort(-counts, kind="stable")[: rival_count(len(counts))].astype(np.int32)
+
+
 def memorized(
     lm: LanguageModel, contexts: SequencesLike, continuations: SequencesLike, barred: tuple[int, ...] = ()
 ) -> Mask:
@@ -34,9 +40,7 @@ def memorized(
     contexts, continuations = lm.sequences(contexts), lm.sequences(continuations)
     # One better token refutes a row, and one is nearly always among the text's own commonest. So the first try skips
     # the rest of the vocabulary. It passes on every close call, so that the choice of rivals never decides one.
-    text = np.concatenate([part.ids[part.filled] for part in (contexts, continuations)])
-    counts = np.bincount(text, minlength=lm.architecture.vocab)
-    rivals = np.argsort(-counts, kind="stable")[: rival_count(len(counts))]
+    rivals = _commonest(lm, contexts, continuations)
     starts = Sequences(
         continuations.ids[:, :FIRST_TRY], continuations.lengths.clip(0, FIRST_TRY), continuations.uniform
     )
@@ -92,6 +96,21 @@ def matches(
     barred: tuple[int, ...] = (),
 ) -> Int[np.ndarray, " row"]:
     """Returns how many tokens of each continuation free greedy decoding gets right, or -1 if that is under `least`."""
+    return matches_and_ceilings(lm, contexts, continuations, least, barred)[0]
+
+
+def matches_and_ceilings(
+    lm: LanguageModel,
+    contexts: SequencesLike,
+    continuations: SequencesLike,
+    least: ArrayLike,
+    barred: tuple[int, ...] = (),
+    sampling: Sampling | None = None,
+) -> tuple[Int[np.ndarray, " row"], Float[np.ndarray, " row"]]:
+    """Returns `matches`, and an upper bound on the log-probability that this `sampling` gives each continuation.
+
+    The bound comes from the first few tokens, with a softmax over the text's commonest tokens alone.
+    """
     contexts, continuations = lm.sequences(contexts), lm.sequences(continuations)
     lengths = continuations.lengths
     lm.require_fit(contexts, lengths)
@@ -99,9 +118,19 @@ def matches(
         raise UserError(f"there are {len(lengths)} continuations, but {np.size(least)} least counts")
     spare = lengths - np.asarray(least, np.int64)
     wrong, decoded = np.zeros_like(lengths), np.zeros_like(lengths)
+    ceilings = np.zeros(len(lengths))
     for number, steps in enumerate(stages(lengths, spare)):
         if (rows := np.flatnonzero((wrong <= spare) & (steps > decoded))).size:
-            written = lm.generate(contexts.take(rows), steps[rows], barred=barred, thin=2**number).tokens
+            trial = (
+                Trial(continuations.take(rows), sampling, _commonest(lm, contexts, continuations))
+                if sampling and not number
+                else None
+            )
+            written, _, bounds = lm.generate(
+                contexts.take(rows), steps[rows], barred=barred, thin=2**number, trial=trial
+            )
+            if bounds is not None:
+                ceilings[rows] = bounds.sum(1)
             wrong[rows] = ((written != continuations.ids[rows, : written.shape[1]]) & (written >= 0)).sum(1)
             decoded[rows] = steps[rows]
-    return np.where(wrong <= spare, lengths - wrong, -1)
+    return np.where(wrong <= spare, lengths - wrong, -1), ceilings

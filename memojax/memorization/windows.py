@@ -70,5 +70,5 @@ def continued(lm: LanguageModel, policy: Policy, windows: Windows, likely_memori
                 barred=policy.barred,
                 attention_from=added,
                 thin=STRAYS_THIN if few else 1,
-            )
+            )[:2]
     return Continued(suffixes, cells)

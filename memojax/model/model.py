@@ -1,6 +1,7 @@
 """A loaded model, which offers three things: scoring, generating and attention. It takes and gives NumPy arrays."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,9 +9,9 @@ from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
 from memojax.errors import UserError
-from memojax.kernels.unembedding import NOT_FINITE
+from memojax.kernels.unembedding import NOT_FINITE, Odds, Sampling
 from memojax.model.decoder import Knockout
-from memojax.model.passes import Generate, Generated, Inspect, Score, Scores
+from memojax.model.passes import Generate, GenerateAndTry, Generated, Inspect, Read, Score, Scores, Weigh
 from memojax.model.runner import Runner
 from memojax.model.sequences import Sequences, SequencesLike, as_sequences, buckets, round_up
 from memojax.model.source import Source
@@ -18,6 +19,18 @@ from memojax.model.tokenizer import Tokenizer
 
 # How far narrow arithmetic is taken to move a margin at most. docs/method.md gives what was measured.
 _DOUBT, _BFLOAT16_DOUBT = 0.5, 1.5
+
+
+_TOKENS_FOR_FINE_BUCKETS = 50_000  # Fewer tokens than this do not pay for compiling more shapes.
+_BATCHES_AT_ONCE = 16
+
+
+class Trial(NamedTuple):
+    """True continuations to weigh while the model decodes, against only a few `rivals` in the vocabulary."""
+
+    tokens: Sequences
+    sampling: Sampling
+    rivals: Int[np.ndarray, " rival"]
 
 
 class LanguageModel:
@@ -90,6 +103,36 @@ class LanguageModel:
         )
         return self.runner.run(pass_, (tokens, places), (None if rivals is None else rivals.astype(np.int32), knockout))
 
+    def odds(
+        self, rows: Sequence[np.ndarray], wanted: Sequence[np.ndarray], sampling: Sampling, moments: bool = False
+    ) -> Odds:
+        """Weighs the tokens at each row's `wanted` places in float32, and returns flat arrays in that order.
+
+        Rows may have any lengths. Only the wanted tokens are unembedded, so neither padding nor prompts cost that.
+        """
+        lengths, starts = np.array([len(row) for row in rows]), np.cumsum([0, *map(len, wanted)])
+        sizes = round_up(lengths, 2**0.5 if lengths.sum() > _TOKENS_FOR_FINE_BUCKETS else 2)
+        sizes, weigh = np.minimum(sizes, self.architecture.context), Weigh(sampling, moments)
+        found = Odds(*np.empty((len(Odds._fields), starts[-1]), np.float32))
+        for size in np.unique(sizes).tolist():
+            alike, most = np.flatnonzero(sizes == size), _BATCHES_AT_ONCE * self.runner.full_batch(Read(size))
+            for some in np.split(alike, range(most, len(alike), most)):
+                tokens = self.sequences([rows[row] for row in some]).placed(0, size)
+                places = np.array(
+                    [np.r_[wanted[row], np.full(size - len(wanted[row]), wanted[row][-1])] for row in some]
+                )
+                asked = np.arange(size) < np.diff(starts)[some, None]
+                flat = (
+                    self.runner.run(Read(size), (tokens, places))[asked],
+                    np.take_along_axis(tokens, places, 1)[asked],
+                )
+                folded = np.arange(asked.sum() + -asked.sum() % weigh.length).reshape(-1, weigh.length)
+                odds = self.runner.run(weigh, tuple(part.take(folded, 0, mode="clip") for part in flat))
+                for whole, part in zip(found, odds, strict=True):
+                    whole[(starts[some, None] + np.arange(size))[asked]] = part.ravel()[: asked.sum()]
+        self.require_finite(np.isfinite(found.losses).all(), exact=True)
+        return found
+
     def generate(
         self,
         contexts: SequencesLike,
@@ -98,10 +141,12 @@ class LanguageModel:
         barred: tuple[int, ...] = (),
         attention_from: int | None = None,
         thin: int = 1,
+        trial: Trial | None = None,
     ) -> Generated:
         """Decodes greedily, as float32 would in any precision. `steps` is one number, or a number for each context.
 
-        Decoding does not stop at end-of-text. Past a row's own steps, the result holds -1.
+        Decoding does not stop at end-of-text. Past a row's own steps, the result holds -1. With a `trial`, it also
+        holds upper bounds on the log-probabilities of as many given tokens, unless none can be given for this model.
         """
         contexts = self.sequences(contexts)
         counts = np.broadcast_to(np.asarray(steps), contexts.lengths.shape)
@@ -117,16 +162,24 @@ class LanguageModel:
             return self._generate_in_two(contexts, np.where(crossing, early, counts), counts, barred)
         rounded = np.c_[round_up(contexts.lengths, 2), round_up(counts, 4)]
         tokens, attention = np.full((len(counts), counts.max(initial=0)), -1, np.int32), None
+        ceilings = np.zeros(tokens.shape, np.float32) if trial and not self.architecture.dynamic_factor else None
         for rows, (length, room), common in buckets(np.c_[contexts.lengths, counts], rounded, contexts.uniform):
             rows = rows[np.argsort(-counts[rows], kind="stable")]  # A batch runs as long as its longest row.
             pass_, own = Generate(length, room, barred, attention_from, thin if common else 4), contexts.take(rows)
             padding = length - own.lengths
-            part = self.runner.run(pass_, (own.placed(padding, length), padding, counts[rows]))
+            by_row = own.placed(padding, length), padding, counts[rows]
+            if trial and ceilings is not None:
+                pass_ = GenerateAndTry(**vars(pass_), sampling=trial.sampling, rivals=len(trial.rivals))
+                part = self.runner.run(pass_, (*by_row, trial.tokens.take(rows).placed(0, room)), (trial.rivals,))
+            else:
+                part = self.runner.run(pass_, by_row)
             width, attention = min(room, tokens.shape[1]), part.attention
             asked = np.arange(width) < counts[rows, None]
             self.require_finite((part.tokens[:, :width][asked] != NOT_FINITE).all(), exact=True)
             tokens[rows, :width] = np.where(asked, part.tokens[:, :width], -1)
-        return Generated(tokens, attention)
+            if ceilings is not None:
+                ceilings[rows, :width] = np.where(asked, part.ceilings[:, :width], 0)
+        return Generated(tokens, attention, ceilings)
 
     def _generate_in_two(
         self, contexts: Sequences, early: np.ndarray, counts: np.ndarray, barred: tuple[int, ...]

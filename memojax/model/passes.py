@@ -1,6 +1,7 @@
 """What we ask of the decoder. A pass is a record of all that shapes one compiled program, over one device's batch."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from memojax.devices import MODEL
 from memojax.kernels import products
 from memojax.kernels.tuning import Tuning
-from memojax.kernels.unembedding import Unembedding
+from memojax.kernels.unembedding import Odds, Sampling, Unembedding
 from memojax.model.architecture import Architecture
 from memojax.model.attention import Inner
 from memojax.model.decoder import Decoder, Knockout, Reading
@@ -35,6 +36,7 @@ class Scores(NamedTuple):
 class Generated(NamedTuple):
     tokens: Int[Any, "batch step"]
     attention: Cells = None
+    ceilings: Float[Any, "batch step"] = None  # upper bounds on the log-probabilities of the tokens that were tried
 
 
 def _ids(*shape: int) -> jax.ShapeDtypeStruct:
@@ -128,13 +130,17 @@ class Generate:
         return (_ids(rows, self.length), _ids(rows), _ids(rows)), ()
 
     def __call__(self, decoder: Decoder, tuning: Tuning, contexts: Tokens, padding: Array, steps: Array) -> Generated:
+        return self._decode(decoder, tuning, self._prefill(decoder, tuning, contexts, padding), padding, steps)
+
+    def _keep(self, decoder: Decoder, inner: Inner) -> Any:
+        return None if self.attention_from is None else _pool(inner, decoder.architecture.heads)
+
+    def _decode(self, decoder: Decoder, tuning: Tuning, read: tuple, padding: Array, steps: Array) -> Generated:
         """The loop ends once the row that asks for the most `steps` has them."""
+        keep = functools.partial(self._keep, decoder)
 
         def choose(hidden: Array) -> Int[Array, " batch"]:
             return _unembedding(decoder, tuning).choose(decoder.unembedding, hidden[:, 0], self.barred)
-
-        def keep(inner: Inner) -> Any:
-            return None if self.attention_from is None else _pool(inner, decoder.architecture.heads)
 
         def step(index: Array, carry: Any) -> Any:
             hidden, caches, maps, tokens = carry
@@ -144,7 +150,7 @@ class Generate:
                 maps = jax.lax.dynamic_update_slice_in_dim(maps, _by_layer(trace.kept, 2), slot, axis=3)
             return trace.hidden, trace.caches, maps, tokens.at[:, index].set(token)
 
-        start = *self._prefill(decoder, tuning, contexts, padding, keep), jnp.zeros((len(contexts), self.room), int)
+        start = *read, jnp.zeros((len(padding), self.room), int)
         if self.attention_from is not None:
             *_, maps, tokens = jax.lax.fori_loop(0, self.room, step, start)
             return Generated(tokens, _cells(maps, self.attention_from))
@@ -152,12 +158,14 @@ class Generate:
         hidden, *_, tokens = jax.lax.fori_loop(0, last, step, start)
         return Generated(tokens.at[:, last].set(choose(hidden)))
 
-    def _prefill(self, decoder: Decoder, tuning: Tuning, contexts: Tokens, padding: Array, keep: Any) -> Any:
+    def _prefill(self, decoder: Decoder, tuning: Tuning, contexts: Tokens, padding: Array) -> Any:
         """Returns the last hidden state, the caches and the pooled maps, with room for the tokens to come."""
         none, more = (0, 0), (0, self.room)
 
         def keep_more(inner: Inner) -> Any:
-            return tuple(jnp.pad(part, (none, none, more, none)) for part in (inner.keys, inner.values)), keep(inner)
+            return tuple(jnp.pad(part, (none, none, more, none)) for part in (inner.keys, inner.values)), self._keep(
+                decoder, inner
+            )
 
         def read(rows: Tokens, padding: Array) -> Any:
             last = jnp.full((len(rows), 1), self.length - 1)
@@ -173,6 +181,64 @@ class Generate:
         hidden, caches, maps = jax.lax.map(lambda part: read(*part), parts)
         hidden, maps = jax.tree.map(lambda part: jax.lax.collapse(part, 0, 2), (hidden, maps))
         return hidden, jax.tree.map(lambda part: jax.lax.collapse(part.swapaxes(0, 1), 1, 3), caches), maps
+
+
+@dataclasses.dataclass(frozen=True)
+class GenerateAndTry(Generate):
+    """Also reads given tokens after each context, and bounds their probabilities. The contexts are read only once."""
+
+    sampling: Sampling = Sampling()  # noqa: RUF009
+    rivals: int = 0
+
+    def arguments(self, rows: int, architecture: Architecture) -> tuple[tuple, tuple]:
+        return (*super().arguments(rows, architecture)[0], _ids(rows, self.room)), (_ids(self.rivals),)
+
+    def __call__(self, decoder: Decoder, tuning: Tuning, contexts: Tokens, padding: Array, *more: Array) -> Generated:
+        (steps, tried, rivals), read = more, self._prefill(decoder, tuning, contexts, padding)
+        hidden = read[0]
+        if self.room > 1:
+            reading = Reading(tuning.exact_product, self.length, padding)
+            hidden = jnp.hstack([hidden, decoder(tried[:, :-1], reading, caches=read[1]).hidden])
+        question = decoder.unembedding, jax.lax.collapse(hidden, 0, 2), tried.ravel(), self.sampling, False, rivals
+        ceilings = _unembedding(decoder, tuning).odds(*question).log_probabilities.reshape(tried.shape)
+        return self._decode(decoder, tuning, read, padding, steps)._replace(ceilings=ceilings)
+
+
+@dataclasses.dataclass(frozen=True)
+class Read:
+    """A teacher-forced pass in float32's arithmetic, which stops before the unembedding. `Weigh` goes on from it."""
+
+    length: int
+    thin: int = 1
+
+    def full_batch(self, tuning: Tuning) -> int:
+        return max(1, round(tuning.scoring_tokens / self.length))
+
+    def arguments(self, rows: int, architecture: Architecture) -> tuple[tuple, tuple]:
+        return (_ids(rows, self.length),) * 2, ()
+
+    def __call__(self, decoder: Decoder, tuning: Tuning, tokens: Tokens, places: Tokens) -> Array:
+        return decoder.predict(tokens, Reading(tuning.exact_product), places).hidden
+
+
+@dataclasses.dataclass(frozen=True)
+class Weigh:
+    """Gives the odds of true tokens from their hidden states, which come from any sequences, `length` to a row."""
+
+    sampling: Sampling
+    moments: bool
+    length: int = 64
+    thin: int = 1
+
+    def full_batch(self, tuning: Tuning) -> int:
+        return tuning.scoring_tokens // (2 * self.length)
+
+    def arguments(self, rows: int, architecture: Architecture) -> tuple[tuple, tuple]:
+        return (jax.ShapeDtypeStruct((rows, self.length, architecture.width), np.float32), _ids(rows, self.length)), ()
+
+    def __call__(self, decoder: Decoder, tuning: Tuning, hidden: Array, targets: Tokens) -> Odds:
+        question = decoder.unembedding, jax.lax.collapse(hidden, 0, 2), targets.ravel(), self.sampling, self.moments
+        return Odds(*(part.reshape(targets.shape) for part in _unembedding(decoder, tuning).odds(*question, None)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,4 +265,4 @@ class Inspect:
         return jax.lax.all_gather(_by_layer(kept, 1), MODEL, axis=2, tiled=True)
 
 
-Pass = Score | Generate | Inspect
+Pass = Score | Generate | Read | Weigh | Inspect

@@ -69,7 +69,10 @@ class Runner:
         """The last batch is filled up with copies of its last row, so that every batch has the compiled shape."""
         size, waiting = program.batch * self.replicas, None
         for start in range(0, len(by_row[0]), size):
-            part = [array.take(range(start, start + size), 0, mode="clip").astype(np.int32) for array in by_row]
+            part = [array.take(range(start, start + size), 0, mode="clip") for array in by_row]
+            part = [
+                array.astype(shape.dtype, copy=False) for array, shape in zip(part, program.arguments[1:], strict=False)
+            ]
             # The next batch is queued before the last is fetched, so the device never waits for the host.
             queued = program.compiled(self.decoder, *devices.put(part, self.mesh, P(devices.DATA)), *shared)
             if waiting is not None:

@@ -1,5 +1,6 @@
 """Text to ids and back, with nothing added, cut or cleaned up."""
 
+import contextlib
 import datetime
 import functools
 import hashlib
@@ -17,6 +18,11 @@ from memojax.shapes import Windows
 # Some chat templates write today's date. They get this one, which Llama 3's template uses where there is no clock.
 TEMPLATE_DATE = datetime.datetime(2024, 7, 26)
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+_MARK = "memojax"
+# A byte-level vocabulary spells a printable byte as itself, and the others as the characters from 256 on, in order.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE}
+_BYTES |= {chr(256 + number): byte for number, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 
 
 class Tokenizer:
@@ -46,6 +52,45 @@ class Tokenizer:
         return self._whole.pad_token_id
 
     @property
+    def end_id(self) -> int | None:
+        return self._whole.eos_token_id
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._whole.chat_template)
+
+    @functools.cached_property
+    def end_of_turn(self) -> int | None:
+        """The first special token that the chat template puts after an answer, if it puts one."""
+        chat, added = (
+            [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}],
+            self._backend.get_added_tokens_decoder(),
+        )
+        with contextlib.suppress(UserError):
+            return next(
+                (id_ for id_ in self.encode(self.render_chat(chat).rpartition(_MARK)[2]).tolist() if id_ in added), None
+            )
+        return None
+
+    @functools.cached_property
+    def spellings(self) -> dict[int, bytes]:
+        """The bytes that each token stands for in the middle of a text. They may be only a part of a character."""
+        anchor, vocabulary = self.encode("a").tolist(), self.vocabulary
+        texts, skip = (
+            self._backend.decode_batch([[*anchor, id_] for id_ in vocabulary.values()], False),
+            len(self.decode(anchor)),
+        )
+        found = {}
+        for (token, id_), text in zip(vocabulary.items(), texts, strict=True):
+            if "\ufffd" in text and re.fullmatch("<0x[0-9A-F]{2}>", token):
+                found[id_] = bytes.fromhex(token[3:5])
+            elif "\ufffd" in text and set(token) <= _BYTES.keys():
+                found[id_] = bytes(map(_BYTES.__getitem__, token))
+            else:
+                found[id_] = text[skip:].encode()
+        return found
+
+    @property
     def vocabulary(self) -> dict[str, int]:
         return self._backend.get_vocab()
 
@@ -54,8 +99,11 @@ class Tokenizer:
 
         transformers runs the template in Jinja's sandbox.
         """
-        if not self._whole.chat_template:
-            raise UserError(f"the tokenizer of {self.name} has no chat template")
+        if not self.has_chat_template:
+            raise UserError(
+                f"the tokenizer of {self.name} has no chat template; put the one that training used into "
+                "chat_template.jinja beside the tokenizer's files, or beside a copy of them that --tokenizer names"
+            )
         try:
             # transformers passes no function on to a template, so the date is written into the template's text.
             template = self._whole.get_chat_template(None, variables.get("tools"))

@@ -59,11 +59,13 @@ def render(folder: RunFolder, sections: list[Section], picture: Callable[[str], 
     environment.globals["picture"] = picture
     environment.globals["parts"] = environment.get_template("report/parts.html").module
     made = {name: value for name, value in dump(folder.record).items() if name not in ("models", "outputs", "later")}
+    made["config"].pop("secret_pattern", None)  # It may spell a secret.
     made["seconds"].pop("report", None)  # It would make the page differ each time that it is written.
+    text = json.dumps(made, indent=1, ensure_ascii=False).encode(errors="replace").decode()
     return environment.get_template("report/page.html").render(
         models=folder.models,
         sections=[(one, environment.get_template(one.template).render(one.context)) for one in sections],
         signature=SIGNATURE,
         caveats=summary.caveats(folder, sections),
-        made=json.dumps(made, indent=1, ensure_ascii=False).encode(errors="replace").decode(),
+        made=functools.reduce(lambda shown, section: section.mask(shown, False), sections, text),
     )

@@ -7,6 +7,12 @@ from typing import Any
 import numpy as np
 
 Row = dict[str, Any]
+# It hides the secrets in a text, and keeps its length. Given False, it hides only those that are known.
+Mask = Callable[..., str]
+
+
+def unmasked(text: str, detect: bool = True) -> str:
+    return text
 
 
 class Drawing:
@@ -29,6 +35,7 @@ class Section:
     caveats: list[str] = dataclasses.field(default_factory=list)
     tables: list[str] = dataclasses.field(default_factory=list)  # They open the summary, as they are.
     sheets: dict[str, list[Row]] = dataclasses.field(default_factory=dict)  # CSV files to put beside the figures
+    mask: Mask = unmasked  # The frame applies it to what it shows of the run's options.
 
 
 def grouped(rows: list[Row], key: str) -> dict[Any, list[Row]]:

@@ -13,7 +13,7 @@ from memojax.data import documents, hub, listing
 from memojax.data.corpus import Corpus
 from memojax.data.formats import shown
 from memojax.data.records import Reading
-from memojax.errors import UserError
+from memojax.errors import NothingToTest, UserError
 from memojax.model.source import Source
 from memojax.options import HUB_PREFIX
 
@@ -57,5 +57,5 @@ def open_corpus(paths: Sequence[str], how: options.Reading, source: Source, coun
     corpus = Corpus(found, source.tokenizer, source.architecture.vocab)
     if not corpus.names:
         left_out = "".join(f"; {count:,} {what}" for what, count in counts.items())
-        raise UserError(f"the corpus {shown(', '.join(paths))} holds no text or ids{left_out}")
+        raise NothingToTest(f"the corpus {shown(', '.join(paths))} holds no text or ids{left_out}")
     return corpus

@@ -56,7 +56,9 @@ class Job(Generic[Options]):
     def resolve(cls, folder: RunFolder, given: Given) -> Options:
         """Returns the options. What is given wins over what this product has frozen, and that over what others have."""
         record, options, own = folder.record, declared(cls.kind), [stage.name for stage in cls.stages]
-        values = {name: value for one in record.frozen.values() for name, value in one.items() if value is not None}
+        values = {
+            name: value for one in record.frozen.values() for name, value in one.items() if value not in (None, "all")
+        }
         values |= {name: value for name, value in record.config.items() if name in options and options[name].kept}
         values |= record.later
         for stage in own:
@@ -81,7 +83,8 @@ class Job(Generic[Options]):
             job.options.refuse_idle(given)
             progress.note(f"memojax is running on {devices.describe()}, in {job.options.precision} precision.")
             if writes:
-                specs = [spec for n, one in options.items() if one.names == "data" for spec in getattr(job.options, n)]
+                named = [getattr(job.options, name) for name, one in options.items() if one.names == "data"]
+                specs = [spec for some in filter(None, named) for spec in ([some] if isinstance(some, str) else some)]
                 specs = [hub.fill_size(spec, model) for spec in specs for model in job.options.model]
                 folder.protect(inputs.local_files(specs), remote=any(spec.startswith(HUB_PREFIX) for spec in specs))
             yield job

@@ -13,7 +13,7 @@ from memojax.errors import reading
 from memojax.kernels.tuning import tuning_for
 from memojax.runs.job import Job
 from memojax.runs.models import Model
-from memojax.shapes import Rows
+from memojax.shapes import Mask, Rows
 
 BLOCK = 512  # rows for a CPU, between two updates of a progress bar
 _BLOCKS_A_PAGE = 4
@@ -46,23 +46,24 @@ class Journal:
             for page in map(pq.read_table, pages):
                 self._index(self._rows([page[name].to_numpy() for name in ("key", *columns)]))
 
+    def nothing(self, count: int = 0) -> np.recarray:
+        """Returns rows of zeros."""
+        return np.zeros(count, self._type).view(np.recarray)
+
+    def new(self, keys: np.ndarray) -> Rows:
+        """Returns the first place of each key that has no answer yet."""
+        lacking = np.flatnonzero(~self._look_up(keys)[1])
+        return lacking[np.unique(keys[lacking], return_index=True)[1]]
+
     def __call__(self, keys: np.ndarray, ask: Callable[[Rows], Sequence[np.ndarray]]) -> np.recarray:
-        """Returns a row for each key. `ask` gets the places of the keys that are new, and gives a value a column."""
-        rows, new = np.zeros(len(keys), self._type), np.ones(len(keys), bool)
-        for known, answers in self._levels:
-            places = np.searchsorted(known, keys).clip(max=len(known) - 1)
-            found = known[places] == keys
-            rows[found], new[found] = answers[places[found]], False
-        if new.any():
-            distinct, first, inverse = np.unique(keys[new], return_index=True, return_inverse=True)
-            answers = self._rows([distinct, *ask(np.flatnonzero(new)[first])])
-            rows[new] = answers[inverse]
-            self._index(answers)
+        """Returns a row for each key. `ask` gets the `new` places, and gives an array for each column."""
+        if (new := self.new(keys)).size:
+            self._index(answers := self._rows([keys[new], *ask(new)]))
             self._unsaved.append(answers)
             # This goes by count and not by time, because all processes must reach each write together.
             if sum(map(len, self._unsaved)) >= _BLOCKS_A_PAGE * _block_size():
                 self.flush()
-        return rows.view(np.recarray)
+        return self._look_up(keys)[0].view(np.recarray)
 
     def flush(self) -> None:
         if self._unsaved:
@@ -74,6 +75,14 @@ class Journal:
     def forget(self) -> None:
         """Call this once the answers are in their table."""
         self._run.remove(self._folder)
+
+    def _look_up(self, keys: np.ndarray) -> tuple[np.ndarray, Mask]:
+        rows, there = np.zeros(len(keys), self._type), np.zeros(len(keys), bool)
+        for known, answers in self._levels:
+            places = np.searchsorted(known, keys).clip(max=len(known) - 1)
+            found = known[places] == keys
+            rows[found], there[found] = answers[places[found]], True
+        return rows, there
 
     def _rows(self, columns: Sequence[np.ndarray]) -> np.ndarray:
         return np.asarray(np.rec.fromarrays(columns, dtype=self._type))

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import operator
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,6 +13,13 @@ from memojax.errors import UserError
 from memojax.model.source import Source, find_model
 from memojax.runs.record import ModelRecord, dump
 from memojax.shapes import Shape
+
+STEP = re.compile(r"[@_.-]?(?:global[_-]?)?(?:step|checkpoint|ckpt)[_-]?(\d+)(?=[^/]*$)", re.IGNORECASE)
+
+
+def step_of(id_: str) -> int | None:
+    """Returns the step of training that a model's id names, if it names one."""
+    return int(match[1]) if (match := STEP.search(id_)) else None
 
 
 def file_signature(paths: Iterable[Path]) -> str:

@@ -1,11 +1,12 @@
 """What a run folder holds of a study, as plain values. What it lacks is empty."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import numpy as np
 
-from memojax.report.section import Row
+from memojax.report.section import Mask, Row, unmasked
 from memojax.runs import sheets
 from memojax.runs.folder import RunFolder
 from memojax.study.job import StudyJob, shape_of
@@ -41,10 +42,12 @@ class Contents:
         return [row for row in self.ranking if not row["skipped"]]
 
 
-def read_contents(folder: RunFolder) -> Contents:
+def read_contents(folder: RunFolder, mask: Mask = unmasked) -> Contents:
     options, path = StudyJob.resolve(folder, {}), folder.figures / CONFUSIONS
     trials = [Trial(model, shape_of(options)) for model in folder.models]
     models = [_model(trial, facts, options) for trial in trials if (facts := LABEL.of(trial.model))]
+    for example in (example for model in models for example in model.examples):
+        _hide(example, mask, options.prefix_length)
     confusions = sheets.read_json(path) if path.exists() else {"pooled": {}, "models": {}}
     return Contents(options, SEARCH.has_run(folder), models, sheets.read_rows(folder.ranking), confusions)
 
@@ -65,3 +68,16 @@ def _model(trial: Trial, labelled: Labelled, options: StudyOptions) -> ModelCont
         stored = sheets.read_json(trial.examples)
         found.examples, found.flow = stored["examples"], stored["flow"]
     return found
+
+
+def _hide(example: Row, mask: Mask, prefix: int) -> None:
+    """Masks the parts of a window as one text, since a secret may span two of them."""
+
+    def hidden(parts: list[str]) -> list[str]:
+        whole, edges = mask("".join(parts)), np.cumsum([0, *map(len, parts)])
+        return [whole[start:end] for start, end in itertools.pairwise(edges)]
+
+    example["continuation"] = hidden([example["prefix"], example["continuation"]])[1]
+    tokens = hidden(example["tokens"])
+    example["tokens"] = hidden([*tokens[:prefix], example["suffix"]])[:prefix] + tokens[prefix:]
+    example["prefix"], example["suffix"] = hidden([example["prefix"], example["suffix"]])

@@ -34,7 +34,7 @@ class StudyJob(Job[StudyOptions]):
         names = tuple(taxonomy.name for taxonomy in expand(options.taxonomies, options.duplicate_thresholds))
         return dataclasses.replace(options, taxonomies=names, localize=focus and parse_taxonomy(focus).name)
 
-    @functools.cached_property
+    @property
     def taxonomies(self) -> list[Taxonomy]:
         return list(map(parse_taxonomy, self.options.taxonomies))
 

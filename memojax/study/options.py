@@ -6,10 +6,11 @@ from memojax.options import (
     CorpusOptions,
     Focus,
     JobOptions,
-    Lengths,
+    Json,
     Seed,
     StoredRun,
     Stride,
+    Suffix,
     TableOptions,
     group,
     option,
@@ -17,7 +18,8 @@ from memojax.options import (
 
 
 @group
-class SearchOptions(Seed, Lengths, CorpusOptions, JobOptions):
+class SearchOptions(Seed, Suffix, CorpusOptions, JobOptions):
+    prefix_length: int = option(32, "How many tokens of a window the model is given.")
     scan_limit: int | None = option(None, "Stop searching a corpus after trying about this many windows.")
     code_detector: str = option(
         "builtin", "What decides whether a window is code.", choices=("builtin", "fasttext", "column")
@@ -90,9 +92,8 @@ class PlanOptions(StudyOptions):
 
 
 @group
-class ClassifyOptions(Stride, TableOptions, StoredRun):
+class ClassifyOptions(Json, Stride, TableOptions, StoredRun):
     text: str | None = option(None, "Text to cut into windows, in place of --samples.")
-    json: bool = option(False, "Print JSON Lines.")
     pictures: int = option(8, "Draw the attention of this many windows, under --out if that is given.", least=0)
 
     def idle(self) -> Iterator[tuple[str, str]]:

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from memojax import devices
+from memojax import devices, progress
 from memojax.ablation.cases import Cases
 from memojax.data.code import load_fasttext
 from memojax.data.overlap import overlap_groups, shared_runs
@@ -28,8 +28,9 @@ from memojax.study.job import StudyJob
 from memojax.study.options import StudyOptions
 from memojax.study.probe.capacity import capacity
 from memojax.study.probe.cnn import parameter_count, variants
-from memojax.study.records import LOCALIZE
-from memojax.study.taxonomy.taxonomy import parse_taxonomy
+from memojax.study.records import EXTRACT, LABEL, LOCALIZE, SEARCH
+from memojax.study.taxonomy.selector import SMALLEST_SIZES, asked_sizes
+from memojax.study.taxonomy.taxonomy import Taxonomy, parse_taxonomy
 from memojax.study.trial import Trial
 
 STAGES = ("label", "extract", "train", "localize", "report")
@@ -58,6 +59,7 @@ def study(job: StudyJob, until: str, nodes: columns.PythonNodes) -> None:
         tables.prepare(job, lambda model, samples: selection.refuse_hopeless(job, model, samples, nodes))
         for model in job.models if nodes else ():
             columns.add_nodes(job, model, nodes)
+        _use_the_classes_there_are(job)
     with job.timed("extract"):
         for repeat in repeats:
             selection.select_and_extract(job, repeat)
@@ -82,6 +84,20 @@ def study(job: StudyJob, until: str, nodes: columns.PythonNodes) -> None:
     for trial in job.trials() if "report" in stages else ():
         if facts := LOCALIZE.of(trial.model):
             examples.write_examples(job, trial, parse_taxonomy(facts.localized))
+
+
+def _use_the_classes_there_are(job: StudyJob) -> None:
+    """An audit's hits may be all Recall, or all Guess. Unless a taxonomy was named, they are then one class."""
+    if "taxonomies" in job.given or job.options.taxonomies != StudyOptions().taxonomies or job.options.samples:
+        return
+    if SEARCH.has_run(job.folder) or EXTRACT.has_run(job.folder):
+        return
+    for model in job.models:
+        tables.label(job, model, np.isnan(job.table(model).columns["memorized"]))
+    needed = sum(asked_sizes(job.options.train_per_class, job.options.eval_per_class) or SMALLEST_SIZES)
+    if any(facts and min(facts.rows.guess, facts.rows.recall) < needed for facts in map(LABEL.of, job.models)):
+        progress.note("The audit has too few hits of Guess or of Recall, so all memorized windows are one class.")
+        job.set(taxonomies=(Taxonomy(()).name,))
 
 
 def _check(job: StudyJob, trains: bool) -> None:

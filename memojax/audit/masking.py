@@ -1,0 +1,33 @@
+"""Hides secrets in what is shown."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from memojax.audit.detectors import RUN, built_in, code_points, places_of
+from memojax.data.hashing import run_hashes
+
+_BULLET = ord("\u2022")
+
+
+class Masker:
+    """Puts a bullet in place of each character of a secret, so a text keeps its length.
+
+    Any run of eight characters of a known secret is hidden. That covers one which a quotation cuts through, and one
+    which a model has written with a mistake.
+    """
+
+    def __init__(self, secrets: Sequence[str]) -> None:
+        self._runs = {}
+        for length in {min(RUN, len(secret)) for secret in secrets}:
+            joined = "\0".join(secret for secret in secrets if min(RUN, len(secret)) == length)
+            self._runs[length] = np.unique(run_hashes(code_points(joined), length))
+
+    def __call__(self, text: str, detect: bool = True) -> str:
+        """Without `detect` only known secrets are hidden, which suits names and ids, since many look like keys."""
+        characters = code_points(text).copy()
+        for length, hashes in self._runs.items():
+            characters[places_of(hashes, text, length)[:, None] + np.arange(length)] = _BULLET
+        for start, end, _ in built_in(text) if detect else ():
+            characters[start:end] = _BULLET
+        return characters.tobytes().decode("utf-32-le", "surrogatepass")
