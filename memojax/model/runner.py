@@ -34,6 +34,16 @@ class Runner:
         self._memory, self._batch_size = memory, batch_size
         self._programs: dict[Pass, Program] = {}
 
+    def share_programs(self, other: "Runner") -> None:
+        """Uses the other's compiled programs from now on, if the two differ only in the values of their weights."""
+
+        def form(runner: Runner) -> tuple:
+            weights, tree = jax.tree.flatten(runner.decoder)
+            return tree, [(w.shape, w.dtype) for w in weights], runner.mesh, runner.tuning, runner._batch_size
+
+        if form(self) == form(other):
+            self._programs = other._programs
+
     def full_batch(self, pass_: Pass) -> int:
         """Returns the rows that all devices together take at once, where memory allows."""
         return sizing.wanted_batch(pass_, self.tuning, self._batch_size) * self.replicas
