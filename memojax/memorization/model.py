@@ -21,6 +21,7 @@ from memojax.model import weights
 from memojax.model.architecture import Architecture
 from memojax.model.checkpoint import Checkpoint
 from memojax.model.decoder import Knockout
+from memojax.model.merging import Merged
 from memojax.model.model import LanguageModel
 from memojax.model.naming import Tensors
 from memojax.model.runner import Runner
@@ -31,10 +32,35 @@ from memojax.shapes import PAPER, Mask, Shape
 
 class StudyModel(LanguageModel):
     def __init__(
-        self, source: Source, runner: Runner, precision: str, shape: Shape, lead: Sequence[int] | None = None
+        self,
+        source: Source,
+        runner: Runner,
+        precision: str,
+        shape: Shape,
+        lead: Sequence[int] | None = None,
+        tensors: Tensors | None = None,
     ) -> None:
         super().__init__(source, runner, precision)
         self.shape, self._lead = shape, lead
+        self._tensors = tensors  # the checkpoint's, or for an adapter its base's
+
+    def unload(self, keep_base: bool = True) -> None:
+        """Frees the devices for the next model. After this, the model serves only as `load_model`'s `reuse`.
+
+        With `keep_base`, a full model's weights move to the host, where an adapter's base already is.
+        """
+        if keep_base:
+            self._held_tensors()
+        else:
+            self._tensors = None
+        for weight in jax.tree.leaves(self.decoder):
+            weight.delete()
+
+    def _held_tensors(self) -> Tensors | None:
+        if self._tensors and not self._tensors.holding:
+            weights.fetch_back(self.decoder, self._tensors)
+            self._tensors.holding = True
+        return self._tensors
 
     @functools.cached_property
     def policy(self) -> Policy:
@@ -95,23 +121,50 @@ def load_model(
     shape: tuple[int, int] = PAPER,
     lead: Sequence[int] | None = None,
     tokenizer: str | None = None,
+    base_model: str | None = None,
+    reuse: StudyModel | None = None,
 ) -> StudyModel:
-    """Loads a Hub id (`id` or `id@revision`) or a folder onto all devices.
+    """Loads a model or a LoRA adapter, from a Hub id (`id` or `id@revision`) or a folder, onto all devices.
 
     `precision` is "float32" (the default on a CPU) or "mixed" (elsewhere). `model_shards` and `batch_size` are chosen
     to fit memory. `shape` has the lengths of a window's prefix and suffix. `lead` replaces the ids that the study puts
     before a prefix, which by default are the tokenizer's. `tokenizer` names a folder or Hub id to take that from.
+
+    `base_model` replaces the base that an adapter names. `reuse` is a model that was loaded before. If the two have one
+    base, that is not read again, and if their weights have the same shapes and types, they share compiled programs.
     """
     if precision not in (None, "float32", "mixed"):
         raise UserError(f"precision must be float32 or mixed, not {precision!r}")
     devices.start()
-    source = model if isinstance(model, Source) else find_model(str(model), tokenizer=tokenizer and str(tokenizer))
-    precision = precision or tuning_for().precision
-    tensors = Tensors(source.name, source.architecture, Checkpoint(source.weight_files))
-    stored = dataclasses.replace(tensors.architecture, weight_type=weights.stored_type(tensors))
-    mesh = devices.mesh(sizing_here(stored, precision, model_shards, batch_size, Shape(*shape)).model_shards)
-    decoder = weights.load_decoder(tensors, matrix_type(stored.weight_type, precision), mesh)
-    return StudyModel(source, Runner(decoder, mesh, devices.memory(), batch_size), precision, Shape(*shape), lead)
+    if isinstance(model, Source):
+        source = model
+    else:
+        source = find_model(str(model), None, tokenizer and str(tokenizer), base_model and str(base_model))
+    if base_model and (source is model or source.base is None):
+        raise UserError(f"base_model is for the name of an adapter, and {source.name} is a full model or found already")
+    precision, full = precision or tuning_for().precision, source.base or source
+    base = _base_tensors(full, reuse)
+    stored = weights.stored_type(base)
+    tensors: Tensors | Merged = base
+    if source.base:
+        base.holding = True
+        tensors, stored = Merged(base, source.adapter), "float32"
+    planned = dataclasses.replace(tensors.architecture, weight_type=stored)
+    mesh = devices.mesh(sizing_here(planned, precision, model_shards, batch_size, Shape(*shape)).model_shards)
+    decoder = weights.load_decoder(tensors, matrix_type(stored, precision), mesh)
+    runner = Runner(decoder, mesh, devices.memory(), batch_size)
+    if reuse:
+        runner.share_programs(reuse.runner)
+    return StudyModel(source, runner, precision, Shape(*shape), lead, base)
+
+
+def _base_tensors(full: Source, reuse: StudyModel | None) -> Tensors:
+    stamp = full.stamp  # It is taken before the weights are read, for a later model to compare its own with.
+    if reuse and reuse._tensors:
+        other = reuse.source.base or reuse.source
+        if (other.stamp, other.architecture) == (stamp, full.architecture) and (held := reuse._held_tensors()):
+            return held
+    return Tensors(full.name, full.architecture, Checkpoint(full.weight_files))
 
 
 def random_model(

@@ -54,6 +54,11 @@ class Checkpoint:
     def names(self) -> set[str]:
         return set(self._files)
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        with _reading(self._files[name]):
+            file = _open(self._files[name])
+            return tuple(file.get_shape(name) if isinstance(file, TorchFile) else file.get_slice(name).get_shape())
+
     def read(self, name: str) -> np.ndarray:
         # Opened anew each time, so that the pages of tensors already read don't stay mapped.
         with _reading(self._files[name]):

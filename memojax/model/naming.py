@@ -25,7 +25,13 @@ _WRAPPERS = {
 }
 # These have no effect on the logits of a text: the value head of reinforcement learning, and what reads images.
 _UNUSED = {"v_head", "value_head", "vision_tower", "multi_modal_projector"}
-_HEADS = ("embed_out", "lm_head")
+HEADS = ("embed_out", "lm_head")
+
+
+def unwrapped(stored: str) -> str | None:
+    """Returns a tensor's name without its wrappers, or None if the tensor has no effect on the logits."""
+    words = [word for word in stored.split(".") if word not in _WRAPPERS]
+    return None if _UNUSED.intersection(words) or BUFFERS.search(bare := ".".join(words)) else bare
 
 
 class Tensors:
@@ -34,10 +40,12 @@ class Tensors:
     def __init__(self, name: str, architecture: Architecture, checkpoint: Checkpoint) -> None:
         self.name, self._checkpoint = name, checkpoint
         self.layout: Layout = families.find(architecture.family).LAYOUT
+        # These are not read from disk again. Vectors are small and always stay, and matrices do if `holding` is set.
+        self.held: dict[str, np.ndarray] = {}
+        self.holding = False
         self._stored: dict[str, str] = {}  # from each name without its wrappers to the name in the file
         for stored in sorted(checkpoint.names):
-            words = [word for word in stored.split(".") if word not in _WRAPPERS]
-            if _UNUSED.intersection(words) or BUFFERS.search(bare := ".".join(words)):
+            if (bare := unwrapped(stored)) is None:
                 continue
             if self._stored.setdefault(bare, stored) != stored:
                 raise UserError(f"{name}: the checkpoint has one weight twice: {self._stored[bare]} and {stored}")
@@ -45,7 +53,7 @@ class Tensors:
         norm = f"{self.layout.outer['final_norm']}.weight"
         self._prefix = (self._ending_in(norm) or self.layout.prefix + norm).removesuffix(norm)
         embedding = f"{self._prefix}{self.layout.outer['embedding']}.weight"
-        heads = (self._ending_in(f"{head}.weight") for head in _HEADS)
+        heads = (self._ending_in(f"{head}.weight") for head in HEADS)
         self._head = next(filter(None, heads), f"{self.layout.head}.weight")
         self._embedding, tied = embedding, architecture.tied
         if tied and embedding not in self._stored and self._head in self._stored:
@@ -75,7 +83,17 @@ class Tensors:
             )
 
     def read(self, name: str) -> np.ndarray:
-        return self._checkpoint.read(self._stored[name])
+        tensor = self.held[name] if name in self.held else self._checkpoint.read(self._stored[name])
+        if name not in self.held and (self.holding or tensor.ndim == 1):
+            # A view would keep its whole storage alive, and in a `.bin` file that may be the whole model's.
+            tensor = self.held[name] = tensor.copy()
+        return tensor
+
+    def name_of(self, path: str) -> str | None:
+        """Returns our name for a tensor of the body that PyTorch calls `path`, whatever stands before the body."""
+        words = path.split(".")
+        names = (self._prefix + ".".join(words[start:]) for start in range(len(words)))
+        return next((name for name in names if name in self._stored), None)
 
     def type_of(self, name: str) -> str:
         return self._checkpoint.types[self._stored[name]]

@@ -2,10 +2,13 @@
 
 import dataclasses
 import functools
+import hashlib
 import json
 from pathlib import Path
+from typing import Any
 
 from memojax.errors import UserError, first_line
+from memojax.model import adapter, families
 from memojax.model.architecture import Architecture, read_architecture
 from memojax.model.checkpoint import Checkpoint
 from memojax.model.tokenizer import Tokenizer
@@ -16,7 +19,6 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_ADAPTER = "adapter_config.json"
 _TOKENIZER_SETTINGS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -26,16 +28,31 @@ _TOKENIZER_SETTINGS = (
 )
 
 
+# Each file with its size and the time of its last change. Equal stamps mean equal weights, without reading them.
+Stamp = tuple[tuple[Path, int, int], ...]
+
+
 @dataclasses.dataclass(frozen=True)
 class Source:
     name: str  # as the user gave it
     folder: Path
     commit: str | None = None  # None for a local folder
     tokenizer_name: str | None = None  # a Hub id or folder whose tokenizer takes the place of the model's own
+    base: "Source | None" = None  # If this is a LoRA adapter, it is the model that the adapter is merged into.
 
     @functools.cached_property
     def architecture(self) -> Architecture:
-        return read_architecture(self.folder, self.name)
+        if self.base is None:
+            return read_architecture(self.folder, self.name)
+        # Only the adapter's tensors tell whether tokens were added.
+        base = self.base.architecture
+        vocab = self.adapter.vocab(families.find(base.family).LAYOUT) or base.vocab
+        return dataclasses.replace(base, vocab=vocab, weight_type="float32")
+
+    @functools.cached_property
+    def adapter(self) -> adapter.Adapter:
+        """Only a source that has a `base` has this."""
+        return adapter.Adapter(self.name, self._adapter_settings, Checkpoint(self._own_files))
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -44,7 +61,7 @@ class Source:
             return _find_tokenizer(self.tokenizer_name)
         vocabulary = self._find("tokenizer.json") or self._find("tokenizer.model")
         if not (vocabulary or (self._find("vocab.json") and self._find("merges.txt"))):
-            return None
+            return self.base.tokenizer if self.base else None
         for filename in _TOKENIZER_SETTINGS:
             self._find(filename)
         return Tokenizer(self.folder, self.name)
@@ -59,13 +76,43 @@ class Source:
             raise UserError(f"{self.name} has no tokenizer, which is needed to {purpose}; name one with --tokenizer")
         return self.tokenizer
 
-    @functools.cached_property
+    @property
     def weight_files(self) -> list[Path]:
-        # Weights beside an adapter are those of the model before it was tuned.
-        _refuse_adapter(self.name, self._find(_ADAPTER) is not None)
-        path = next(filter(None, map(self._find, _WEIGHT_FILES)), None)
+        """All the files that loading reads. They are downloaded now, unless the model's config is refused."""
+        _ = self.architecture
+        return [*(self.base.weight_files if self.base else ()), *self._own_files]
+
+    @functools.cached_property
+    def stamp(self) -> Stamp:
+        return tuple((path, path.stat().st_size, path.stat().st_mtime_ns) for path in self.weight_files)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """The weights' SHA-256. For an adapter, it stands for the adapter and its base together."""
+        if self.base is None:
+            return _digest(self.stamp)
+        return hashlib.sha256(f"{self.base.digest} {self.adapter_digest}".encode()).hexdigest()
+
+    @functools.cached_property
+    def adapter_digest(self) -> str | None:
+        """The SHA-256 of an adapter's tensors and of the settings that say how they are merged."""
+        if self.base is None:
+            return None
+        settings = [self._adapter_settings.get(key) or None for key in adapter.MERGE_SETTINGS]
+        settings[0] = sorted(settings[0] or ())  # peft writes `modules_to_save` in no fixed order.
+        return hashlib.sha256(json.dumps([Checkpoint(self._own_files).digest(), settings]).encode()).hexdigest()
+
+    @functools.cached_property
+    def _adapter_settings(self) -> dict[str, Any]:
+        return adapter.read_settings(self.folder, self.name)
+
+    @functools.cached_property
+    def _own_files(self) -> list[Path]:
+        filenames = adapter.WEIGHT_FILES if self.base else _WEIGHT_FILES
+        path = next(filter(None, map(self._find, filenames)), None)
         if path is None:
-            raise UserError(f"{self.name} has no model.safetensors or pytorch_model.bin{self._offline_hint}")
+            wanted = " or ".join(name for name in filenames if not name.endswith(".json"))
+            raise UserError(f"{self.name} has no {wanted}{self._offline_hint}")
         if path.suffix != ".json":
             return [path]
         try:
@@ -77,11 +124,6 @@ class Source:
                 raise UserError(f"{self.name}: the shard {shard} is missing{self._offline_hint}")
         return [self.folder / shard for shard in shards]
 
-    @functools.cached_property
-    def digest(self) -> str:
-        """The weights' SHA-256."""
-        return Checkpoint(self.weight_files).digest()
-
     @property
     def _offline_hint(self) -> str:
         return f"; if you are offline, first run `memojax fetch --model={self.name}` online" if self.commit else ""
@@ -92,27 +134,64 @@ class Source:
         return self.folder / filename if (self.folder / filename).is_file() else None
 
 
-def find_model(name: str, commit: str | None = None, tokenizer: str | None = None) -> Source:
-    """Finds a folder, or a Hub id with an optional @revision, without downloading anything large yet.
+@functools.cache
+def _digest(stamp: Stamp) -> str:
+    """Many adapters may share a base, which is then read once."""
+    return Checkpoint([path for path, _, _ in stamp]).digest()
 
-    `commit` pins a Hub model. `tokenizer` names another folder or Hub id to take the tokenizer from.
+
+def find_model(
+    name: str,
+    commit: str | None = None,
+    tokenizer: str | None = None,
+    base_model: str | None = None,
+    base_commit: str | None = None,
+) -> Source:
+    """Finds a model or a LoRA adapter, as a folder or a Hub id with an optional @revision. No weights are downloaded.
+
+    `commit` pins a Hub model. `tokenizer` names another folder or Hub id to take the tokenizer from. `base_model`
+    replaces the base that an adapter's config names, and `base_commit` pins the base. A full model uses neither.
     """
-    folder = Path(name).expanduser()
+    source = dataclasses.replace(_locate(name, commit), tokenizer_name=tokenizer)
+    # Any weights beside an adapter are those of the model before it was tuned.
+    if not source._find(adapter.CONFIG):
+        return source
+    settings = source._adapter_settings
+    base_name = base_model or settings.get("base_model_name_or_path")
+    if not isinstance(base_name, str) or not base_name:
+        raise UserError(f"{name} is an adapter that does not name its base model; name it with --base_model")
+    if not base_model and settings.get("revision") and not Path(base_name).expanduser().is_dir():
+        base_name += f"@{settings['revision']}"
+    try:
+        base = _locate(base_name, base_commit)
+        if not base._find("config.json") or (base._find(adapter.CONFIG) and base.folder != source.folder):
+            raise UserError(f"{base_name} is an adapter itself, and must first be merged into its own base")
+        _ = base.architecture
+    except UserError as error:
+        raise UserError(
+            f"{name} is an adapter whose base model cannot be used; name a full model that is not quantized with "
+            f"--base_model ({error})"
+        ) from error
+    return dataclasses.replace(source, base=base)
+
+
+def _locate(name: str, commit: str | None) -> Source:
+    folder, configs = Path(name).expanduser(), ("config.json", adapter.CONFIG)
+    if folder.suffix == ".gguf" or (folder.is_dir() and any(folder.glob("*.gguf")) and not any(folder.glob("*.json"))):
+        raise UserError(f"{name} is in the GGUF format, which is not supported; use the model that it was made from")
     if folder.is_dir():
-        if not (folder / "config.json").is_file():
-            _refuse_adapter(name, (folder / _ADAPTER).is_file())
+        if not any((folder / config).is_file() for config in configs):
             raise UserError(f"{name} is not a model folder: it has no config.json")
-        return Source(name, folder.resolve(), tokenizer_name=tokenizer)
+        return Source(name, folder.resolve())
     if name.startswith(("/", ".", "~")):
         raise UserError(f"unknown model {name}: there is no such folder")
-    config = _download(name, "config.json", commit or name.partition("@")[2] or None)
-    if config is None:
-        _refuse_adapter(name, _download(name, _ADAPTER, name.partition("@")[2] or None) is not None)
+    revision = commit or name.partition("@")[2] or None
+    if (config := next(filter(None, (_download(name, file, revision) for file in configs)), None)) is None:
         raise UserError(
-            f"unknown model {name}: it is not a folder, not in the cache and not reachable on the Hub; "
-            f"to work offline, first run `memojax fetch --model={name}` online"
+            f"unknown model {name}: it is not a folder, not in the cache and not reachable on the Hub with a "
+            f"config.json; to work offline, first run `memojax fetch --model={name}` online"
         )
-    return Source(name, config.parent, config.parent.name, tokenizer)
+    return Source(name, config.parent, config.parent.name)
 
 
 def _find_tokenizer(name: str) -> Tokenizer:
@@ -127,15 +206,6 @@ def _find_tokenizer(name: str) -> Tokenizer:
     if source is None or source.tokenizer is None:
         raise UserError(f"tokenizer: {name} is not a folder or a reachable Hub id that holds a tokenizer")
     return source.tokenizer
-
-
-def _refuse_adapter(name: str, is_adapter: bool) -> None:
-    if is_adapter:
-        raise UserError(
-            f"{name} holds an adapter that is not merged into a model; merge it with "
-            "peft.AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload().save_pretrained(MERGED), "
-            "and save the tokenizer there too"
-        )
 
 
 def _download(name: str, filename: str, revision: str | None) -> Path | None:

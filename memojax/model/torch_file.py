@@ -69,6 +69,9 @@ class TorchFile:
     def get_dtype(self, name: str) -> str:
         return np.dtype(_STORAGES[self._views[name].storage.kind]).name
 
+    def get_shape(self, name: str) -> tuple[int, ...]:
+        return self._views[name].shape
+
     def get_tensor(self, name: str) -> np.ndarray:
         view = self._views[name]
         dtype = np.dtype(_STORAGES[view.storage.kind])

@@ -19,6 +19,7 @@ from memojax.kernels.tuning import tuning_for
 from memojax.model.architecture import Architecture
 from memojax.model.decoder import Decoder
 from memojax.model.layers import Weight
+from memojax.model.merging import Merged
 from memojax.model.naming import Tensors
 
 _READERS = 4  # This many tensors are read while the one before them goes to the device.
@@ -80,7 +81,7 @@ def stored_type(tensors: Tensors) -> str:
     return types.pop() if types in ({"float16"}, {"bfloat16"}) else "float32"
 
 
-def load_decoder(tensors: Tensors, matrix_type: str, mesh: Mesh) -> Decoder:
+def load_decoder(tensors: Tensors | Merged, matrix_type: str, mesh: Mesh) -> Decoder:
     """The host holds a few tensors at a time, and each device gets only its shard of them."""
 
     def read(weight: Weight, layer: int | None) -> np.ndarray:
@@ -126,7 +127,7 @@ def _ahead(pool: ThreadPoolExecutor, function: Callable[..., np.ndarray], calls:
         yield waiting.popleft().result()
 
 
-def _read(tensors: Tensors, weight: Weight, layer: int | None) -> np.ndarray:
+def _read(tensors: Tensors | Merged, weight: Weight, layer: int | None) -> np.ndarray:
     """Returns one layer of a weight. A matrix stays the way round that the checkpoint has it."""
     names, shape = tensors.sources(weight.name, layer), weight.shape[layer is not None :]
     turned = layer is not None and tensors.layout.inputs_first
@@ -134,16 +135,14 @@ def _read(tensors: Tensors, weight: Weight, layer: int | None) -> np.ndarray:
     parts = [tensors.read(name) for name in names]
     if weight.name.startswith("qkv.") and not tensors.layout.grouped:
         a, axis = tensors.architecture, len(shape) - 1 if turned else 0
-        sizes = np.array([a.heads, a.groups, a.groups]) * a.head_size
+        sizes = _qkv_sizes(a)
         try:
             whole = np.concatenate(parts, axis)
         except ValueError as error:
             raise misfit from error
         if [part.shape[axis] for part in parts] not in (sizes.tolist(), [sizes.sum()]):
             raise misfit
-        # The outputs are put in the decoder's order: group by group, its queries, its key and its value.
-        order = np.hstack([part.reshape(a.groups, -1) for part in np.split(np.arange(sizes.sum()), sizes.cumsum()[:2])])
-        parts = [whole.take(order.ravel(), axis)]
+        parts = [whole.take(_qkv_order(a), axis)]
     if tensors.layout.fused_mlp and weight.name in ("gate.kernel", "up.kernel"):
         parts = [np.array_split(parts[0], 2)[weight.name == "up.kernel"]]
     if tensors.layout.gain_offset and weight.name.endswith(".scale"):
@@ -151,3 +150,43 @@ def _read(tensors: Tensors, weight: Weight, layer: int | None) -> np.ndarray:
     if parts[0].shape != (shape[::-1] if turned else shape):
         raise misfit
     return parts[0]
+
+
+def _qkv_sizes(a: Architecture) -> np.ndarray:
+    return np.array([a.heads, a.groups, a.groups]) * a.head_size
+
+
+def _qkv_order(a: Architecture) -> np.ndarray:
+    """Lists a checkpoint's outputs in the decoder's order: group by group, its queries, its key and its value."""
+    sizes = _qkv_sizes(a)
+    parts = np.split(np.arange(sizes.sum()), sizes.cumsum()[:2])
+    return np.hstack([part.reshape(a.groups, -1) for part in parts]).ravel()
+
+
+def fetch_back(decoder: Decoder, tensors: Tensors) -> None:
+    """Undoes `load_decoder`, so that `tensors` holds all the matrices that the decoder was loaded from."""
+    a, layout = tensors.architecture, tensors.layout
+
+    def hold(name: str, matrix: np.ndarray) -> None:
+        stored = tensors.type_of(name)
+        tensors.held[name] = matrix.astype(stored if stored in ("float16", "bfloat16") else "float32")
+
+    for ours, table in {
+        "embedding": decoder.embedding,
+        "positions": decoder.positions,
+        "unembedding": decoder.head,
+    }.items():
+        if table is not None:
+            hold(tensors.sources(ours, None)[0], devices.gather(table[...]))
+    for stack in decoder.blocks:
+        dense = {ours: getattr(stack, ours) for ours in ("qkv", "out", "gate", "up", "down") if getattr(stack, ours)}
+        for place, layer in enumerate(stack.layers):
+            matrices = {ours: devices.gather(one.kernel[place]) for ours, one in dense.items()}
+            if not layout.grouped:
+                matrices["qkv"] = matrices["qkv"][np.argsort(_qkv_order(a))]
+            if layout.fused_mlp:
+                matrices["up"] = np.vstack([matrices.pop("gate"), matrices["up"]])
+            for ours, matrix in matrices.items():
+                names = tensors.sources(f"{ours}.kernel", layer)
+                for name, part in zip(names, np.split(matrix, _qkv_sizes(a).cumsum()[: len(names) - 1]), strict=True):
+                    hold(name, part.T if layout.inputs_first else part)

@@ -44,7 +44,7 @@ def _yarn(a: Architecture, rope: Rope) -> Architecture:
         first, last = np.floor(first), np.ceil(last)
     first, last = max(first, 0), min(last, a.rotary_size - 1)
     slowed = np.clip((np.arange(a.rotary_size // 2) - first) / (last - first or 1e-3), 0, 1)
-    growth, weights = 0.1 * math.log(max(factor, 1)), (rope.get("mscale"), rope.get("mscale_all_dim"))
+    growth, weights = 0.1 * math.log(max(factor, 1)), (rope.get("mscale", 0), rope.get("mscale_all_dim", 0))
     over, under = weights if weights[0] and weights[1] else (1, 0)
     return replace(
         a,
