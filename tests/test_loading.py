@@ -231,3 +231,34 @@ def test_a_model_is_split_only_as_far_as_memory_needs(plain):
         size_study(large, "mixed", GPU, 4, int(2e9), 256)
     with pytest.raises(UserError, match="model_shards=3 must divide"):
         size_study(large, "mixed", GPU, 4, int(40e9), 256, model_shards=3)
+
+
+def test_gemma_3_is_read_from_the_older_spelling_that_its_checkpoints_have(tmp_path):
+    text = {"model_type": "gemma3_text", "hidden_size": 3840, "num_hidden_layers": 48, "num_attention_heads": 16}
+    text |= {"sliding_window": 1024, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    config = {"model_type": "gemma3", "text_config": text, "eos_token_id": [1, 106], "torch_dtype": "bfloat16"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    a = find_model(str(tmp_path)).architecture
+    assert (a.end_of_text, a.beginning_of_text, a.weight_type, a.tied) == ((1, 106), 2, "bfloat16", True)
+    assert (a.reach[4:7], a.local_layers[4:6]) == ((1024, 131072, 1024), (4, 6))
+    assert (a.rotary_base, a.local_rotary_base, set(a.rotary_divisors)) == (1e6, 1e4, {8})
+
+
+def test_a_mistral_may_have_its_window_in_some_layers_only(tmp_path):
+    config = {"model_type": "mistral", "num_hidden_layers": 2, "sliding_window": 9, "max_position_embeddings": 99}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"layer_types": ["full_attention", "sliding_attention"]}))
+    assert find_model(str(tmp_path)).architecture.reach == (99, 9)
+
+
+def test_a_tokenizer_that_has_only_a_sentencepiece_file(tmp_path):
+    import sentencepiece
+
+    lines = [f"the quick brown fox {number} jumps over the lazy dog" for number in range(50)]
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        options = {"vocab_size": 320, "model_type": "bpe", "byte_fallback": True, "minloglevel": 2}
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(lines), model_writer=file, **options)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+    tokenizer, text = find_model(str(tmp_path)).tokenizer, "the lazy fox jumps 42 times"
+    expected = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model")).encode(text)
+    assert (tokenizer.encode(text).tolist(), tokenizer.lead) == (expected, (1,))

@@ -1,0 +1,52 @@
+"""A long row builds neither its whole attention matrix nor all its logits."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from memojax import devices
+from memojax.kernels import tuning
+from memojax.kernels.unembedding import Unembedding
+from memojax.memorization.model import random_model
+from memojax.model import attention
+from memojax.model.passes import Generate, Score
+from memojax.model.runner import Runner
+from memojax.model.weights import abstract_decoder
+
+LENGTH, VOCAB = 8192, 32768
+
+
+@pytest.mark.parametrize(
+    ("kind", "pass_"),
+    [
+        ("cpu", Score(LENGTH, LENGTH - 1)),
+        ("gpu", Score(LENGTH, LENGTH - 1, losses=True)),
+        ("cpu", Generate(LENGTH - 16, 16)),
+        ("gpu", Generate(LENGTH - 16, 16)),
+    ],
+)
+def test_a_long_row_takes_less_memory_than_one_heads_attention(lm, monkeypatch, kind, pass_):
+    if kind == "gpu":
+        monkeypatch.setattr(tuning, "CPU", tuning.GPU._replace(unembedding=Unembedding(band=1 << 22)))
+    architecture, mesh = dataclasses.replace(lm.architecture, context=LENGTH, vocab=VOCAB), devices.mesh()
+    program = Runner(abstract_decoder(architecture, "float32", mesh), mesh, 1 << 40, batch_size=1).program(pass_)
+    assert program.bytes < 4 * LENGTH * min(LENGTH, VOCAB)
+
+
+def test_blocks_of_queries_give_what_the_whole_matrix_does(lm, monkeypatch):
+    """The rows are padded, the blocks do not divide their length, and one layer has a window."""
+    architecture = dataclasses.replace(lm.architecture, groups=2, reach=(300, 2048))
+    rows = np.random.default_rng(0).integers(1, 95, (2, 700))
+
+    def results():
+        model = random_model(architecture, "float32", batch_size=2)
+        losses = model.score(rows[:, :1], rows[:, 1:], losses=True).losses
+        return losses, model.generate([rows[0, :530], rows[1]], 4).tokens
+
+    assert attention.queries_at_once(699) < 699
+    losses, written = results()
+    monkeypatch.setattr(attention, "queries_at_once", lambda length: length)
+    plain_losses, plain_written = results()
+    np.testing.assert_allclose(losses, plain_losses, atol=1e-5, rtol=0)
+    assert (written == plain_written).all()
