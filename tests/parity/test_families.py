@@ -149,12 +149,20 @@ def test_keeping_the_bias_gives_what_the_head_says_of_an_empty_stream(pair):
     np.testing.assert_allclose(lm.losses(SHORT, knock_out=HEADS, keep_bias=True)[0], hooked(model, blank), atol=2e-5)
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/gpt-neo-125m"])
-def test_a_real_model(name):
+@pytest.mark.parametrize(
+    ("name", "tolerance"),
+    [
+        # GPT-2's logits reach 330, where PyTorch's own float32 is 2.2e-3 from its float64, and ours is 2.0e-3 from it.
+        ("openai-community/gpt2", 5e-3),
+        ("HuggingFaceTB/SmolLM2-135M", 2e-3),
+        ("EleutherAI/gpt-neo-125m", 2e-3),
+    ],
+)
+def test_a_real_model(name, tolerance):
     lm, model = memojax.load_model(name, "float32", batch_size=4), baselines.causal_model(name, "eager")
     tokens = workloads.natural_windows(lm.tokenizer, 4)
     logits, attention = theirs(model, tokens)
     print(name, np.abs(lm.logits(tokens) - logits).max(), np.abs(lm.attention(tokens) - attention).max())
-    np.testing.assert_allclose(lm.logits(tokens), logits, atol=1e-4 * np.abs(logits).max(), rtol=0)
+    np.testing.assert_allclose(lm.logits(tokens), logits, atol=tolerance, rtol=0)
     np.testing.assert_allclose(lm.attention(tokens), attention, atol=1e-4, rtol=0)
     assert (lm.greedy(tokens[:, :32]) == baselines.generate(model, tokens, 4)).all()
