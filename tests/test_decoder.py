@@ -6,7 +6,6 @@ import memojax
 from memojax import UserError
 from memojax.memorization.greedy import FIRST_TRY
 from memojax.memorization.windows import continued
-from memojax.study.probe.triangle import pack
 from tests import literal, tiny
 
 
@@ -121,7 +120,8 @@ def test_attention_is_that_of_the_greedy_continuation_whatever_the_hint(lm, hint
     suffixes, cells = continued(lm, lm.policy, windows, likely)
     assert (suffixes == lm.greedy(windows[:, :32])).all()
     attention = lm.attention(np.hstack([windows[:, :32], suffixes]))
-    np.testing.assert_allclose(cells, pack(np.stack([attention.max(2), attention.mean(2)], 1)), rtol=1e-3, atol=1e-6)
+    pooled = np.stack([attention.max(2), attention.mean(2)], 1)
+    np.testing.assert_allclose(cells, pooled[..., *np.tril_indices(64)], rtol=1e-3, atol=1e-6)
 
 
 @pytest.mark.parametrize("precision", ["float32", "mixed"])

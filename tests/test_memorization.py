@@ -13,20 +13,20 @@ from scipy.special import log_softmax
 
 import memojax
 from memojax import UserError, devices
-from memojax.ablation import knockouts as ablation
 from memojax.kernels import products, tuning
 from memojax.kernels.unembedding import CpuUnembedding, Unembedding
 from memojax.memorization import greedy, programs
 from memojax.memorization.model import random_model
 from memojax.memorization.windows import continued, token_losses
+from memojax.model.decoder import Knockout
 from memojax.model.passes import Generate
 from memojax.model.runner import Runner
 from memojax.model.sequences import buckets, round_up
-from memojax.study.probe.triangle import pack
 from tests import literal, tiny
 
 # A GPU's kernels at a size that suits a test, with several bands of the vocabulary.
 AS_GPU = tuning.GPU._replace(scoring_tokens=1024, decoding_rows=16, unembedding=Unembedding(band=1))
+NO_HEADS = Knockout(np.zeros((2, 4), bool), np.array(False))
 
 
 def load(folder, kind, *arguments, **options):
@@ -75,7 +75,7 @@ def ragged(seed, count=8):
 @given(st.integers(0, 1000))
 def test_pairs_of_any_lengths_are_scored_as_each_is_alone(either, slow, seed):
     contexts, continuations = ragged(seed), ragged(seed + 1)
-    scores = either.score(contexts, continuations, losses=True)
+    scores = either.score(contexts, continuations, losses=True, exact=True)
     for row, (context, rest) in enumerate(zip(contexts, continuations, strict=True)):
         logits, own = slow(np.r_[context, rest])[0][len(context) - 1 : -1], np.eye(tiny.VOCAB, dtype=bool)[rest]
         margins = logits[own] - np.where(own, -np.inf, logits).max(1)
@@ -129,26 +129,27 @@ def test_a_shape_that_most_rows_share_is_not_padded_and_the_others_take_few_shap
 
 @pytest.mark.parametrize(("kind", "prefix"), [("cpu", 24), ("gpu", 32)])
 def test_every_part_of_the_study_shows_the_model_one_lead(folder, slow, kind, prefix):
-    lm, prefixes = load(folder, kind, lead=[200]), tiny.random_windows(3)[:, :prefix]
+    lm, prefixes = load(folder, kind, "float32", lead=[200], shape=(prefix, prefix)), tiny.random_windows(3)[:, :prefix]
     prefixes[0, 0] = 200
     contexts = [prefixes[0], *(np.r_[200, row] for row in prefixes[1:])]
     suffixes = np.array([decoded(slow, context, prefix, barred=[0]) for context in contexts])
     windows, length = np.hstack([prefixes, suffixes]), 2 * prefix
-    assert (lm.greedy(prefixes, prefix) == suffixes).all()
-    assert lm.memorized(windows, prefix, prefix).all()
-    assert load(folder, kind, lead=()).memorized(windows, prefix, prefix).tolist() == [True, False, False]
+    assert (lm.greedy(prefixes) == suffixes).all()
+    assert lm.memorized(windows).all()
+    assert load(folder, kind, lead=(), shape=lm.shape).memorized(windows).tolist() == [True, False, False]
 
     logits, attention = zip(*(slow(np.r_[pair]) for pair in zip(contexts, suffixes, strict=True)), strict=True)
     cells = np.array([maps[(..., *np.add(np.tril_indices(length), maps.shape[-1] - length))] for maps in attention])
     for hint in (True, False):
-        found = continued(lm, lm.policy, windows, np.full(3, hint), prefix)
+        found = continued(lm, lm.policy, windows, np.full(3, hint))
         assert (found.suffixes == suffixes).all()
         np.testing.assert_allclose(found.attention, np.stack([cells.max(2), cells.mean(2)], 1), rtol=1e-3, atol=1e-6)
     surprises = -log_softmax([row[-length:-1] for row in logits], axis=-1)
     losses = np.take_along_axis(surprises, windows[:, 1:, None], axis=2)[..., 0]
     np.testing.assert_allclose(token_losses(lm, lm.policy, windows), losses, atol=1e-4)
-    expected = np.c_[np.ones((3, 2)), losses[:, -prefix:].mean(1)]
-    np.testing.assert_allclose(ablation.measure(lm, windows, np.zeros((2, 4), bool), prefix), expected, atol=1e-4)
+    scores = greedy.judged(lm, contexts, suffixes, barred=(0,), knockout=NO_HEADS)
+    assert (scores.margins > 0).all()
+    np.testing.assert_allclose(scores.losses, losses[:, -prefix:], atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
@@ -187,7 +188,8 @@ def test_mixed_precision_gives_the_answers_of_float32_where_narrow_arithmetic_do
     assert ((narrow > 0).all(1) != memorized).any()
     assert (mixed.memorized(windows) == memorized).all()
     assert (greedy.matches(mixed, windows[:, :32], windows[:, 32:], 29, (0,)) == np.where(memorized, 32, -1)).all()
-    assert (ablation.measure(mixed, windows, np.zeros((2, 4), bool))[:, 0] == memorized).all()
+    margins = greedy.judged(mixed, *np.hsplit(windows, 2), barred=(0,), knockout=NO_HEADS).margins
+    assert ((margins > 0).all(1) == memorized).all()
     assert (continued(mixed, mixed.policy, windows, np.arange(45) > 9).suffixes == wide.greedy(windows[:, :32])).all()
 
 
@@ -202,7 +204,7 @@ def test_an_overflow_of_float16_is_a_close_call_and_never_a_label(tmp_path):
     assert (mixed.memorized(windows) == memorized).all()
     attention = wide.attention(windows[memorized])
     cells = continued(mixed, mixed.policy, windows, memorized).attention[memorized]
-    np.testing.assert_allclose(cells[:, 0], pack(attention.max(2)), atol=2e-3)
+    np.testing.assert_allclose(cells[:, 0], attention.max(2)[..., *np.tril_indices(64)], atol=2e-3)
     with pytest.raises(UserError, match=r"not finite.*float32"):
         mixed.losses(windows)
 
