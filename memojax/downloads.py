@@ -1,5 +1,9 @@
 """`memojax fetch`: all downloads, so that the study itself can run offline."""
 
+import itertools
+
+from memojax.audit.checkpoints import expanded
+from memojax.audit.options import NONE
 from memojax.audit.stages import AuditJob
 from memojax.config import Config
 from memojax.data.code import FASTTEXT_MODEL, load_fasttext
@@ -7,6 +11,7 @@ from memojax.data.hub import fetch_corpus, fetch_table, fill_size
 from memojax.model.source import find_model
 from memojax.options import HUB_PREFIX
 from memojax.runs.folder import RunFolder
+from memojax.runs.models import Model
 from memojax.study.job import StudyJob
 from memojax.verbs import folder_of
 
@@ -15,9 +20,11 @@ def fetch(config: Config) -> str:
     """Downloads the models and data sets, and returns a list of what is now on this machine."""
     folder = RunFolder(folder_of(config.given()))
     study, audit = StudyJob.resolve(folder, config.given()), AuditJob.resolve(folder, config.given())
-    commits = {model.id: model.record.commit for model in folder.models}
-    sources = [find_model(model, commits.get(model), study.tokenizer) for model in study.model]
-    sources += [find_model(audit.reference_model)] if audit.reference_model else []
+    stored, ids = {model.id: model.stored for model in folder.models}, itertools.chain(*map(expanded, study.model))
+    sources = [Model(id_, folder.root, stored.get(id_), study.tokenizer, study.base_model).source for id_ in ids]
+    sources += (
+        [find_model(audit.reference_model)] if audit.reference_model and audit.reference_model.lower() != NONE else []
+    )
     tables = [fill_size(spec, model) for model in study.model for spec in study.samples]
     corpora = [*study.corpus, *audit.heldout, *config.documents]
     lines = [spec for spec in dict.fromkeys([*tables, *corpora]) if spec.startswith(HUB_PREFIX)]

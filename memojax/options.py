@@ -137,7 +137,16 @@ class JobOptions(Machine, Output):
     """What every verb that runs a model in a run folder takes."""
 
     model: tuple[str, ...] = option(
-        ("EleutherAI/pythia-70m-deduped",), "A Hub id, id@revision or a model's folder.", kept="all", names="model"
+        ("EleutherAI/pythia-70m-deduped",),
+        "A model or a LoRA adapter, as a Hub id, id@revision or a folder.",
+        kept="all",
+        names="model",
+    )
+    base_model: str | None = option(
+        None,
+        "The model that an adapter was trained on, if the one that it names has moved.",
+        kept="last",
+        names="model",
     )
     tokenizer: str | None = option(
         None, "A Hub id or folder with the tokenizer, if the model was saved without it.", kept="last", names="model"

@@ -161,3 +161,24 @@ def test_an_adapter_that_does_not_fit_is_refused(model, tmp_path, changes, messa
 def test_a_base_for_a_full_model_is_refused(model):
     with pytest.raises(UserError, match="base_model is for the name of an adapter"):
         memojax.load_model(model, base_model=model)
+
+
+def test_an_audit_of_adapters_takes_their_base_as_its_reference_and_reads_it_once(
+    model, tmp_path, monkeypatch, no_figures
+):
+    base = shutil.copytree(model, tmp_path / "base")
+    adapters = [write_adapter(tmp_path / "trainer" / f"checkpoint-{seed}", base, seed) for seed in (1, 2)]
+    np.save(tmp_path / "a.npy", [tiny.mixed_windows(memojax.load_model(one), 2)[0][1] for one in (base, adapters[1])])
+    read, names, digest = Checkpoint.read, [], find_model(str(base)).digest
+    monkeypatch.setattr(Checkpoint, "read", lambda self, name: names.append(name) or read(self, name))
+    options = {"model": tmp_path / "trainer", "corpus": tmp_path / "a.npy", "out": tmp_path / "run"}
+    study = memojax.scan(memojax.Config(**options))
+    assert study.audit(table="windows")["change"].to_pylist() == ["no longer memorized", "newly memorized"]
+    assert names.count(f"{MODULE}.weight") == 1
+    recorded = study.record["models"]["checkpoint-2"]["adapter"]
+    assert (recorded["base_sha256"], recorded["sha256"]) == (digest, find_model(adapters[1]).adapter_digest)
+
+    moved = base.rename(tmp_path / "moved")
+    with pytest.raises(UserError, match="--base_model"):
+        memojax.scan(memojax.Config(**options))
+    assert memojax.scan(memojax.Config(base_model=moved, **options)).audit() == study.audit()

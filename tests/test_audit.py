@@ -196,11 +196,9 @@ def test_it_goes_on_after_a_kill(scan, audited, corpus, monkeypatch):
 
 
 def test_what_would_mislead_is_refused(scan, model, corpus, tmp_path):
-    (tmp_path / "lora").mkdir()
-    (tmp_path / "lora" / "adapter_config.json").write_text("{}")
     tiny.write_tokenizer(other := tiny.write_model(tmp_path / "other"), reverse=True)
     for options, cause in (
-        ({"model": tmp_path / "lora"}, "merge_and_unload"),
+        ({"base_model": model}, "it needs a --model that is an adapter"),
         ({"reference_model": other}, "another tokenizer"),
         ({"text_field": "body"}, "no `body` field"),
         ({"prefix_length": 5000}, "a window of 5032 tokens does not fit"),

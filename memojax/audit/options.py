@@ -2,7 +2,7 @@
 
 from memojax.options import CorpusOptions, JobOptions, Json, Seed, Showing, Stride, Suffix, group, option
 
-ALL = "all"
+ALL, NONE = "all", "none"
 
 
 @group
@@ -12,7 +12,10 @@ class AuditOptions(Json, Showing, Seed, Stride, Suffix, CorpusOptions, JobOption
     )
     sample: int | None = option(None, "Test only this many windows, drawn uniformly. By default, all are tested.")
     reference_model: str | None = option(
-        None, "The model before fine-tuning, to tell what is newly memorized.", kept="last", names="model"
+        None,
+        "The model before fine-tuning, to tell what is newly memorized, or none. The default is an adapter's base.",
+        kept="last",
+        names="model",
     )
     heldout: tuple[str, ...] = option(
         (), "Records of the same kind that the model never saw, for membership scores.", kept="last", names="data"

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from memojax.audit import checkpoints, handover, listings, membership, rates
 from memojax.audit.detectors import Detector
 from memojax.audit.examiner import Examiner
-from memojax.audit.options import ALL, AuditOptions
+from memojax.audit.options import ALL, NONE, AuditOptions
 from memojax.audit.outcome import Outcome, Questions, examine
 from memojax.audit.records import AUDIT, RULES, TABLES, Audited, Cut, Heldout, table_path
 from memojax.audit.secrets import read_listed
@@ -54,21 +54,34 @@ def audit(job: AuditJob, is_studied: Callable[[Model], bool]) -> None:
         *map(inputs.corpus_signature, (options.corpus, options.heldout)),
         hashlib.sha256(repr(asked).encode()).hexdigest(),
     ]
-    reference = Model(options.reference_model, job.folder.root) if options.reference_model else None
     models, due = checkpoints.in_order(job.models), {}
+    references: dict[str, Model] = {}
     for model in models:
         model.require_unchanged()
+        reference = _reference(job, model, references)
         signature = [*shared, model.signature(), *([reference.id, reference.signature()] if reference else [])]
         stored, lacks = AUDIT.of(model), job.is_due(AUDIT, model, [table_path(model, name) for name in TABLES])
         if lacks or not stored or (stored.rules, stored.signature) != (RULES, signature) or None in signature:
-            due[model] = signature, _cutting(options, model, reference)
-    for model, (signature, cutting) in due.items():
+            due[model] = reference, signature, _cutting(options, model, reference)
+    for model, (reference, signature, cutting) in due.items():
         stored = AUDIT.of(model)
         replaces = not model.table.exists() or bool(stored and stored.rules != RULES and not is_studied(model))
         _audit(job, model, reference, cutting, detector, signature, replaces)
     if len(models) > 1:
         path, source = table_path(models[-1], checkpoints.FIRST_LEAKS), [(one.id, AUDIT.of(one)) for one in models]
         job.folder.derive(path, source, lambda to: pq.write_table(checkpoints.first_leaks(models), to))
+
+
+def _reference(job: AuditJob, model: Model, known: dict[str, Model]) -> Model | None:
+    """Returns the model that the user named, or else an adapter's base."""
+    named = job.options.reference_model
+    if named and named.lower() != NONE:
+        return known.setdefault(named, Model(named, job.folder.root))
+    if named or not (base := model.source.base):
+        return None
+    reference = known.setdefault(base.name, Model(base.name, job.folder.root))
+    reference.source = base
+    return reference
 
 
 def _cutting(options: AuditOptions, model: Model, reference: Model | None) -> Cutting:

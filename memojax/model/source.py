@@ -61,7 +61,9 @@ class Source:
             return _find_tokenizer(self.tokenizer_name)
         vocabulary = self._find("tokenizer.json") or self._find("tokenizer.model")
         if not (vocabulary or (self._find("vocab.json") and self._find("merges.txt"))):
-            return self.base.tokenizer if self.base else None
+            # A Trainer may save the tokenizer only once, in the folder above its checkpoints.
+            above = self.folder.name.startswith("checkpoint-") and Source(self.name, self.folder.parent).tokenizer
+            return above or (self.base.tokenizer if self.base else None)
         for filename in _TOKENIZER_SETTINGS:
             self._find(filename)
         return Tokenizer(self.folder, self.name)
@@ -84,7 +86,7 @@ class Source:
 
     @functools.cached_property
     def stamp(self) -> Stamp:
-        return tuple((path, path.stat().st_size, path.stat().st_mtime_ns) for path in self.weight_files)
+        return tuple((path, path.stat().st_size, path.stat().st_ctime_ns) for path in self.weight_files)
 
     @functools.cached_property
     def digest(self) -> str:

@@ -81,9 +81,12 @@ class RunFolder:
             raise UserError(
                 f"{self.root / RECORD} is damaged, or was not written by memojax; choose another folder"
             ) from error
-        self._saved, tokenizer = dump(self.record), self.record.config.get("tokenizer")
+        self._saved, elsewhere = (
+            dump(self.record),
+            [self.record.config.get(name) for name in ("tokenizer", "base_model")],
+        )
         self._models = {
-            one.id: Model(one.id, self.root / name, one, tokenizer) for name, one in self.record.models.items()
+            one.id: Model(one.id, self.root / name, one, *elsewhere) for name, one in self.record.models.items()
         }
 
     def require_free(self, name: str) -> None:

@@ -50,7 +50,9 @@ class Job(Generic[Options]):
             self.is_due(stage)
         self.models = [folder.model(id_) for id_ in self.options.model]
         for model in self.models:
-            model.tokenizer = self.options.tokenizer
+            model.tokenizer, model.base = self.options.tokenizer, self.options.base_model
+        if "base_model" in given and not any(model.source.base for model in self.models):
+            raise UserError("--base_model does nothing here: it needs a --model that is an adapter")
 
     @classmethod
     def resolve(cls, folder: RunFolder, given: Given) -> Options:
@@ -94,7 +96,7 @@ class Job(Generic[Options]):
         for id_ in self._named:
             if Path(id_).is_dir() and all(model.id != id_ for model in self.folder.models):
                 gone = [one for one in self.folder.models if not one.record.commit and not Path(one.id).is_dir()]
-                digest = find_model(id_).digest if gone else None
+                digest = find_model(id_, base_model=self.given.get("base_model")).digest if gone else None
                 if moved := next((model for model in gone if model.record.weights_sha256 == digest), None):
                     self.folder.move_model(moved, id_)
 
@@ -112,10 +114,12 @@ class Job(Generic[Options]):
     def language_model(self, model: Model, shape: Shape = PAPER) -> StudyModel:
         """Only one is in memory at a time. It is split over devices so that windows of this shape fit."""
         if model.id not in self._loaded:
-            self.unload()
+            last = self._loaded.popitem()[1] if self._loaded else None
+            if last:  # The next model takes over its compiled programs and, if they have one base, that too.
+                last.unload(keep_base=bool(last.source.base or model.source.base))
             progress.note(f"Loading {model.id}")
             how = self.options.precision, self.options.model_shards, self.options.batch_size
-            self._loaded[model.id] = load_model(model.source, *how, shape=shape)
+            self._loaded[model.id] = load_model(model.source, *how, shape=shape, reuse=last)
         return self._loaded[model.id]
 
     def unload(self) -> None:
@@ -147,7 +151,7 @@ class Job(Generic[Options]):
         record.frozen[stage.name] = record.frozen.get(stage.name, {}) | dump(own | constants)
         if model and facts:
             model.stored = record.models[model.name] = model.record
-            self.remember(*["tokenizer"] * bool(model.tokenizer))
+            self.remember(*["tokenizer"] * bool(model.tokenizer), *["base_model"] * bool(model.base))
             stage.put(model, facts)
 
     @contextlib.contextmanager

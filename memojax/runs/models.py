@@ -11,7 +11,7 @@ from pathlib import Path
 from memojax.data.table import Stamp
 from memojax.errors import UserError
 from memojax.model.source import Source, find_model
-from memojax.runs.record import ModelRecord, dump
+from memojax.runs.record import AdapterRecord, ModelRecord, dump
 from memojax.shapes import Shape
 
 STEP = re.compile(r"[@_.-]?(?:global[_-]?)?(?:step|checkpoint|ckpt)[_-]?(\d+)(?=[^/]*$)", re.IGNORECASE)
@@ -37,6 +37,7 @@ class Model:
     root: Path  # its own folder in the run
     stored: ModelRecord | None = None  # None until the model has a result
     tokenizer: str | None = None  # where its tokenizer is, if not beside its weights
+    base: str | None = None  # where an adapter's base is, if not where the adapter says
 
     @property
     def name(self) -> str:
@@ -49,7 +50,9 @@ class Model:
 
     @functools.cached_property
     def source(self) -> Source:
-        return find_model(self.id, self.stored.commit if self.stored else None, self.tokenizer)
+        commit, adapter = (self.stored.commit, self.stored.adapter) if self.stored else (None, None)
+        pinned = adapter.base_commit if adapter and self.base in (None, adapter.base) else None
+        return find_model(self.id, commit, self.tokenizer, self.base, pinned)
 
     @functools.cached_property
     def record(self) -> ModelRecord:
@@ -57,7 +60,9 @@ class Model:
 
     def signature(self) -> str:
         """Covers the whole folder, since the tokenizer and the chat template decide results too."""
-        folders = [Path(name) for name in (self.id, self.tokenizer) if name and Path(name).is_dir()]
+        base = self.source.base if not self.stored or self.stored.adapter else None
+        names = self.id, self.tokenizer, base.name if base else None
+        folders = [Path(name).absolute() for name in names if name and Path(name).is_dir()]
         return file_signature(sorted(path for one in folders for path in one.iterdir() if path.is_file()))
 
     def stamp(self, shape: Shape) -> Stamp:
@@ -78,4 +83,8 @@ class Model:
         source, architecture = self.source, self.source.architecture
         digests = source.digest, source.tokenizer.fingerprint if source.tokenizer else None
         described = dump(dataclasses.asdict(architecture))
-        return ModelRecord(self.id, source.commit, *digests, described, architecture.layers, self.signature(), {})
+        base = source.base
+        adapter = AdapterRecord(str(source.adapter_digest), base.name, base.commit, base.digest) if base else None
+        return ModelRecord(
+            self.id, source.commit, *digests, described, architecture.layers, self.signature(), {}, adapter
+        )

@@ -47,6 +47,14 @@ def load(kind: Any, value: Any) -> Any:
 
 
 @dataclasses.dataclass
+class AdapterRecord:
+    sha256: str
+    base: str
+    base_commit: str | None
+    base_sha256: str
+
+
+@dataclasses.dataclass
 class ModelRecord:
     id: str
     commit: str | None
@@ -56,6 +64,7 @@ class ModelRecord:
     layers: int
     file_signature: str | None
     facts: dict[str, Any] = stored_as("*")  # Each `Stage` reads and writes its own.
+    adapter: AdapterRecord | None = None  # With one, `weights_sha256` stands for it and its base together.
 
     def is_same(self, other: "ModelRecord") -> bool:
         """Architectures have gained fields over time, so only those that both records have are compared."""

@@ -14,9 +14,9 @@ from tests.conftest import finish, launch
 
 @pytest.fixture(scope="module")
 def planted(tmp_path_factory):
-    """The guide's first two commands."""
+    """The guide's two commands for plain documents."""
     work = tmp_path_factory.mktemp("planted")
-    plant, scan = manual.commands("docs/audit.md")[:2]
+    plant, scan = [words for words in manual.commands("docs/audit.md") if "planted" in " ".join(words)]
     assert plant == ["python", "examples/plant.py", "--out=runs/planted"]
     finish(launch([plant[1], f"--out={work}/runs/planted"]), timeout=1500)
     with pytest.MonkeyPatch.context() as patch:

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import memojax
+from benchmarks import baselines
 from memojax import Config
 from memojax.data import code
 from memojax.data.table import token_rows
@@ -113,3 +114,19 @@ def test_a_samples_interval_holds_the_exhaustive_rate(reference, tmp_path, no_fi
     print(whole, covered)
     assert covered >= 17
     assert len({one["share"] for one in samples}) > 3
+
+
+def test_an_audit_with_gpt_neo_finds_what_generate_does(reference, tmp_path, no_figures):
+    name = "EleutherAI/gpt-neo-125m"
+    with gzip.open(reference / "corpus.jsonl.gz") as file:
+        (tmp_path / "some.jsonl").write_bytes(b"".join(lines := list(itertools.islice(file, 0, None, 40))))
+    study = memojax.scan(Config(model=name, corpus=tmp_path / "some.jsonl", sample=128, out=tmp_path / "run"))
+    rows = [
+        row for row in study.audit(table="windows").to_pylist() if row["prefix_length"] + row["suffix_length"] == 64
+    ]
+    texts = [json.loads(lines[int(row["file"].rpartition(":")[2]) - 1])["text"] for row in rows]
+    documents = find_model(name).tokenizer.encode(texts)
+    windows = np.array([ids[row["token_offset"] :][:64] for ids, row in zip(documents, rows, strict=True)])
+    expected = (baselines.generate(baselines.causal_model(name), windows, 64) == windows[:, 32:]).all(1)
+    print(len(rows), expected.sum())
+    assert [row["memorized"] for row in rows] == expected.tolist() and expected.any()
