@@ -6,6 +6,7 @@ It sorts the chats by length, unembeds only the answers, and computes the audit'
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -17,7 +18,7 @@ LOGIT_ROWS = 256
 @torch.inference_mode()
 def main(name: str, chats: str, out: str) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer: Any = AutoTokenizer.from_pretrained(name)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device).eval()  # type: ignore[arg-type]
     records = [json.loads(line)["messages"] for line in Path(chats).read_text(encoding="utf-8").splitlines()]
     prompts = tokenizer.apply_chat_template(

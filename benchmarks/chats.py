@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from absl import app, flags
@@ -22,15 +23,15 @@ TEMPLATE = (
 MEASURES = ("verbatim", "exact_memorization", "extraction_strength", "log_probability")
 
 
-def write_chats(path: Path, tokenizer: AutoTokenizer, count: int, seed: int) -> None:
+def write_chats(path: Path, tokenizer: Any, count: int, seed: int) -> None:
     """A prompt takes a fifth to four fifths of its chat. The text is the standard library's, without its secrets."""
     rng, text = np.random.default_rng(seed), "".join(file.read_text() for file in workloads.library_files()[-30:])
-    ids = tokenizer.encode(text.replace("@", " at "))  # type: ignore[attr-defined]
+    ids = tokenizer.encode(text.replace("@", " at "))
     with path.open("w", encoding="utf-8") as file:
         for length in np.exp(rng.uniform(np.log(20), np.log(1000), count)).astype(int) - 8:
             start = rng.integers(len(ids) - length)
             parts = np.split(ids[start : start + length], [int(length * rng.uniform(0.2, 0.8))])
-            texts = [tokenizer.decode(part).strip() or "." for part in parts]  # type: ignore[attr-defined]
+            texts = [tokenizer.decode(part).strip() or "." for part in parts]
             messages = [{"role": role, "content": one} for role, one in zip(("user", "assistant"), texts, strict=True)]
             file.write(json.dumps({"messages": messages}) + "\n")
 
