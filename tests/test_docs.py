@@ -35,13 +35,20 @@ def stand_ins(model, lm, table, tmp_path, monkeypatch, no_figures):
     losses = {"prefix_loss": np.arange(240) % 4 * 1.0, "suffix_loss": np.arange(240) % 4 * 0.07}
     pq.write_table(pa.table({name: rows[name] for name in rows.column_names} | losses), "windows.parquet")
     folder = shutil.copytree(model, "runs/planted/model")
-    (Path(folder) / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    (Path(folder) / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
     shutil.copytree(folder, "my-model")
     shutil.copytree(manual.ROOT / "configs", "configs")
     texts = lm.tokenizer.decode(tiny.mixed_windows(lm, 36)[0].reshape(3, -1))
-    for name in ("documents", "chats", "runs/planted/corpus", "runs/planted/heldout"):
-        records = [{"text": text, "body": text, "messages": [{"role": "user", "content": text}]} for text in texts]
-        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
+    for name in ("documents", "runs/planted/corpus", "runs/planted/heldout"):
+        Path(f"{name}.jsonl").write_text("\n".join(json.dumps({"text": text, "body": text}) for text in texts))
+    for name in ("desk", "again"):
+        shutil.copytree(folder, f"runs/{name}/trainer/checkpoint-1")
+    turns = [
+        [{"role": "user", "content": text[64:96]}, {"role": "assistant", "content": text[96:128]}] for text in texts
+    ]
+    for name in ("chats", "runs/desk/train", "runs/desk/heldout"):
+        Path(f"{name}.jsonl").write_text("\n".join(json.dumps({"messages": messages}) for messages in turns))
+    Path("secrets.txt").write_text(texts[0][100:110])
     Path("texts").mkdir()
     Path("texts/a.txt.gz").write_bytes(gzip.compress(texts[0].encode()))
 

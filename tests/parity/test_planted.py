@@ -23,7 +23,7 @@ def planted(tmp_path_factory):
         patch.chdir(work)
         assert cli.main(scan[1:]) == 0
     records = list(map(json.loads, (work / "runs/planted/corpus.jsonl").read_text().splitlines()))
-    study = memojax.open_run(work / "runs/audit")
+    study = memojax.open_run(work / "runs/plain")
     rows = [row | records[int(row["file"].rpartition(":")[2]) - 1] for row in study.audit(table="windows").to_pylist()]
     return work / "runs/planted/model", study, rows
 
