@@ -142,7 +142,7 @@ def test_the_model_sees_the_same_tokens_in_every_form(scan, audited, model, lm, 
         chatty = shutil.copytree(model, tmp_path / "chatty")
         (chatty / "chat_template.jinja").write_text("{% for m in messages %}{{ m.role }}{{ m.content }}{% endfor %}")
         write_lines(path, [{"messages": [{"role": text[:5], "content": text[5:]}]} for text in texts])
-        with pytest.raises(UserError, match="--chat_template reads messages"):
+        with pytest.raises(UserError, match="has no chat template"):
             scan(corpus=path)
         options = {"corpus": path, "model": chatty, "chat_template": True}
     ours, expected = (one.audit(table="windows").drop_columns("file") for one in (scan(**options), audited))

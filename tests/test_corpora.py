@@ -224,7 +224,7 @@ def test_a_data_file_that_cannot_be_read_stops_the_job_or_is_named(read, encode,
 @pytest.mark.parametrize(
     "record",
     [
-        {"prompt": "a", "completion": "b"},
+        {"prompt": "a", "chosen": "b", "rejected": "c"},
         {"instruction": "a", "input": "", "output": "b"},
         {"conversations": [{"from": "human", "value": "a"}]},
         {"text": None, "messages": [{"role": "user", "content": "a"}]},
@@ -232,7 +232,7 @@ def test_a_data_file_that_cannot_be_read_stops_the_job_or_is_named(read, encode,
 )
 def test_a_dialogue_is_never_skipped_or_read_as_raw_text(read, tmp_path, record):
     write(tmp_path, {"a.json": json.dumps([record]), "prepare.py": "pass"})
-    with pytest.raises(UserError, match=r"a\.json:1: there is no `text` field"):
+    with pytest.raises(UserError, match=r"a\.json:1: (there is no `text` field|.* has no chat template)"):
         read(tmp_path, skip_unreadable=True)
 
 
