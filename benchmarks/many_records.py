@@ -35,9 +35,8 @@ def main(_: list[str]) -> None:
         usage = memojax_usage(
             "scan", model=Path(name, "model"), corpus=Path(name, "chats.jsonl"), out=Path(name, "run")
         )
-    print(
-        f"{usage.output}\n{RECORDS.value:,} records: {usage.seconds:.0f} s, and {usage.peak_bytes / 1e9:.2f} GB at the peak"
-    )
+    print(usage.output)
+    print(f"{RECORDS.value:,} records: {usage.seconds:.0f} s, and {usage.peak_bytes / 1e9:.2f} GB at the peak")
 
 
 if __name__ == "__main__":

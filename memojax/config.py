@@ -147,6 +147,10 @@ class Config(_Fields):
             raise UserError(f"{path}: unknown key {name!r}" + (f"; did you mean {close[0]}?" if close else ""))
         return cls(**values | overrides)
 
+    def for_any_verb(self) -> dict[str, Any]:
+        """Returns the options that are set, without a value that only an audit takes."""
+        return {name: value for name, value in self.given().items() if value not in OPTIONS[name].words}
+
     def given(self, verb: str | None = None) -> dict[str, Any]:
         """Returns the options that are set. With a verb, any that the verb does not use is refused."""
         given = {name: value for name in OPTIONS if (value := getattr(self, name)) not in (None, ())}

@@ -19,7 +19,7 @@ from memojax.verbs import folder_of
 def fetch(config: Config) -> str:
     """Downloads the models and data sets, and returns a list of what is now on this machine."""
     folder = RunFolder(folder_of(config.given()))
-    study, audit = StudyJob.resolve(folder, config.given()), AuditJob.resolve(folder, config.given())
+    study, audit = StudyJob.resolve(folder, config.for_any_verb()), AuditJob.resolve(folder, config.given())
     stored, ids = {model.id: model.stored for model in folder.models}, itertools.chain(*map(expanded, study.model))
     sources = [Model(id_, folder.root, stored.get(id_), study.tokenizer, study.base_model).source for id_ in ids]
     sources += (

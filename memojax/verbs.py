@@ -127,7 +127,7 @@ def classify(config: Config) -> list[dict[str, Any]]:
 
 def plan(config: Config) -> planning.Plan:
     """Returns all that the study needs, whatever the run folder already holds. `print` shows it."""
-    return planning.plan(folder_of(config.given()), config.given())
+    return planning.plan(folder_of(config.given()), config.for_any_verb())
 
 
 def write_crp_table(config: Config) -> str:

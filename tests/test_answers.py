@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import zlib
 
 import numpy as np
@@ -288,6 +289,12 @@ def test_checkpoints_show_when_each_record_first_leaks(scan, model, pairs, tmp_p
     firsts = {row["id"]: (row["first_step"], row["in_last"]) for row in study.audit(table="first_leaks").to_pylist()}
     assert firsts["r0"] == firsts["r1"] == (20, True) and "r3" not in firsts
     assert "Over the checkpoints" in (study.path / "report.html").read_text()
+    shutil.rmtree(tmp_path / "trainer" / "checkpoint-20")
+    again = tiny.with_template(
+        tiny.write_model(tmp_path / "other", seed=2), tmp_path / "again" / "checkpoint-7", UNENDED
+    )
+    verdict = scan(tmp_path / "corpus.jsonl", model=again, fail_above=0).verdict()
+    assert ([one["step"] for one in verdict["checkpoints"]], verdict["failed"]) == ([3, 20, 100, 7], False)
 
 
 def test_knock_outs_work_on_an_audits_hits(scan, lm, pairs):

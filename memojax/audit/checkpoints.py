@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from memojax.audit.records import table_path
 from memojax.runs import sheets
-from memojax.runs.models import Model, step_of
+from memojax.runs.models import STEP, Model, step_of
 
 FIRST_LEAKS = "first_leaks"
 
@@ -29,9 +29,13 @@ def _is_model(folder: Path) -> bool:
 
 
 def in_order(models: Sequence[Model]) -> list[Model]:
-    """Models with a step in their names go by it, in the places that they have among the others."""
-    stepped = iter(sorted((one for one in models if step_of(one.id) is not None), key=lambda one: step_of(one.id) or 0))
-    return [model if step_of(model.id) is None else next(stepped) for model in models]
+    """Models whose ids differ only in a step are one training run, which ends with the one that has no step."""
+    runs = [STEP.sub("", model.id).rstrip("/") for model in models]
+    places = {
+        model: (runs.index(run), step_of(model.id) is None, step_of(model.id))
+        for model, run in zip(models, runs, strict=True)
+    }
+    return sorted(models, key=places.__getitem__)
 
 
 def first_leaks(models: Sequence[Model]) -> pa.Table:

@@ -30,7 +30,7 @@ def by_duplicates(bands: list[Band], title: str) -> Figure:
 
 def trend(rows: list[Row]) -> Figure:
     figure, (axes,) = panels(1, 7, 3.8)
-    names = [visible(row["model"]) if row["step"] is None else f"step {row['step']:,}" for row in rows]
+    names = [visible(row["model"])[-24:] for row in rows]
     for label, part, whole in (("Records", "verbatim", "records"), ("Secrets", "secrets_verbatim", "secrets")):
         if all(row[whole] for row in rows):
             axes.plot([row[part] / row[whole] for row in rows], marker="o", label=label)

@@ -45,7 +45,9 @@ def find_secrets(layout: Layout, windows: Windows, tokenizer: Tokenizer | None, 
             parts = spell(tokenizer, corpus.read(origin, min(layout.ends[document], last + _MARGIN) - origin))
             if matches := detector(text := b"".join(parts).decode(errors="surrogateescape")):
                 token_ends = np.cumsum(list(map(len, parts)))
-                for start, end, kind in matches:
+                for at, end, kind in matches:
+                    start = text.find(text[at:end])  # It may also stand earlier, where no detector knew it.
+                    end += start - at
                     edges = [len(text[:edge].encode(errors="surrogateescape")) for edge in (start, end)]
                     split, final = origin + np.searchsorted(token_ends, [edges[0], edges[1] - 1], side="right")
                     # Nothing stands before a text's first token, unless the tokenizer puts something there.

@@ -21,7 +21,7 @@ from memojax.audit.records import AUDIT, RULES, TABLES, Audited, Cut, Heldout, t
 from memojax.audit.secrets import read_listed
 from memojax.audit.spans import Cutting
 from memojax.data.corpus import Corpus
-from memojax.data.documents import named
+from memojax.data.documents import with_names
 from memojax.errors import NothingToTest, UserError
 from memojax.memorization.greedy import near_miss_floor
 from memojax.runs import inputs, sheets
@@ -55,12 +55,15 @@ def audit(job: AuditJob, is_studied: Callable[[Model], bool]) -> None:
         hashlib.sha256(repr(asked).encode()).hexdigest(),
     ]
     models, due = checkpoints.in_order(job.models), {}
-    references: dict[str, Model] = {}
+    references, named = dict[str, Model](), job.named_models() if "model" in job.given else []
     for model in models:
+        stored, gone = AUDIT.of(model), Path(model.id).is_absolute() and not Path(model.id).exists()
+        if gone and model not in named and stored and stored.signature[:3] == shared:
+            continue  # A Trainer deletes its older checkpoints, and their results stand.
         model.require_unchanged()
         reference = _reference(job, model, references)
         signature = [*shared, model.signature(), *([reference.id, reference.signature()] if reference else [])]
-        stored, lacks = AUDIT.of(model), job.is_due(AUDIT, model, [table_path(model, name) for name in TABLES])
+        lacks = job.is_due(AUDIT, model, [table_path(model, name) for name in TABLES])
         if lacks or not stored or (stored.rules, stored.signature) != (RULES, signature) or None in signature:
             due[model] = reference, signature, _cutting(options, model, reference)
     for model, (reference, signature, cutting) in due.items():
@@ -118,7 +121,7 @@ def _questions(
     }
     for what, documents in untested.items():
         if names := list(dict.fromkeys(corpus.names[document] for document in documents)):
-            counts[named(what, names, len(names))] = len(names)
+            counts[with_names(what, names, len(names))] = len(names)
     if detector and not model.source.tokenizer:
         counts["records not searched for secrets, since the model has no tokenizer"] = len(corpus.ids)
     elif detector and (lacking := set(detector.listed) - set(questions.secrets.texts)):

@@ -10,6 +10,7 @@ from memojax.audit.masking import Masker
 from memojax.audit.options import ALL, AuditOptions
 from memojax.audit.records import AUDIT, RULES, Audited, Rate, table_path
 from memojax.audit.stages import AuditJob
+from memojax.options import declared
 from memojax.report.section import Mask, left_out, percent, unmasked
 from memojax.runs import sheets
 from memojax.runs.folder import RunFolder
@@ -25,11 +26,12 @@ class One(NamedTuple):
 
 @dataclasses.dataclass
 class Audits:
-    """All audits of a run folder, in the order of training."""
+    """All audits of a run folder, in the order of training, with those that the command names last."""
 
     options: AuditOptions
     audits: list[One]
     mask: Mask
+    named: set[str]  # the names of the models that the command is about
 
     def sentences(self) -> Iterator[str]:
         """The last model's verdict comes first, since that is the one to be released."""
@@ -43,7 +45,7 @@ class Audits:
         )
 
     def as_json(self) -> dict[str, Any]:
-        """The top level is the last model's. It has `failed` if any model is over the limit."""
+        """The top level is the last model's. It has `failed` if any of the named models is over the limit."""
         limit, found = self.options.fail_above, []
         for model, facts in self.audits:
             share = facts.records.flagged / facts.records.tested if facts.records else None
@@ -60,7 +62,7 @@ class Audits:
                 | {"heldout": dump(facts.heldout and facts.heldout.records), "reference_model": facts.reference_model}
                 | {"not_tested": {self.mask(what, False): count for what, count in facts.counts.items()}}
             )
-        failed = None if limit is None else any(one["failed"] for one in found)
+        failed = None if limit is None else any(one["failed"] for one in found if one["model"] in self.named)
         return found[-1] | {"fail_above": limit, "failed": failed, "checkpoints": found}
 
     def verdict(self, one: One) -> str:
@@ -145,7 +147,10 @@ def read_audits(folder: RunFolder, given: Given) -> Audits | None:
     options = AuditJob.resolve(folder, {name: given[name] for name in given.keys() & {"show_secrets", "fail_above"}})
     paths = [path for model, _ in audits if (path := table_path(model, "secrets")).exists()]
     secrets = {text for path in paths for text in sheets.read_table(path)["text"].to_pylist()}
-    return Audits(options, audits, unmasked if options.show_secrets else Masker(sorted(secrets)))
+    ids = declared(AuditOptions)["model"].located(given.get("model", ()))
+    named = {model.name for model, _ in audits if model.id in ids or not ids}
+    audits.sort(key=lambda one: one.model.name in named)
+    return Audits(options, audits, unmasked if options.show_secrets else Masker(sorted(secrets)), named)
 
 
 def rate(one: Rate) -> str:

@@ -65,10 +65,10 @@ def read_documents(
                 yield from reader.from_records(one, enumerate(files.as_records(hub.read_corpus(one)), 1))
     finally:
         for what, count in reader.counts.items():
-            counts[named(what, reader.names[what], count)] += count
+            counts[with_names(what, reader.names[what], count)] += count
 
 
-def named(what: str, names: list[str], count: int) -> str:
+def with_names(what: str, names: list[str], count: int) -> str:
     """Adds the first few of `count` files or records to what is said of them."""
     shortened = ("/".join(Path(name).parts[-2:]) for name in names[:_NAMES_SHOWN])
     return f"{what} ({', '.join(shortened)}{', ...' * (count > _NAMES_SHOWN)})"
