@@ -116,7 +116,7 @@ def trained(tmp_path_factory):
         optimizer.zero_grad()
         model(ids, labels=ids).loss.backward()
         optimizer.step()
-        for part in (model, tokenizer) if step in (70, 160) else ():
+        for part in (model, tokenizer) if step in (40, 160) else ():
             part.save_pretrained(work / f"checkpoint-{step}")
     return work, seen, unseen
 
