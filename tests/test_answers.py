@@ -244,7 +244,7 @@ def test_the_text_alone_tells_sets_apart_only_if_they_differ():
     def auc(shift):
         texts = [rng.integers(0, 500, rng.integers(10, 80)) + shift * member for member in members]
         scores = membership.text_only(texts, members, np.arange(400), seed=0)
-        return membership.separation(scores[members], scores[~members])
+        return membership.separation(scores[members], scores[~members], fitted=True)
 
     same, different = auc(0), auc(100)
     assert same.auc_low < 0.5 < same.auc_high and different.auc_low > 0.9

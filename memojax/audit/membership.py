@@ -73,14 +73,20 @@ def _curve(members: np.ndarray, others: np.ndarray) -> tuple[float, float]:
     return below.mean() / (2 * len(others)), (members > others[-1 - int(_FALSE_POSITIVES * len(others))]).mean()
 
 
-def separation(members: np.ndarray, others: np.ndarray) -> Separation:
-    """A higher score speaks for a member. The 95% intervals come from resampling both sides."""
+def separation(members: np.ndarray, others: np.ndarray, fitted: bool = False) -> Separation:
+    """A higher score speaks for a member. The 95% intervals come from resampling both sides.
+
+    If the scores were `fitted` in folds, each pair of records counts twice, once with either in training. That
+    doubles the variance, and resampling does not see it.
+    """
     rng, (auc, tpr) = np.random.default_rng(0), _curve(members, others)
     sides = members, others
     resampled = [
         _curve(*(rng.choice(side, min(len(side), _MOST_RESAMPLED)) for side in sides)) for _ in range(RESAMPLES)
     ]
-    (auc_low, auc_high), (tpr_low, tpr_high) = map(bounds, np.transpose(resampled))
+    (auc_low, auc_high), (tpr_low, tpr_high) = map(
+        bounds, np.clip(((np.array(resampled) - (auc, tpr)) * (1 + fitted) ** 0.5 + (auc, tpr)).T, 0, 1)
+    )
     # Resampling cannot move a perfect score, though so few records could give one by luck.
     sure = 0.025 ** (1 / min(len(members), len(others)))
     return Separation(

@@ -211,7 +211,7 @@ def _separations(distinct: pa.Table) -> dict[str, membership.Separation]:
         values = membership.SCORES[name][1] * np.array(distinct[name], np.float64)
         sides: Sequence[np.ndarray] = [values[side & np.isfinite(values)] for side in (members, ~members)]
         if all(map(len, sides)):
-            found[name] = membership.separation(*sides)
+            found[name] = membership.separation(sides[0], sides[1], name == membership.TEXT_ONLY)
     return found
 
 

@@ -11,7 +11,7 @@ from memojax.audit.options import ALL, AuditOptions
 from memojax.audit.records import AUDIT, RULES, Audited, Rate, table_path
 from memojax.audit.stages import AuditJob
 from memojax.options import declared
-from memojax.report.section import Mask, left_out, percent, unmasked
+from memojax.report.section import Mask, counted, left_out, percent, unmasked
 from memojax.runs import sheets
 from memojax.runs.folder import RunFolder
 from memojax.runs.job import Given
@@ -84,13 +84,13 @@ class Audits:
         if records.in_part:
             parts.append(f"Of {records.in_part:,} more, a part of an answer comes out.")
         if secrets.from_context_only:
-            parts.append(f"{secrets.from_context_only:,} more secrets come out given the true text before them.")
+            parts.append(f"Given the true text before, it writes {counted(secrets.from_context_only, 'more secret')}.")
         if records.also_by_reference is not None:
             also = f" and {secrets.also_by_reference:,} of the secrets" if secrets.all else ""
             parts.append(f"The reference model also reproduces {records.also_by_reference:,} of the records{also}.")
         parts.append(
-            f"In all, {records.flagged:,} records ({percent(records.flagged / records.tested)}) have a Recall hit "
-            "or a leaked secret."
+            f"In all, {records.flagged:,} of the records ({percent(records.flagged / records.tested)}) "
+            "have a Recall hit or a leaked secret."
         )
         return " ".join([*parts, *["No secrets were found in the corpus."] * (not secrets.all), self._untested(facts)])
 
@@ -115,11 +115,11 @@ class Audits:
     def _details(self, one: One) -> Iterator[str]:
         (model, facts), options, rates = one, self.options, one.facts.rates
         if facts.records and facts.secrets:
-            secrets = f" and {facts.secrets.by_sampling:,} more secrets" if facts.secrets.all else ""
+            secrets = f" and {counted(facts.secrets.by_sampling, 'more secret')}" if facts.secrets.all else ""
             among = f", among the {options.top_k} likeliest tokens" if options.top_k else ""
             yield (
-                f"{facts.records.by_sampling:,} more records{secrets} are likelier than not to come out in "
-                f"{options.attempts:,} samples at temperature {options.temperature:g}{among}."
+                f"In {options.attempts:,} samples at temperature {options.temperature:g}{among}, the model is likelier "
+                f"than not to write {counted(facts.records.by_sampling, 'more record')}{secrets}."
             )
         tested = f"a uniform sample of {facts.tested:,} of the" if facts.tested < facts.windows else "all"
         text = (

@@ -51,5 +51,9 @@ def percent(share: float) -> str:
     return "over 99.9%" if 0.999 < share < 1 else f"{digits}%"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def left_out(counts: Mapping[str, int]) -> str:
     return "".join(f" {count:,} {reason}." for reason, count in counts.items() if count)
