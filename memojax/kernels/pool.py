@@ -6,6 +6,7 @@ first of the equal elements, where `jnp.max` would split it.
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -76,11 +77,19 @@ def _backward(spread: Callable[[Array, Maps], Array], saved: tuple[Array, float]
     return spread(winner, gradient).reshape(2 * rows, 2 * columns, channels, batch), gradient.sum((0, 1, 3)), None
 
 
-def _pool(spread: Callable[[Array, Maps], Array]) -> Pool:
-    pool = jax.custom_vjp(lambda maps, bias, keep: _forward(maps, bias, keep)[0])
-    pool.defvjp(_forward, functools.partial(_backward, spread))
+def _pool(spread: Callable[[Array, Maps], Array], finish: Callable[[Any], Any]) -> Pool:
+    """`finish` is applied to the arrays that the way forward gives."""
+
+    def forward(maps: Maps, bias: Array, keep: Keep) -> tuple[Maps, tuple[Array, float]]:
+        pooled, (winner, scale) = _forward(maps, bias, keep)
+        pooled, winner = finish((pooled, winner))
+        return pooled, (winner, scale)
+
+    pool = jax.custom_vjp(lambda maps, bias, keep: finish(_forward(maps, bias, keep)[0]))
+    pool.defvjp(forward, functools.partial(_backward, spread))
     return pool
 
 
-plain = _pool(_spread)
-fenced = _pool(_spread_behind_a_fence)  # for a CPU
+# Without the barrier, XLA's GPU compiler repeats the pool, and reads all the maps again, for each CNN that shares it.
+plain = _pool(_spread, jax.lax.optimization_barrier)
+fenced = _pool(_spread_behind_a_fence, lambda arrays: arrays)  # for a CPU
