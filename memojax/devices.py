@@ -23,8 +23,16 @@ from memojax.options import cache_folder
 DATA, MODEL = "data", "model"
 
 
-# Without this a GPU may add in another order each time, and a job that was killed would end with another result.
-DETERMINISTIC = "--xla_gpu_exclude_nondeterministic_ops"
+# Without the first flag a GPU may add in another order each time, and a job that was killed would end with another
+# result. It also keeps XLA from tuning its own matrix kernels, so the second flag leaves the products to cuBLAS.
+GPU_FLAGS = {"--xla_gpu_exclude_nondeterministic_ops": "true", "--xla_gpu_enable_triton_gemm": "false"}
+
+
+def add_flags(flags: dict[str, str]) -> None:
+    """Adds to XLA_FLAGS those of the flags that the user has not set. XLA reads them once, when it starts."""
+    given = os.environ.get("XLA_FLAGS", "")
+    added = [f"{flag}={value}" for flag, value in flags.items() if flag not in given]
+    os.environ["XLA_FLAGS"] = " ".join([given, *added]).strip()
 
 
 def start(coordinator: str | None = None, processes: int | None = None, process_index: int | None = None) -> None:
@@ -33,8 +41,8 @@ def start(coordinator: str | None = None, processes: int | None = None, process_
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     gpu_build = any(plugin.name.startswith("xla_cuda") for plugin in metadata.entry_points(group="jax_plugins"))
-    if gpu_build and DETERMINISTIC not in os.environ.get("XLA_FLAGS", ""):
-        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {DETERMINISTIC}=true".strip()
+    if gpu_build:
+        add_flags(GPU_FLAGS)
     # Only srun sets SLURM_STEP_NUM_TASKS. A batch script that calls us without it is one process, whatever --ntasks.
     if not jax.distributed.is_initialized() and (coordinator or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1):
         jax.config.update("jax_enable_preemption_service", False)  # It would swallow the SIGTERM that stops us.
