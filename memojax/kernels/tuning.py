@@ -39,12 +39,14 @@ class Tuning(NamedTuple):
     decoding_tokens: int  # the most that the rows of a decoding batch hold together
     prefill_rows: int | None  # contexts that are read together before decoding; None means all
     block_scale: int  # how many times more rows than a CPU it is handed between two updates of a progress bar
+    feeders: int  # threads that hand it windows to extract; with two, it has work while one sorts out its results
 
     # The CNNs
     convolutions: Mapping[str, Kernels]  # for training and evaluation, by the name that `--convolution` takes
     convolution: str  # the default among them
     exact: Kernels  # for Delta: float32, and equal patches give equal outputs, so that the pools keep their ties
     many_at_once: bool  # whether a device trains as many taxonomies at once as fit, rather than one
+    taxonomy_megabytes: tuple[float, float]  # for training at the paper's window: a fixed part, and one for each layer
     lanes: int  # how many waves of taxonomies train side by side, each in its own thread
     data_share: float  # the share of a device's memory that holds attention
     saves_in_background: bool  # whether training goes on while checkpoints are written
@@ -76,10 +78,12 @@ CPU = Tuning(
     decoding_tokens=8192,
     prefill_rows=16,
     block_scale=1,
+    feeders=1,
     convolutions=_convolutions(FLOAT32, pool.fenced, dense.product_in_short_sums, small_cache=True),
     convolution="spectral",
     exact=Kernels(rows.block, dense.product_in_short_sums),
     many_at_once=False,
+    taxonomy_megabytes=(200, 6),
     lanes=2,
     data_share=0.05,
     saves_in_background=False,
@@ -97,6 +101,7 @@ GPU = Tuning(
     decoding_tokens=32768,
     prefill_rows=None,
     block_scale=16,
+    feeders=2,
     convolutions=_convolutions(TF32, pool.plain, partial(dense.product, precision=TF32), small_cache=False),
     convolution="grouped",
     exact=Kernels(
@@ -104,6 +109,7 @@ GPU = Tuning(
         partial(dense.product, precision=FLOAT32),
     ),
     many_at_once=True,
+    taxonomy_megabytes=(30, 1),
     lanes=1,
     data_share=0.4,
     saves_in_background=True,

@@ -56,12 +56,15 @@ class Footprint(NamedTuple):
         pieces = exact_pieces if isinstance(pass_, Generate) or pass_.exact else 1
         fused = (a.heads + 2 * a.groups) * a.head_size
 
-        # One layer's matrices are copied out of their stack, and its activations are held in and out of each product.
-        layer = size * a.width * (fused + a.heads * a.head_size + (2 + a.gated) * a.hidden) // shards
-        token = 12 * a.width + pieces * ((4 * (1 + a.gated) + size) * a.hidden + 4 * fused) // shards
-        block = layer + batch * pass_.length * (token + 8 * a.heads * queries_at_once(pass_.length) // shards)
+        # These terms follow the buffers that XLA holds at once on a GPU, and `make gpu-check` compares them with it.
+        # A matrix is copied out of its stack while it is used, and a decoding step may overlap two such copies.
+        copies = (1 + generating) * size * a.width * max(a.hidden, fused) // shards
+        mlp = (4 * (1 + a.gated) + size) * a.hidden * pieces
+        attention = fused * (2 + 4 * pieces) + 8 * a.heads * queries_at_once(pass_.length)
+        block = copies + batch * pass_.length * (6 * a.width * pieces + max(mlp, attention) // shards)
         band = self.tuning.unembedding.band_size(vocab, judged)
-        logits = band * (4 * (exact_pieces + 1) * judged + size * a.width) + 16 * judged * a.width
+        logits = band * (4 * exact_pieces * judged + max(4 * judged, size * a.width * (band < a.vocab)))
+        logits += 4 * (exact_pieces + 1) * judged * a.width
         cache = generating * 8 * batch * (a.layers + 1) * slots * a.groups * a.head_size // shards
         maps = 0 if pass_.attention_from is None else 10 * batch * a.layers * slots**2
         return max(block, logits) + cache + maps

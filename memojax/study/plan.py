@@ -17,6 +17,7 @@ from memojax.model.source import Source, find_model
 from memojax.runs.folder import RunFolder
 from memojax.runs.job import Given
 from memojax.study import columns, inputs
+from memojax.study.delta import delta
 from memojax.study.footprint import disk_bytes
 from memojax.study.job import StudyJob, shape_of
 from memojax.study.options import StudyOptions
@@ -47,6 +48,7 @@ class ModelPlan:
     sizing: Sizing
     taxonomies_at_once: int
     training_bytes: int
+    localization_bytes: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +81,7 @@ class Plan:
                 f"for {plan.sizing.batch} windows",
                 f"  training, a device: about {_gb(plan.training_bytes)} "
                 f"for {plan.taxonomies_at_once} taxonomies at once",
+                f"  localization, a device: about {_gb(plan.localization_bytes)}",
                 *(f"  skipped: {name}: {reason}" for name, reason in plan.skipped.items()),
                 *([] if plan.exact else ["  Not all windows are labelled yet, so classes may turn out smaller."]),
             ]
@@ -188,5 +191,6 @@ def _plan_model(
         disk,
         sizing,
         at_once,
-        at_once * taxonomy_bytes(layers, shape) + data,
+        at_once * taxonomy_bytes(layers, shape, hardware.tuning) + data,
+        delta.working_bytes(layers, shape),
     )

@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int
 
 from memojax import devices, progress
 from memojax.kernels.tuning import Kernels, tuning_for
-from memojax.shapes import POOLINGS, Rows
+from memojax.shapes import PAPER, POOLINGS, Rows, Shape
 from memojax.study.delta.contrast import contrast
 from memojax.study.probe.cnn import Cnn
 from memojax.study.probe.lanes import read_ahead
@@ -28,6 +28,11 @@ from memojax.study.store import Cells
 BATCH = 16
 
 Images = Float[Array, "y x layer batch"]
+
+
+def working_bytes(layers: int, shape: Shape) -> int:
+    """Estimates from above what Delta takes on a device. The figures are fitted to the compiler's for a GPU."""
+    return int(1e6 * (50 + 3.8 * layers) * max(shape.cells, PAPER.cells) / PAPER.cells)
 
 
 def _by_shape(cnns: list[Cnn]) -> Iterator[tuple[Cnn, Int[Array, " cnn"]]]:

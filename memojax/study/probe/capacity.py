@@ -16,16 +16,17 @@ class Capacity(NamedTuple):
     lanes: int = 1  # waves that train side by side
 
 
-def taxonomy_bytes(layers: int, shape: Shape) -> int:
+def taxonomy_bytes(layers: int, shape: Shape, tuning: Tuning) -> int:
     """Estimates from above what training one taxonomy takes on a device, without its data."""
-    return (200 + 6 * layers) * 1_000_000 * max(shape.cells, PAPER.cells) // PAPER.cells
+    fixed, by_layer = tuning.taxonomy_megabytes
+    return int(1e6 * (fixed + by_layer * layers) * max(shape.cells, PAPER.cells) / PAPER.cells)
 
 
 def capacity(
     layers: int, shape: Shape, tuning: Tuning, devices: int, memory: int, data_megabytes: int | None = None
 ) -> Capacity:
     """`memory` is the bytes of one device. Several devices must all take their turns alike, so they get one lane."""
-    if (one := taxonomy_bytes(layers, shape)) > memory // 2:
+    if (one := taxonomy_bytes(layers, shape, tuning)) > memory // 2:
         raise UserError(f"too little memory: training needs {2 * one / 1e9:.1f} GB on a device")
     fitting = int(0.4 * memory) // (one + 2 * CALL_STEPS * BATCH * window_bytes(layers, shape))
     return Capacity(
