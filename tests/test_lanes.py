@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memojax.study.probe.lanes import run_in_lanes
+from memojax.study.probe.lanes import read_ahead, run_in_lanes
 
 
 @given(st.lists(st.integers(0, 4), max_size=6), st.integers(1, 3))
@@ -41,3 +41,13 @@ def test_an_error_stops_the_other_jobs(where):
     with pytest.raises(KeyboardInterrupt):
         run_in_lanes([itertools.count(), stopping, unstarted], 2, interrupt)
     assert next(unstarted) == "first"
+
+
+def test_two_threads_read_ahead_at_once_and_keep_the_order():
+    meeting = threading.Barrier(2, timeout=60)
+
+    def load(key):
+        meeting.wait()
+        return key
+
+    assert list(read_ahead(load, range(6), threads=2)) == list(range(6))

@@ -1,6 +1,7 @@
 """Compiles each pass once, at a batch that fits the device, and feeds it any number of rows."""
 
 import functools
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ class Runner:
         self.replicas = mesh.shape[devices.DATA]
         self._memory, self._batch_size = memory, batch_size
         self._programs: dict[Pass, Program] = {}
+        self._lock = threading.Lock()
 
     def share_programs(self, other: "Runner") -> None:
         """Uses the other's compiled programs from now on, if the two differ only in the values of their weights."""
@@ -49,9 +51,15 @@ class Runner:
         return sizing.wanted_batch(pass_, self.tuning, self._batch_size) * self.replicas
 
     def program(self, pass_: Pass) -> Program:
+        with self._lock:
+            if pass_ not in self._programs:
+                self._programs[pass_] = self._compile(pass_)
+            return self._programs[pass_]
+
+    def _compile(self, pass_: Pass) -> Program:
         """Compiles the pass at the batch that is fastest, and at smaller ones until the compiler's figure fits."""
         batch = self.full_batch(pass_) // self.replicas
-        while pass_ not in self._programs:
+        while True:
             function, arguments = self._jit(pass_, batch)
             compiled = function.lower(*arguments).compile()
             use: Any = compiled.memory_analysis()
@@ -60,15 +68,13 @@ class Runner:
             room = sizing.usable(self._memory) - self._weight_bytes
             if working <= room:
                 total = use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes
-                self._programs[pass_] = Program(function, arguments, compiled, batch, total)
-            elif batch == 1:
+                return Program(function, arguments, compiled, batch, total)
+            if batch == 1:
                 raise UserError(
                     f"too little memory: one row of {pass_.length} tokens needs {working / 1e9:.1f} GB beside the "
                     f"model's weights, and a device has {room / 1e9:.1f} GB left; try a larger --model_shards"
                 )
-            else:
-                batch = sizing.smaller_batch(batch, room / working)
-        return self._programs[pass_]
+            batch = sizing.smaller_batch(batch, room / working)
 
     def run(self, pass_: Pass, by_row: tuple[np.ndarray, ...], shared: tuple = ()) -> Any:
         """Returns the pass's results for all the rows, as NumPy arrays."""
@@ -84,7 +90,8 @@ class Runner:
                 array.astype(shape.dtype, copy=False) for array, shape in zip(part, program.arguments[1:], strict=False)
             ]
             # The next batch is queued before the last is fetched, so the device never waits for the host.
-            queued = program.compiled(self.decoder, *devices.put(part, self.mesh, P(devices.DATA)), *shared)
+            with self._lock:  # Devices that share a model must get the programs of two threads in one order.
+                queued = program.compiled(self.decoder, *devices.put(part, self.mesh, P(devices.DATA)), *shared)
             if waiting is not None:
                 yield devices.gather(waiting)
             waiting = queued

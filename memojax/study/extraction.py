@@ -46,7 +46,7 @@ def extract(
     kinds = np.flatnonzero(likely_memorized), np.flatnonzero(~likely_memorized)
     parts = [rows[start : start + size] for rows in kinds for start in range(0, len(rows), size)]
     # The device computes the next part while this one is stored. Several processes must take their turns in order.
-    return read_ahead(compute, parts) if jax.process_count() == 1 else map(compute, parts)
+    return read_ahead(compute, parts, lm.runner.tuning.feeders) if jax.process_count() == 1 else map(compute, parts)
 
 
 class Extractor:

@@ -5,6 +5,7 @@ which window each row is. The caller makes a part appear whole, by renaming it.
 """
 
 import functools
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -88,10 +89,15 @@ class Store:
         """A missing or damaged window is an error, never zeros."""
         cells = np.empty((len(rows), len(POOLINGS), self.layers, self.shape.cells), np.float16) if out is None else out
         parts = np.searchsorted(self._starts, rows, side="right") - 1
-        for index in np.unique(parts):
-            here = np.flatnonzero(parts == index)
-            with reading(self._parts[index]):
-                cells[here] = self._open(self._parts[index])[rows[here] - self._starts[index]].read().result()
+        # Each run of rows from one part goes straight into its place, and all runs are read at once.
+        edges, reads = [*np.flatnonzero(np.diff(parts, prepend=-1)), len(rows)], []
+        for start, stop in itertools.pairwise(edges):
+            with reading(part := self._parts[parts[start]]):
+                source = self._open(part)[rows[start:stop] - self._starts[parts[start]]]
+                reads.append((part, ts.array(cells[start:stop], copy=False, write=True).write(source)))
+        for part, read in reads:
+            with reading(part):
+                read.result()
         return cells
 
     def _column(self, name: str, length: int) -> np.ndarray:

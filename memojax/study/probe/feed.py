@@ -102,12 +102,18 @@ class Feed:
         parts = []
         for device, rows in zip(self._mesh.devices.flat, rows_of_device, strict=True):
             if device.process_index == jax.process_index():
-                cells = np.zeros((CHUNK, *self._window), np.float16)
+                parts.append(cells := np.empty((CHUNK, *self._window), np.float16))
+                cells[len(rows) :] = 0
                 if len(rows):
                     self._read(rows, cells[: len(rows)])
-                parts.append(jax.device_put(cells, device))
-        shape = (self._mesh.size * CHUNK, *self._window)
-        return jax.make_array_from_single_device_arrays(shape, NamedSharding(self._mesh, P(DATA)), parts)
+        return _transfer(parts, self._mesh)
+
+
+def _transfer(chunks: list[Cells], mesh: Mesh) -> jax.Array:
+    """Takes a chunk for each device of this process."""
+    parts = list(map(jax.device_put, chunks, mesh.local_devices))
+    shape = (mesh.size * CHUNK, *chunks[0].shape[1:])
+    return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, P(DATA)), parts)
 
 
 def _places(rows: CallRows, held: list[Rows]) -> CallRows:

@@ -1,8 +1,9 @@
 """Threads that keep the devices busy: jobs that run side by side, and reading that runs ahead."""
 
+import collections
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -29,13 +30,13 @@ def run_in_lanes(jobs: Iterable[Iterator[Item]], lanes: int, take: Callable[[Ite
                     running[pool.submit(next, job, None)] = job
 
 
-def read_ahead(load: Callable[[Key], Item], keys: Iterable[Key]) -> Iterator[Item]:
-    """Yields `load(key)` for each key. Another thread loads the next item while the caller works on this one."""
-    with ThreadPoolExecutor(1) as pool:
-        ahead = None
+def read_ahead(load: Callable[[Key], Item], keys: Iterable[Key], threads: int = 1) -> Iterator[Item]:
+    """Yields `load(key)` for each key, in order. Each thread loads a later item while the caller has this one."""
+    with ThreadPoolExecutor(threads) as pool:
+        ahead: collections.deque[Future[Item]] = collections.deque()
         for key in keys:
-            ready, ahead = ahead, pool.submit(load, key)
-            if ready:
-                yield ready.result()
-        if ahead:
-            yield ahead.result()
+            ahead.append(pool.submit(load, key))
+            if len(ahead) > threads:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
