@@ -23,7 +23,7 @@ def folder(tmp_path):
 def test_the_triangle_loses_nothing():
     maps = literal.random_attention(3, layers=2, heads=1)[:, :, 0]
     assert (unpack(pack(maps)) == maps).all()
-    assert (as_images(pack(maps), 66) == np.pad(maps, [(0, 0), (0, 0), (0, 2), (0, 2)]).transpose(2, 3, 1, 0)).all()
+    assert (as_images(pack(maps), 2) == np.pad(maps, [(0, 0), (0, 0), (0, 2), (0, 2)]).transpose(2, 3, 1, 0)).all()
 
 
 def test_rows_come_back_in_the_order_asked(folder):
