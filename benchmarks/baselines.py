@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 import torch
 from torch import nn
@@ -112,6 +111,8 @@ def generate(model: Any, windows: np.ndarray, batch: int) -> np.ndarray:
 
 def extract(model: Any, windows: np.ndarray, path: Path, batch: int) -> np.ndarray:
     """Writes every head's attention to HDF5 in float16, and gives whether each window is memorized."""
+    import h5py  # benchmarks.gpu runs without it.
+
     config = model.config
     with h5py.File(path, "w") as file:
         shape = (len(windows), config.num_hidden_layers, config.num_attention_heads, 64, 64)

@@ -1,6 +1,7 @@
 """What the benchmarks run on, and its arithmetic. Text comes from the standard library, so none is shipped."""
 
 import sysconfig
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from memojax.memorization.model import StudyModel
 from memojax.model.architecture import Architecture
 from memojax.model.tokenizer import Tokenizer
 from memojax.shapes import PAPER
-from memojax.study.probe.cnn import DENSE_WIDTH, variants
+from memojax.study.probe.cnn import DENSE_WIDTH, Variant, variants
 
 
 def library_files() -> list[Path]:
@@ -51,10 +52,10 @@ def decoder_flops(architecture: Architecture, tokens: int, predictions: int = PA
     )
 
 
-def cnn_flops(layers: int, first: int, rest: int) -> float:
+def cnn_flops(layers: int, first: int, rest: int, among: Sequence[Variant] = ()) -> float:
     """One window through the eight variants by direct convolution: `first` passes of conv1, `rest` of the others."""
     total = 0
-    for variant in variants():
+    for variant in among or variants():
         (side1, side2), taps = variant.sides(PAPER.length), variant.kernel**2 * variant.features
         total += first * 4 * side1**2 * taps * layers + rest * side2**2 * variant.features * (4 * taps + DENSE_WIDTH)
     return 2 * total

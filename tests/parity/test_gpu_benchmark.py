@@ -1,0 +1,35 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.gpu import checks, sizes
+from memojax.kernels import tuning
+
+
+def test_the_small_benchmark_runs_offline_without_optional_libraries(tmp_path):
+    for name in ("datasets", "rouge_score", "h5py"):
+        (tmp_path / f"{name}.py").write_text("raise ImportError('It is not installed.')")
+    paths = os.pathsep.join([str(tmp_path), *sys.path])
+    command = [sys.executable, "-m", "benchmarks.gpu", "--small", f"--json={tmp_path / 'out.json'}"]
+    environment = os.environ | {"PYTHONPATH": paths, "HF_HOME": str(tmp_path / "empty")}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    print(done.stdout)
+    assert done.returncode == 0, done.stdout + done.stderr
+    found = json.loads((tmp_path / "out.json").read_text())
+    assert found["parts"]["check: training, grouped"]["the gradients"] < 1e-3  # A CPU has no TF32.
+    stages = found["summary"]["stages"]
+    for name in ("training, direct", "training, grouped", "training, spectral", "toy, extraction", "toy, decoding"):
+        assert stages[name]["against_best_pytorch"] > 0
+        assert stages[name]["share_of_rate"] > 0
+    assert found["summary"]["study"]["missing"] == []
+
+
+def test_the_check_notices_a_wrong_kernel(monkeypatch):
+    right = tuning.GPU.kernels("direct")
+    flipped = right._replace(block=lambda maps, kernel, *rest: right.block(maps, kernel[::-1], *rest))
+    monkeypatch.setitem(tuning.GPU.convolutions, "direct", flipped)
+    with pytest.raises(AssertionError, match="memojax and PyTorch differ"):
+        checks.training(sizes.SMALL, "direct")
