@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CUDA ?= $(VENV)/cuda
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install quickstart test parity lint benchmarks
+.PHONY: install quickstart test parity lint gpu-check benchmarks
 
 install: $(VENV)/.installed
 
@@ -15,6 +16,13 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(VENV)/.parity: $(VENV)/.installed
 	$(PIP) --editable ".[test,parity]"
+	touch $@
+
+# JAX's CUDA compiler and ptxas get a folder of their own. In the environment, memojax would take them for a GPU build.
+$(CUDA)/.installed: constraints.txt | $(VENV)/.installed
+	rm -rf $(CUDA)/jax_* $(CUDA)/nvidia*
+	version=$$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)') && \
+	$(PIP) --no-deps --target $(CUDA) jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version nvidia-cuda-nvcc==13.0.88
 	touch $@
 
 quickstart: install
@@ -31,6 +39,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+gpu-check: install $(CUDA)/.installed
+	PYTHONPATH=$(CUDA) PATH="$(abspath $(CUDA))/nvidia/cu13/bin:$$PATH" $(BIN)/python -m benchmarks.gpu_check --json=$(CUDA)/projection.json
 
 benchmarks: $(VENV)/.parity
 	$(BIN)/python -m benchmarks.all

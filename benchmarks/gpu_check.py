@@ -1,0 +1,154 @@
+"""Compiles memojax's programs for an A100 and an H100 without having one, and checks them: make gpu-check"""
+
+import argparse
+import functools
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+
+from benchmarks import compiled, models, projection, rules
+from benchmarks.cards import A100, CARDS, Card, absent_mesh
+from benchmarks.compiled import Grid, Program
+from memojax import devices
+from memojax.errors import UserError
+from memojax.kernels.tuning import GPU
+
+# These models get every pass on one device, and a pass of each kind on eight. The others get the main ones on one.
+THOROUGH = ("Pythia-2.8B", "Pythia-12B")
+_MAIN_PASSES = ("first try", "extraction", "recheck", "decoding")
+_PASSES_BY_COUNT = {1: None, 8: (*_MAIN_PASSES, "audit round 1")}
+# On cards this small, the largest model must be split over two.
+_SMALL_CARD = A100._replace(name="A100 cut to 32 GB", bytes=32 << 30)
+# No machine code is run, so none is optimized. That changes neither the choice of kernels nor the memory.
+_QUICK = {"--xla_backend_optimization_level": "0", "--xla_gpu_disable_gpuasm_optimizations": "true"}
+# A projection takes each kernel to reach this share of the card's peak rates.
+PEAK_SHARE = 0.5
+
+
+class Case(NamedTuple):
+    model: str
+    card: Card
+    cards: int
+    compile: Callable[[], list[Program]]
+
+    def __str__(self) -> str:
+        return f"{self.model} on {self.cards} x {self.card.name}"
+
+
+@functools.cache
+def _grid(layers: int, card: Card, count: int) -> list[Program]:
+    """Models of one depth share these programs."""
+    grid = Grid(layers, card, count)
+    return [grid.training(), grid.evaluation(), grid.delta()]
+
+
+def cases() -> Iterator[Case]:
+    shapes = {model: models.architecture(config) for model, config in models.CONFIGS.items()}
+
+    def case(model: str, card: Card, count: int, names: tuple[str, ...] | None, cnns: bool) -> Case:
+        def work() -> list[Program]:
+            passes = list(compiled.language_model(shapes[model], card, count, names))
+            return passes + (_grid(shapes[model].layers, card, count) if cnns else [])
+
+        return Case(model, card, count, work)
+
+    for model in THOROUGH:
+        for card in CARDS.values():
+            yield from (case(model, card, count, names, True) for count, names in _PASSES_BY_COUNT.items())
+    for model in (model for model in shapes if model not in THOROUGH):
+        yield from (case(model, card, 1, _MAIN_PASSES, model in models.STUDY) for card in CARDS.values())
+    largest, others = THOROUGH[-1], [name for name in GPU.convolutions if name != GPU.convolution]
+    yield case(largest, _SMALL_CARD, 8, _MAIN_PASSES, False)
+    yield Case(largest, A100, 1, lambda: list(map(Grid(shapes[largest].layers, A100, 1).training, others)))
+
+
+def _table(programs: list[Program]) -> str:
+    lines = [
+        f"  {'':19}{'units':>6}{'GB':>8}{'planned':>9}{'resident':>9}{'arithmetic':>12}{'traffic':>9}{'by kernel':>10}"
+        "  launches a step"
+    ]
+    for one in programs:
+        arithmetic, traffic, by_kernel = (1e3 * seconds for seconds in one.least_seconds())
+        planned = f"{one.planned_bytes / 1e9:.3f}" if one.planned_bytes else ""
+        launches = ", ".join(f"{count:,.0f} {kind}" for kind, count in one.launches().items())
+        lines.append(
+            f"  {one.name:19}{one.units:6}{one.bytes / 1e9:8.3f}{planned:>9}{one.resident_bytes / 1e9:9.3f}"
+            f"{arithmetic:12.1f}{traffic:9.1f}{by_kernel:10.1f}  {launches}"
+        )
+    return "\n".join(lines)
+
+
+def _unit_seconds(found: list[tuple[Case, list[Program]]], card: Card, bound: int) -> dict[str, dict[str, float]]:
+    """Returns the projected time of a unit on one card. `bound` picks one of `Program.least_seconds`."""
+    seconds: dict[str, dict[str, float]] = {model: {} for model in models.STUDY}
+    for case, programs in found:
+        if (case.card, case.cards) == (card, 1) and case.model in seconds:
+            seconds[case.model] |= {one.name: one.least_seconds()[bound] / PEAK_SHARE / one.units for one in programs}
+    return seconds
+
+
+def check_the_check() -> list[str]:
+    """The rules read the compiler's text, whose form may change. So they must still reject a step that is known bad."""
+    naive = Grid(models.architecture(models.CONFIGS[THOROUGH[-1]]).layers, A100, 1).naive_training()
+    print("\nThe training step of memojax 0.2.1 must be rejected:", _table([naive]), sep="\n")
+    print(*(f"  Rejected: {fault}" for fault in rules.faults(naive)), sep="\n")
+    expected = rules.weight_gradients, rules.tensor_cores
+    return [f"The rule {rule.__name__} lets 0.2.1's training step pass." for rule in expected if not any(rule(naive))]
+
+
+def _compile(case: Case) -> list[Program] | UserError:
+    try:
+        return case.compile()
+    except UserError as error:  # The model does not fit.
+        return error
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help='Check only cases whose title has this, such as "12B on 1 x A100".')
+    parser.add_argument("--json", type=Path, help="Write the projected seconds of a unit, for benchmarks.host.")
+    arguments = parser.parse_args()
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)
+    devices.add_flags(devices.GPU_FLAGS | _QUICK)
+    if not (chosen := [case for case in cases() if arguments.only in str(case)]):
+        parser.error(f"no case has {arguments.only!r} in its title")
+    absent_mesh(A100, 1)  # The plugin is loaded before any thread needs it.
+    print(
+        "Each row is one call. Units are windows, or for the CNNs batches of one taxonomy. GB is a device's memory by\n"
+        "the compiler, and planned is `plan`'s figure for it. Weights or attention are the resident part of both.\n"
+        "Then come the least milliseconds at peak rates: by arithmetic, by traffic, and by the longer of each kernel."
+    )
+    found, failures = [], []
+    with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+        for case, outcome in zip(chosen, pool.map(_compile, chosen), strict=True):
+            if isinstance(outcome, UserError):
+                failures.append(f"{case}: {outcome}.")
+                continue
+            print(f"\n{case}", _table(outcome), sep="\n", flush=True)
+            found.append((case, outcome))
+            failures += [f"{case}, {one.name}: {fault}" for one in outcome for fault in rules.faults(one)]
+    stated = {reason for _, programs in found for one in programs for reason in rules.reasons(one)}
+    print("\nLarge products miss the tensor cores for these reasons:", *sorted(stated), sep="\n  ")
+    if not arguments.only:
+        failures += check_the_check()
+        print(f"\nThe device work of the paper's study, projected at {PEAK_SHARE:.0%} of one card's peak rates:")
+        for name, card in CARDS.items():
+            for bound, words in ((0, "arithmetic"), (2, "kernel")):
+                print(f"  {name}, by {words}: {projection.project(_unit_seconds(found, card, bound))}")
+    if arguments.json:
+        units = {name: _unit_seconds(found, card, 2) for name, card in CARDS.items()}
+        arguments.json.write_text(json.dumps(units, indent=2) + "\n")
+    if failures:
+        sys.exit("\n".join(["\nThe check failed.", *failures]))
+    print(f"\nAll {sum(len(programs) for _, programs in found)} programs pass.")
+
+
+if __name__ == "__main__":
+    main()
