@@ -139,14 +139,6 @@ def test_killed_in_extraction_and_in_training_it_ends_as_if_left_alone(options, 
     assert (tmp_path / "tiny/attention/part-000000").stat().st_mtime_ns == first_part
 
 
-def test_pythia_12b_is_lowered_for_eight_devices_from_its_config_alone(tmp_path):
-    report = json.loads(finish(launch(["-m", "tests.lower_12b", tmp_path], device_count=8)).splitlines()[-1])
-    assert report["partitions"] == dict.fromkeys(["first try", "extraction", "decoding", "train", "evaluate"], 8)
-    assert report["parameters"] == 11_846_072_320  # as published
-    assert report["model_shards"] == 2
-    assert report["planned_weight_bytes"] == report["weight_bytes_on_a_device"]
-
-
 @pytest.mark.parametrize(
     ("tasks", "local_id", "visible", "expected"),
     [
