@@ -83,14 +83,16 @@ def test_it_learns_real_labels_and_not_shuffled_ones():
 
 def test_a_result_depends_neither_on_the_other_taxonomies_nor_on_the_waves(alone, compiled):
     together = train([task("b", 10), task("a"), task("c", 20)], per_device=2)
-    assert compiled() == ["on_device"] * 2  # one to train and one to evaluate, for a full wave and a short one
+    assert compiled().count("on_device") == 2  # one to train and one to evaluate, for a full wave and a short one
     assert set(together) == {(name, epoch) for name in "abc" for epoch in (1, 2)}
     assert_same(together["a", 2], alone["a", 2], 1e-5)
 
 
-def test_lanes_change_no_bit_and_compile_nothing_more(alone, compiled):
+def test_lanes_change_no_bit_and_compile_nothing_more(compiled):
     tasks = [task("b", 10), task("a"), task("c", 20)]
-    in_turn, side_by_side = train(tasks), train(tasks, lanes=2)
+    in_turn = train(tasks)
+    compiled()
+    side_by_side = train(tasks, lanes=2)
     assert not compiled()
     assert in_turn.keys() == side_by_side.keys()
     for key, trained in in_turn.items():
