@@ -8,8 +8,8 @@ CLASSES = (3,) * 27 + (4,) * 27
 TRAIN, EVAL, EPOCHS, BATCH = 4000, 2000, 3, 16
 # The distinct windows that the taxonomies choose in `benchmarks.selection`. Those of Non-Memo must be decoded.
 WINDOWS, NOT_MEMORIZED = 61_757, TRAIN + EVAL
-# We assume that this share of memorized windows are close calls. docs/method.md gives the share for Pythia-70m.
-CLOSE_CALLS = 0.5
+# We assume that as many memorized windows are close calls as `benchmarks.precision` finds for Pythia-70m.
+CLOSE_CALLS = 0.27
 
 # What one model's study asks of each program: windows, or for the CNNs batches of one taxonomy.
 UNITS = {

@@ -74,7 +74,8 @@ class WaitingRunner(Runner):
                 return self._device.queue("recheck", rows, Scores(margins))
             return self._device.queue("extraction", rows, Scores(margins, None, cells))
 
-        return Program(None, (), call, rows // self.replicas, 0)  # type: ignore[arg-type]
+        by_row, _ = pass_.arguments(rows, self.decoder.architecture)
+        return Program(None, (self.decoder, *by_row), call, rows // self.replicas, 0)  # type: ignore[arg-type]
 
 
 @contextlib.contextmanager
