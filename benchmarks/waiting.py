@@ -16,7 +16,7 @@ from benchmarks import projection
 from memojax import devices
 from memojax.kernels.tuning import GPU
 from memojax.model.architecture import Architecture
-from memojax.model.passes import Generate, Generated, Pass, Scores
+from memojax.model.passes import Generate, Generated, Pass, Score, Scores
 from memojax.model.runner import Program, Runner
 from memojax.model.weights import abstract_decoder
 from memojax.shapes import PAPER, POOLINGS
@@ -70,7 +70,7 @@ class WaitingRunner(Runner):
                 return self._device.queue("decoding", rows, Generated(np.ones((rows, PAPER.suffix), np.int32), cells))
             close = rng.random((rows, 1)) < projection.CLOSE_CALLS
             margins = np.where(close, np.float32(0.1), np.full(PAPER.suffix, 5, np.float32))
-            if pass_.exact:
+            if isinstance(pass_, Score) and pass_.exact:
                 return self._device.queue("recheck", rows, Scores(margins))
             return self._device.queue("extraction", rows, Scores(margins, None, cells))
 
