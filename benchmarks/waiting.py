@@ -31,7 +31,8 @@ class Result:
     ready: float
 
     def block_until_ready(self) -> "Result":
-        time.sleep(max(0, self.ready - time.perf_counter()))
+        if (seconds := self.ready - time.perf_counter()) > 0:
+            time.sleep(seconds)
         return self
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -46,11 +47,14 @@ class Device:
         self._unit_seconds, self._free, self._lock = unit_seconds, 0.0, threading.Lock()
 
     def queue(self, program: str, units: int, results: Any) -> Any:
+        leaves, tree = jax.tree.flatten(results)  # A jitted function too does this before the card can start.
         seconds = units * self._unit_seconds[program]
         with self._lock:
             ready = self._free = max(self._free, time.perf_counter()) + seconds
             self.waited += seconds
-        return jax.tree.map(lambda one: Result(one.value if isinstance(one, Result) else one, ready), results)
+        return jax.tree.unflatten(
+            tree, [Result(one.value if isinstance(one, Result) else one, ready) for one in leaves]
+        )
 
 
 class WaitingRunner(Runner):

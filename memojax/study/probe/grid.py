@@ -185,12 +185,13 @@ def _train_wave(wave: list[Task], starts: list[Trained], feed: Feed, settings: S
         with contextlib.closing(feed([rows for rows, _ in training + evaluation])) as batches:
             for targets, count in labels:
                 arguments = *next(batches), devices.put(targets, mesh, split)
-                jax.block_until_ready(states)
+                states.wait()
                 states = train(states, *arguments, np.uint32(settings.seed), np.int32(done), np.int32(count))
                 done += count
                 yield count * real
             for (_, count), (data, places) in zip(evaluation, batches, strict=True):
-                jax.block_until_ready(parts[-1:] or states)
+                jax.block_until_ready(parts[-1:])
+                states.wait()
                 parts.append(evaluate(states.cnns, data, places, np.int32(count)))
         joined = np.concatenate(devices.gather(parts), axis=1).swapaxes(1, 2)
         results = joined.reshape(*joined.shape[:2], -1, first.classes)[:, :, : len(first.eval_rows)]

@@ -37,6 +37,10 @@ class State(NamedTuple):
     cnns: list[Cnn]
     optimizer: Any
 
+    def wait(self) -> None:
+        """Waits for the program that makes this state. Its arrays are ready together, so one of them is enough."""
+        self.optimizer[0].count.block_until_ready()
+
 
 def initial_state(pooling: str, layers: int, classes: int, seed: int, length: int = PAPER.length) -> State:
     """Returns the state before the first step, in NumPy arrays."""
