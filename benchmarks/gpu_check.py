@@ -22,7 +22,8 @@ from memojax.kernels.tuning import GPU
 # These models get every pass on one device, and a pass of each kind on eight. The others get the main ones on one.
 THOROUGH = ("Pythia-2.8B", "Pythia-12B")
 _MAIN_PASSES = ("first try", "extraction", "recheck", "decoding")
-_PASSES_BY_COUNT = {1: None, 8: (*_MAIN_PASSES, "audit round 1")}
+_AUDIT_PASSES = ("audit round 1", "audit reading", "audit odds")
+_PASSES_BY_COUNT = {1: None, 8: (*_MAIN_PASSES, *_AUDIT_PASSES)}
 # On cards this small, the largest model must be split over two.
 _SMALL_CARD = A100._replace(name="A100 cut to 32 GB", bytes=32 << 30)
 # No machine code is run, so none is optimized. That changes neither the choice of kernels nor the memory.
@@ -62,7 +63,8 @@ def cases() -> Iterator[Case]:
         for card in CARDS.values():
             yield from (case(model, card, count, names, True) for count, names in _PASSES_BY_COUNT.items())
     for model in (model for model in shapes if model not in THOROUGH):
-        yield from (case(model, card, 1, _MAIN_PASSES, model in models.STUDY) for card in CARDS.values())
+        names = _MAIN_PASSES if model in models.STUDY else (*_MAIN_PASSES, *_AUDIT_PASSES)
+        yield from (case(model, card, 1, names, model in models.STUDY) for card in CARDS.values())
     largest, others = THOROUGH[-1], [name for name in GPU.convolutions if name != GPU.convolution]
     yield case(largest, _SMALL_CARD, 8, _MAIN_PASSES, False)
     yield Case(largest, A100, 1, lambda: list(map(Grid(shapes[largest].layers, A100, 1).training, others)))

@@ -14,11 +14,14 @@ def _config(kind: str, layers: int, width: int, heads: int, hidden: int, vocab: 
     return {"model_type": kind, **shape, **rest, **more}
 
 
+_CURRENT = {"num_key_value_heads": 8, "dtype": "bfloat16"}
 # Each value is a config.json. `more` takes any other key of that file, such as `num_key_value_heads` or `dtype`.
 CONFIGS = {
     "Pythia-2.8B": _config("gpt_neox", 32, 2560, 32, 10240, 50304),
     "Pythia-6.9B": _config("gpt_neox", 32, 4096, 32, 16384, 50432),
     "Pythia-12B": _config("gpt_neox", 36, 5120, 40, 20480, 50688),
+    "Qwen3-8B": _config("qwen3", 36, 4096, 32, 12288, 151936, head_dim=128, **_CURRENT),
+    "Gemma-3-12B": _config("gemma3_text", 48, 3840, 16, 15360, 262208, head_dim=256, sliding_window=1024, **_CURRENT),
 }
 # The models of the paper's study.
 STUDY = ("Pythia-2.8B", "Pythia-6.9B", "Pythia-12B")

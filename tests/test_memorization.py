@@ -14,7 +14,7 @@ from scipy.special import log_softmax
 import memojax
 from memojax import UserError, devices
 from memojax.kernels import products, tuning
-from memojax.kernels.unembedding import CpuUnembedding, Unembedding
+from memojax.kernels.unembedding import CpuUnembedding, Sampling, Unembedding
 from memojax.memorization import greedy, programs
 from memojax.memorization.model import random_model
 from memojax.memorization.windows import continued, token_losses
@@ -224,8 +224,10 @@ def test_the_listed_programs_are_those_that_a_study_and_an_audit_run(folder):
         continued(lm, lm.policy, windows, hint)
     greedy.matches(lm, windows[:, :32], lm.greedy(windows[:, :32]), 0)  # These two are not a run's.
     before = {pass_ for pass_ in lm.runner._programs if isinstance(pass_, Generate) and pass_.attention_from is None}
-    greedy.matches(lm, windows[:, :32], lm.generate(windows[:, :32], 32).tokens, 29)
-    assert set(lm.runner._programs) - before == set(programs.passes(lm.architecture, "mixed").values())
+    greedy.matches_and_ceilings(lm, windows[:, :32], lm.generate(windows[:, :32], 32).tokens, 29, (), Sampling())
+    lm.odds(windows[:1], [np.arange(32, 64)], Sampling(), moments=True)
+    listed = programs.passes(lm.architecture, "mixed") | programs.audit_passes(lm.architecture, 64)
+    assert set(lm.runner._programs) - before == set(listed.values())
 
 
 def test_a_batch_shrinks_until_the_compiler_says_that_it_fits(lm):

@@ -8,9 +8,10 @@ from jax.sharding import Mesh
 from memojax.devices import MODEL
 from memojax.errors import UserError
 from memojax.kernels.tuning import Tuning
+from memojax.kernels.unembedding import Sampling
 from memojax.memorization import greedy, windows
 from memojax.model.architecture import Architecture
-from memojax.model.passes import Generate, Score
+from memojax.model.passes import Generate, GenerateAndTry, Pass, Read, Score, Weigh
 from memojax.model.runner import Runner
 from memojax.model.sizing import Footprint, Sizing, matrix_type, size_model
 from memojax.model.weights import abstract_decoder
@@ -23,13 +24,13 @@ class AbstractProgram(NamedTuple):
     compiled: jax.stages.Compiled  # The batch came from this program's memory figure, so it is compiled already.
     batch: int  # rows on each group of devices that shares a model
     compiler_bytes: int  # arguments, scratch space and results on one device
-    planned_bytes: int  # what `memojax plan` expects of the same
+    planned_bytes: int | None  # what `memojax plan` expects of the same; it plans only a study
     weight_bytes: int  # the part of both that the weights take
-    description: Score | Generate
+    description: Pass
 
 
 def passes(architecture: Architecture, precision: str, shape: Shape = PAPER) -> dict[str, Score | Generate]:
-    """Lists the passes over windows of this shape, whose prefix counts the lead too. A test keeps the list true."""
+    """Lists a study's passes over windows of this shape, whose prefix counts the lead too. A test keeps the list true."""
     barred, exact, (prefix, suffix), length = architecture.end_of_text, precision == "float32", shape, shape.length
     tried, rivals = min(greedy.FIRST_TRY, suffix), greedy.rival_count(architecture.vocab)
     listed: dict[str, Score | Generate] = {
@@ -41,9 +42,18 @@ def passes(architecture: Architecture, precision: str, shape: Shape = PAPER) -> 
     }
     if not exact:
         listed["recheck"] = Score(length, suffix, barred, exact=True, thin=greedy.RECHECK_THIN)
-    for number, steps in enumerate(greedy.stages(suffix, suffix - greedy.near_miss_floor(suffix))):
-        listed[f"audit round {number + 1}"] = Generate(prefix, int(steps), thin=2**number)
     return listed
+
+
+def audit_passes(architecture: Architecture, length: int = 2048) -> dict[str, Pass]:
+    """Lists an audit's passes over plain windows of the default shape, and over records of this length."""
+    first, *later = map(int, greedy.stages(PAPER.suffix, PAPER.suffix - greedy.near_miss_floor(PAPER.suffix)))
+    return {
+        "audit round 1": GenerateAndTry(PAPER.prefix, first, rivals=greedy.rival_count(architecture.vocab)),
+        **{f"audit round {n + 1}": Generate(PAPER.prefix, steps, thin=2**n) for n, steps in enumerate(later, 1)},
+        "audit reading": Read(length),
+        "audit odds": Weigh(Sampling(), moments=True),
+    }
 
 
 def size_study(
@@ -56,7 +66,7 @@ def size_study(
     model_shards: int | None = None,
     shape: Shape = PAPER,
 ) -> Sizing:
-    """Fits all those passes to `devices` devices with `memory` bytes each, without compiling."""
+    """Fits a study's passes to `devices` devices with `memory` bytes each, without compiling."""
     if architecture.context < shape.length:
         raise UserError(f"the model's context of {architecture.context} tokens is shorter than a window")
     held, listed = matrix_type(architecture.weight_type, precision), passes(architecture, precision, shape)
@@ -73,10 +83,10 @@ def abstract_programs(
     held = matrix_type(architecture.weight_type, precision)
     runner = Runner(abstract_decoder(architecture, held, mesh), mesh, memory)
     footprint = Footprint(architecture, held, mesh.shape[MODEL], runner.tuning)
-    programs, weights = {}, footprint.weight_bytes()
-    for name, pass_ in passes(architecture, precision).items():
+    programs, weights, studied = {}, footprint.weight_bytes(), passes(architecture, precision)
+    for name, pass_ in (studied | audit_passes(architecture)).items():
         if names is None or name in names:
             program = runner.program(pass_)
-            planned = weights + footprint.working_bytes(pass_, program.batch)
+            planned = weights + footprint.working_bytes(studied[name], program.batch) if name in studied else None
             programs[name] = AbstractProgram(*program, planned, weights, pass_)
     return programs
