@@ -30,7 +30,7 @@ class AbstractProgram(NamedTuple):
 
 
 def passes(architecture: Architecture, precision: str, shape: Shape = PAPER) -> dict[str, Score | Generate]:
-    """Lists a study's passes over windows of this shape, whose prefix counts the lead too. A test keeps the list true."""
+    """Lists a study's passes over windows of this shape, whose prefix counts the lead. A test keeps the list true."""
     barred, exact, (prefix, suffix), length = architecture.end_of_text, precision == "float32", shape, shape.length
     tried, rivals = min(greedy.FIRST_TRY, suffix), greedy.rival_count(architecture.vocab)
     listed: dict[str, Score | Generate] = {
