@@ -152,7 +152,8 @@ def direct_logits(cnn, maps):
         even = len(maps) // 2 * 2
         corners = jnp.stack([maps[y:even:2, x:even:2] for y in (0, 1) for x in (0, 1)])
         maps = jnp.take_along_axis(corners, corners.argmax(0)[None], axis=0)[0]
-    return cnn.dense2(jax.nn.relu(cnn.dense1(maps.reshape(-1, maps.shape[-1]))))
+    hidden = cnn.dense1.kernel[...].T @ maps.reshape(-1, maps.shape[-1]) + cnn.dense1.bias[...][:, None]
+    return cnn.dense2.kernel[...].T @ jax.nn.relu(hidden) + cnn.dense2.bias[...][:, None]
 
 
 def delta(cnns, attention, labels, classes, guided=True):

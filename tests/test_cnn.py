@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
-from memojax.kernels.tuning import CPU
+from memojax.kernels.tuning import CPU, GPU
 from memojax.shapes import POOLINGS
 from memojax.study.probe import ensemble, metrics, steps
 from memojax.study.probe.cnn import Cnn, Variant, parameter_count, variants
