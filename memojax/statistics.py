@@ -2,7 +2,7 @@
 
 import numpy as np
 from jaxtyping import Float, Int
-from scipy import sparse, stats
+import scipy
 
 RESAMPLES = 1000
 TAIL = 0.025
@@ -20,12 +20,12 @@ def resample(
     means, effective = [], []
     for index in range(classes.max() + 1):
         rows = np.flatnonzero(classes == index)
-        members = sparse.csr_array((np.ones(len(rows)), (groups[rows], rows)), (weights.shape[1], len(values)))
+        members = scipy.sparse.csr_array((np.ones(len(rows)), (groups[rows], rows)), (weights.shape[1], len(values)))
         sizes, mean = members.sum(1), values[rows].mean(0)
         sums = weights @ np.c_[members @ values, sizes].astype(np.float32)
         count = sizes.sum() ** 2 / np.square(sizes).sum()
         enough = max(count, 2)
-        widening = stats.t.isf(TAIL, enough - 1) / stats.norm.isf(TAIL) * np.sqrt((enough + 1) / (enough - 1))
+        widening = scipy.special.stdtrit(enough - 1, TAIL) / scipy.special.ndtri(TAIL) * np.sqrt((enough + 1) / (enough - 1))
         means.append(mean + widening * (sums[:, :-1] / sums[:, -1:] - mean))
         effective.append(count)
     return np.stack(means, axis=1), np.array(effective)

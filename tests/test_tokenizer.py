@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from memojax import UserError
 from memojax.model.source import find_model
 from tests import tiny
+from tests.conftest import finish, launch
 
 
 @pytest.mark.parametrize(("template", "lead"), [("$A", ()), ("B $A", (0,)), ("$A B", ()), ("B B $A B", (0, 0))])
@@ -72,3 +73,30 @@ def test_the_tokenizer_may_come_from_another_folder(model, lm, tmp_path):
     assert find_model(bare, tokenizer=str(tmp_path)).tokenizer.fingerprint == lm.tokenizer.fingerprint
     with pytest.raises(UserError, match="holds a tokenizer"):
         find_model(bare, tokenizer=bare).need_tokenizer("read text")
+
+
+def test_a_second_command_needs_no_transformers(model, lm):
+    program = (
+        "import sys, memojax.verbs; lm = memojax.load_model(sys.argv[1]);"
+        "print(lm.tokenizer.encode('a b'), lm.architecture);"
+        "assert not {'transformers', 'orbax', 'scipy.stats'} & sys.modules.keys()"
+    )
+    assert finish(launch(["-c", program, model])).strip() == f"{lm.tokenizer.encode('a b')} {lm.architecture}"
+
+
+def test_the_cache_follows_the_contents_of_the_files(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    folder = shutil.copytree(model, tmp_path / "model")
+    before = find_model(str(folder))
+    assert (before.architecture.epsilon, before.tokenizer.has_chat_template) == (1e-5, False)
+    entries = list((tmp_path / "cache").rglob("*.json"))
+    assert [entry.stat().st_mode & 0o077 for entry in entries] == [0, 0]
+    for entry in entries:
+        entry.write_text("{damaged")
+    assert find_model(str(folder)).architecture == before.architecture
+    assert find_model(str(folder)).tokenizer.fingerprint == before.tokenizer.fingerprint
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert find_model(str(folder)).tokenizer.has_chat_template
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"layer_norm_eps": 1e-3}))
+    assert find_model(str(folder)).architecture.epsilon == 1e-3

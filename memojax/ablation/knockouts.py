@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from scipy import stats
+import scipy
 
 from memojax.ablation.cases import Cases
 from memojax.errors import UserError
@@ -102,7 +102,7 @@ def summarize(outcome: Outcome) -> list[dict[str, Any]]:
                 row[f"{name}_low"], row[f"{name}_high"] = bounds(own[:, index, place].clip(0, most))
             if draws.size and name == "still_memorized" and target in (0, 1):
                 # Resampling cannot move a share of none or all, so the groups count as trials of a binomial.
-                row[f"{name}_low"], row[f"{name}_high"] = stats.binomtest(
+                row[f"{name}_low"], row[f"{name}_high"] = scipy.stats.binomtest(
                     int(target * count), int(count)
                 ).proportion_ci()
             if draws.size:
@@ -130,6 +130,6 @@ def agreement(delta: Float[np.ndarray, " layer"], harm: Float[np.ndarray, " laye
     """Spearman's correlation over the layers, with a permutation test. None if it is not defined."""
     if len(delta) < 3 or not np.ptp(delta) or not np.ptp(harm):
         return None
-    method = stats.PermutationMethod(n_resamples=9999, rng=np.random.default_rng(0))
-    result = stats.pearsonr(stats.rankdata(delta), stats.rankdata(harm), method=method)
+    method = scipy.stats.PermutationMethod(n_resamples=9999, rng=np.random.default_rng(0))
+    result = scipy.stats.pearsonr(scipy.stats.rankdata(delta), scipy.stats.rankdata(harm), method=method)
     return Agreement(float(result.statistic), float(result.pvalue))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from memojax.audit.examiner import even_odds
 from memojax.audit.outcome import CHANGES, GUESS, RECALL, Outcome, changes
@@ -25,7 +25,7 @@ def _rates(outcome: Outcome, rows: Mask | slice = slice(None)) -> dict[str, Rate
     for kind, hits in kinds.items():
         count, total = int(hits[rows].sum()), len(hits[rows])
         sampled = len(windows) < windows.total
-        low, high = map(float, stats.binomtest(count, total).proportion_ci()) if sampled else (None, None)
+        low, high = map(float, scipy.stats.binomtest(count, total).proportion_ci()) if sampled else (None, None)
         found[kind] = Rate(count, count / total, low, high)
     return found
 

@@ -3,7 +3,6 @@
 import numpy as np
 from jaxtyping import Int
 from scipy import sparse
-from scipy.sparse import csgraph
 
 from memojax.data.hashing import run_hashes
 from memojax.shapes import Shape, Windows
@@ -26,4 +25,4 @@ def run_graph(runs: sparse.csr_array) -> sparse.csr_array:
 
 def overlap_groups(runs: sparse.csr_array) -> Int[np.ndarray, " window"]:
     """Windows that a chain of shared runs connects get one number."""
-    return csgraph.connected_components(run_graph(runs), directed=False)[1][: runs.shape[0]]
+    return sparse.csgraph.connected_components(run_graph(runs), directed=False)[1][: runs.shape[0]]

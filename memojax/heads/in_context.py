@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from scipy import stats
+import scipy
 
 from memojax.memorization.model import StudyModel
 
@@ -30,7 +30,7 @@ def _paired(first: np.ndarray, second: np.ndarray) -> tuple[float | None, float 
     """Blank where the test is not defined, as when the two are the same."""
     if not np.ptp(first - second):
         return None, None
-    result = stats.ttest_rel(first, second)
+    result = scipy.stats.ttest_rel(first, second)
     return float(result.statistic), float(result.pvalue)
 
 
@@ -40,7 +40,7 @@ def compare(intact: np.ndarray, ablated: np.ndarray, draws: Float[np.ndarray, "d
     conditions |= {f"random_{number}": scores for number, scores in enumerate(draws, 1)}
     rows = []
     for name, scores in conditions.items():
-        row = {"condition": name, "documents": len(scores), "mean": scores.mean(), "sem": stats.sem(scores)}
+        row = {"condition": name, "documents": len(scores), "mean": scores.mean(), "sem": scipy.stats.sem(scores)}
         row["sd_over_draws"] = draws.mean(1).std(ddof=1) if name == "random" and len(draws) > 1 else None
         row["t_vs_intact"], row["p_vs_intact"] = _paired(scores, intact)
         row["t_vs_cmr"], row["p_vs_cmr"] = _paired(scores, ablated)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 from jaxtyping import Float
-from scipy import stats
+import scipy
 
 from memojax import progress
 from memojax.heads import cmr, measures
@@ -57,8 +57,8 @@ def _fits(curves: Float[np.ndarray, "head lag"]) -> dict[str, np.ndarray]:
 def _stability(name: str, values: Float[np.ndarray, "prompt head"]) -> tuple[dict[str, np.ndarray], float]:
     """Columns on the heads' ranks, 1 being the lowest value; and the share of its top heads that two prompts share."""
     values = np.nan_to_num(values, nan=np.inf)
-    ranks = stats.rankdata(values, axis=1)
-    top = stats.rankdata(values, "ordinal", axis=1) <= top_count(values.shape[1])
+    ranks = scipy.stats.rankdata(values, axis=1)
+    top = scipy.stats.rankdata(values, "ordinal", axis=1) <= top_count(values.shape[1])
     shared = (top.astype(float) @ top.T)[np.triu_indices(len(top), 1)].mean() / top[0].sum()
     columns = {"rank_mean": ranks.mean(0), "rank_sd": ranks.std(0, ddof=1), "top_share": top.mean(0)}
     return {f"{name}_{kind}": column for kind, column in columns.items()}, float(shared)

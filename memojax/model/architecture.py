@@ -3,9 +3,11 @@
 import dataclasses
 import json
 from pathlib import Path
+from typing import Any
 
 from memojax.errors import UserError, first_line
 from memojax.model import families, refusals
+from memojax.model.cache import cached
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,9 +67,11 @@ class Architecture:
 
 def read_architecture(folder: Path, name: str) -> Architecture:
     try:
-        return _read(folder)
+        fields = cached("configs", [folder / "config.json"], lambda: dataclasses.asdict(_read(folder)))
     except UserError as error:
         raise UserError(f"{name}: {error}") from error
+    tuples: dict[str, Any] = {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
+    return Architecture(**fields | tuples)
 
 
 def _read(folder: Path) -> Architecture:

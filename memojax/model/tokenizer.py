@@ -11,14 +11,19 @@ from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
+import tokenizers
 
 from memojax.errors import UserError, first_line
+from memojax.model.cache import cached
 from memojax.shapes import Windows
 
 # Some chat templates write today's date. They get this one, which Llama 3's template uses where there is no clock.
 TEMPLATE_DATE = datetime.datetime(2024, 7, 26)
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _MARK = "memojax"
+# transformers may read any of these files to build a tokenizer.
+_FILES = ["*config.json", "tokenizer*", "*tokens*.json", "*.model", "vocab.*", "merges.*", "tekken.json"]
+_FILES += ["chat_template.*", "additional_chat_templates/*"]
 # A byte-level vocabulary spells a printable byte as itself, and the others as the characters from 256 on, in order.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE}
@@ -27,14 +32,34 @@ _BYTES |= {chr(256 + number): byte for number, byte in enumerate(sorted(set(rang
 
 class Tokenizer:
     def __init__(self, folder: Path, name: str) -> None:
-        self.name = name
+        self.name, self._folder = name, folder
         try:
-            self._whole = _load(folder)
-            self._backend = self._whole.backend_tokenizer
+            files = {path for pattern in _FILES for path in folder.glob(pattern) if path.is_file()}
+            described = cached("tokenizers", files, self._describe)
+            self._backend = tokenizers.Tokenizer.from_str(described["backend"])
         except Exception as error:  # The Rust library raises plain Exception.
             raise UserError(f"{name}: cannot read its tokenizer: {first_line(error)}") from error
         self._backend.no_padding()
         self._backend.no_truncation()
+        self._backend.encode_special_tokens = described["splits_special_tokens"]
+        self.pad_id: int | None = described["pad_id"]
+        self.end_id: int | None = described["end_id"]
+        self.has_chat_template: bool = described["has_chat_template"]
+
+    @functools.cached_property
+    def _whole(self) -> Any:
+        """This is transformers' tokenizer, which only a chat template needs once the cache has the rest."""
+        return _load(self._folder)
+
+    def _describe(self) -> dict[str, Any]:
+        whole = self._whole
+        return {
+            "backend": whole.backend_tokenizer.to_str(),
+            "splits_special_tokens": whole.backend_tokenizer.encode_special_tokens,
+            "pad_id": whole.pad_token_id,
+            "end_id": whole.eos_token_id,
+            "has_chat_template": bool(whole.chat_template),
+        }
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -46,18 +71,6 @@ class Tokenizer:
         """The ids that the tokenizer itself puts before a text, such as Llama's BOS. Pythia's tokenizer puts none."""
         encoding = self._backend.encode("a", add_special_tokens=True)
         return tuple(encoding.ids[: encoding.sequence_ids.index(0)]) if 0 in encoding.sequence_ids else ()
-
-    @property
-    def pad_id(self) -> int | None:
-        return self._whole.pad_token_id
-
-    @property
-    def end_id(self) -> int | None:
-        return self._whole.eos_token_id
-
-    @property
-    def has_chat_template(self) -> bool:
-        return bool(self._whole.chat_template)
 
     @functools.cached_property
     def end_of_turn(self) -> int | None:

@@ -4,17 +4,22 @@ Orbax expects every process to take part in a save or a load.
 """
 
 import copy
+import importlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import orbax.checkpoint.experimental.v1 as ocp
 from flax import nnx
 
 from memojax.errors import damaged, tensorstore_writing
 from memojax.study.probe.cnn import Cnn
 from memojax.study.probe.grid import Trained
 from memojax.study.probe.steps import State
+
+
+def _orbax() -> Any:
+    """Orbax takes a second to import, which a command that has no CNNs should not pay."""
+    return importlib.import_module("orbax.checkpoint.experimental.v1")
 
 
 def _parameters(cnn: Cnn) -> list[nnx.Param]:
@@ -44,13 +49,13 @@ def save_checkpoint(path: Path, trained: Trained, finished: bool) -> None:
     if not finished:
         tree["adam"] = {"count": np.asarray(adam.count), "mu": _to_vectors(adam.mu), "nu": _to_vectors(adam.nu)}
     with tensorstore_writing():
-        ocp.save(path.resolve(), tree)
+        _orbax().save(path.resolve(), tree)
 
 
 def load_checkpoint(path: Path, like: State) -> Trained:
     """`like` is a state of the right shapes."""
     try:
-        tree: Any = ocp.load(path.resolve())
+        tree: Any = _orbax().load(path.resolve())
     except Exception as error:  # Orbax wraps read errors in plain Exception.
         raise damaged(path, error) from error
     adam, *rest = like.optimizer

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
-from scipy import stats
+import scipy
 
 from memojax.shapes import POOLINGS
 from memojax.statistics import RESAMPLES, TAIL, bounds, resample
@@ -71,8 +71,8 @@ def lead_is_real(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool | 
     if any(row.get("min_f1_seed_sd") is None or row.get("min_f1_low") is None for row in rows):
         return None
     seeds = [row["min_f1_seed_sd"] ** 2 / row["repeats"] for row in rows]
-    windows = [((row["min_f1_high"] - row["min_f1_low"]) / (2 * stats.norm.isf(TAIL))) ** 2 for row in rows]
+    windows = [((row["min_f1_high"] - row["min_f1_low"]) / (2 * scipy.special.ndtri(1 - TAIL))) ** 2 for row in rows]
     variance = sum(seeds) + sum(windows)
     doubt = sum(part**2 / (row["repeats"] - 1) for part, row in zip(seeds, rows, strict=True))
     freedom = variance**2 / doubt if doubt else np.inf
-    return bool(first["min_f1"] - second["min_f1"] > stats.t.isf(TAIL, freedom) * np.sqrt(variance))
+    return bool(first["min_f1"] - second["min_f1"] > scipy.special.stdtrit(freedom, 1 - TAIL) * np.sqrt(variance))

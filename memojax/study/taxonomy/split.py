@@ -3,7 +3,6 @@
 import numpy as np
 from jaxtyping import Float, Int
 from scipy import sparse
-from scipy.sparse import csgraph
 
 from memojax.data.overlap import overlap_groups, run_graph
 
@@ -56,7 +55,7 @@ def _cut(runs: sparse.csr_array, classes: np.ndarray, first: int, wanted: Int[np
     graph, count = run_graph(runs), len(classes)
     order = np.zeros(1, np.int64)
     for _ in range(2):  # The first walk ends far from the middle, where a cut has one edge and not two.
-        order = csgraph.breadth_first_order(graph, order[-1], return_predecessors=False)
+        order = sparse.csgraph.breadth_first_order(graph, order[-1], return_predecessors=False)
         order = order[order < count]
     inner = np.zeros(count, bool)
     for index, limit in enumerate(wanted):
