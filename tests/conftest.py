@@ -37,6 +37,7 @@ def _own_cache(tmp_path_factory):
     from huggingface_hub import constants
 
     os.environ["HF_HOME"] = constants.HF_HOME
+    os.environ.pop("TQDM_DISABLE", None)  # Importing the benchmarks sets it, and some tests wait for a progress bar.
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     devices.start(None, None, None)
 

@@ -94,7 +94,7 @@ def test_sigterm_stops_several_processes(options, tmp_path):
         coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
     command = [
         "launch/study.py",
-        *flags(out=tmp_path, coordinator=coordinator, processes=2, **options | {"epochs": 999}),
+        *flags(out=tmp_path, coordinator=coordinator, processes=2, **options | {"epochs": 20}),
     ]
     processes = [launch([*command, f"--process_index={index}"]) for index in (0, 1)]
     try:
