@@ -1,8 +1,8 @@
 """95% intervals for means over windows that come in groups."""
 
 import numpy as np
-from jaxtyping import Float, Int
 import scipy
+from jaxtyping import Float, Int
 
 RESAMPLES = 1000
 TAIL = 0.025
@@ -25,7 +25,9 @@ def resample(
         sums = weights @ np.c_[members @ values, sizes].astype(np.float32)
         count = sizes.sum() ** 2 / np.square(sizes).sum()
         enough = max(count, 2)
-        widening = scipy.special.stdtrit(enough - 1, TAIL) / scipy.special.ndtri(TAIL) * np.sqrt((enough + 1) / (enough - 1))
+        widening = (
+            scipy.special.stdtrit(enough - 1, TAIL) / scipy.special.ndtri(TAIL) * np.sqrt((enough + 1) / (enough - 1))
+        )
         means.append(mean + widening * (sums[:, :-1] / sums[:, -1:] - mean))
         effective.append(count)
     return np.stack(means, axis=1), np.array(effective)

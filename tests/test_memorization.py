@@ -26,7 +26,7 @@ from tests import literal, tiny
 
 # A GPU's kernels at a size that suits a test, with several bands of the vocabulary.
 AS_GPU = tuning.GPU._replace(scoring_tokens=1024, decoding_rows=16, unembedding=Unembedding(band=1))
-NO_HEADS = Knockout(np.zeros((2, 4), bool), np.array(False))
+NO_HEADS = Knockout(np.zeros((1, 2, 4), bool), np.array(False))
 
 
 def load(folder, kind, *arguments, **options):
@@ -149,7 +149,7 @@ def test_every_part_of_the_study_shows_the_model_one_lead(folder, slow, kind, pr
     np.testing.assert_allclose(token_losses(lm, lm.policy, windows), losses, atol=1e-4)
     scores = greedy.judged(lm, contexts, suffixes, barred=(0,), knockout=NO_HEADS)
     assert (scores.margins > 0).all()
-    np.testing.assert_allclose(scores.losses, losses[:, -prefix:], atol=1e-4)
+    np.testing.assert_allclose(scores.losses[:, 0], losses[:, -prefix:], atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
@@ -189,7 +189,7 @@ def test_mixed_precision_gives_the_answers_of_float32_where_narrow_arithmetic_do
     assert (mixed.memorized(windows) == memorized).all()
     assert (greedy.matches(mixed, windows[:, :32], windows[:, 32:], 29, (0,)) == np.where(memorized, 32, -1)).all()
     margins = greedy.judged(mixed, *np.hsplit(windows, 2), barred=(0,), knockout=NO_HEADS).margins
-    assert ((margins > 0).all(1) == memorized).all()
+    assert ((margins[:, 0] > 0).all(1) == memorized).all()
     assert (continued(mixed, mixed.policy, windows, np.arange(45) > 9).suffixes == wide.greedy(windows[:, :32])).all()
 
 
@@ -226,7 +226,7 @@ def test_the_listed_programs_are_those_that_a_study_and_an_audit_run(folder):
     before = {pass_ for pass_ in lm.runner._programs if isinstance(pass_, Generate) and pass_.attention_from is None}
     greedy.matches_and_ceilings(lm, windows[:, :32], lm.generate(windows[:, :32], 32).tokens, 29, (), Sampling())
     lm.odds(windows[:1], [np.arange(32, 64)], Sampling(), moments=True)
-    listed = programs.passes(lm.architecture, "mixed") | programs.audit_passes(lm.architecture, 64)
+    listed = programs.passes(lm.architecture, "mixed") | programs.audit_passes(lm.architecture, 128)
     assert set(lm.runner._programs) - before == set(listed.values())
 
 

@@ -5,14 +5,15 @@ import re
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
 import scipy
+from jaxtyping import Bool, Float, Int
 
 from memojax.ablation.cases import Cases
 from memojax.errors import UserError
 from memojax.memorization.greedy import judged
 from memojax.model.decoder import Knockout
 from memojax.model.model import LanguageModel
+from memojax.shapes import Rows
 from memojax.statistics import bounds, resample
 
 MEASURES = ("still_memorized", "token_accuracy", "suffix_loss")
@@ -67,12 +68,14 @@ def draw_nearby(target: Heads, rng: np.random.Generator) -> Heads:
     return drawn
 
 
-def measure(lm: LanguageModel, cases: Cases, heads: Heads) -> Float[np.ndarray, "window measure"]:
-    """Returns the `MEASURES` of each true continuation while these heads give zero."""
-    wanted, knockout = lm.sequences(cases.continuations), Knockout(heads, keep_bias=np.array(False))
-    scores = judged(lm, cases.contexts, wanted, barred=cases.barred, knockout=knockout)
-    right = ((scores.margins > 0) & wanted.filled).sum(1)
-    return np.stack([right == wanted.lengths, *([right, scores.losses.sum(1)] / wanted.lengths)], 1).astype(np.float32)
+def measure(
+    lm: LanguageModel, cases: Cases, rows: Rows, conditions: list[Heads]
+) -> Float[np.ndarray, "condition window measure"]:
+    """Returns the `MEASURES` of the true continuations in these rows, while each condition's heads give zero."""
+    contexts, wanted = (lm.sequences([part[row] for row in rows]) for part in (cases.contexts, cases.continuations))
+    scores = judged(lm, contexts, wanted, Knockout(np.array(conditions), keep_bias=np.array(False)), cases.barred)
+    right, losses = ((scores.margins > 0) & wanted.filled[:, None]).sum(2).T, scores.losses.sum(2).T
+    return np.stack([right == wanted.lengths, right / wanted.lengths, losses / wanted.lengths], 2).astype(np.float32)
 
 
 def _resampled(outcome: Outcome) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -25,6 +25,7 @@ TopHeads = Callable[[Model, str, int | None], np.ndarray]
 
 
 EACH, _LAYERS_LOOKED_INTO = "each", 3
+_CASES_AT_ONCE = 64  # for a CPU, between two updates of the progress bar
 
 
 class AblationJob(Job[AblateOptions]):
@@ -76,13 +77,14 @@ def _measure(job: AblationJob, model: Model, cases: Cases, plans: dict[str, list
         return
     shared = {"taxonomy": cases.name, "sequence_id": cases.ids, "classes": cases.labels, "groups": cases.groups}
     lm = job.language_model(model)
+    at_once = _CASES_AT_ONCE * lm.runner.tuning.block_scale * lm.runner.replicas
     with progress.bar("Knocking out", sum(map(len, plans.values())) * len(cases.ids)) as bar:
         for name, plan in plans.items():
-            measures = []
-            for heads in plan:
-                measures.append(knockouts.measure(lm, cases, heads))
-                bar.update(len(cases.ids))
-            arrays: dict[str, Any] = shared | {"target": name, "heads": plan, "measures": measures}
+            parts = []
+            for rows in np.array_split(np.arange(len(cases.ids)), -(-len(cases.ids) // at_once)):
+                parts.append(knockouts.measure(lm, cases, rows, plan))
+                bar.update(len(plan) * len(rows))
+            arrays: dict[str, Any] = shared | {"target": name, "heads": plan, "measures": np.hstack(parts)}
             job.commit(ABLATE, files={_path(model, cases, name): functools.partial(np.savez_compressed, **arrays)})
 
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
 import scipy
+from jaxtyping import Bool, Float, Int
 
 from memojax.memorization.model import StudyModel
 

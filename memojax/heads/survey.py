@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from jaxtyping import Float
 import scipy
+from jaxtyping import Float
 
 from memojax import progress
 from memojax.heads import cmr, measures

@@ -37,6 +37,7 @@ class Tuning(NamedTuple):
     scoring_tokens: int  # in one teacher-forced pass on one device; more would be no faster
     decoding_rows: int  # A decoding step has one token a row, so it needs many rows to pay for reading the weights.
     decoding_tokens: int  # the most that the rows of a decoding batch hold together
+    compile_flops: float  # about the arithmetic that it could do in the time that one more program takes to compile
     prefill_rows: int | None  # contexts that are read together before decoding; None means all
     block_scale: int  # how many times more rows than a CPU it is handed between two updates of a progress bar
     feeders: int  # threads that hand it windows to extract; with two, it has work while one sorts out its results
@@ -76,6 +77,7 @@ CPU = Tuning(
     scoring_tokens=1024,
     decoding_rows=128,
     decoding_tokens=8192,
+    compile_flops=1e11,
     prefill_rows=16,
     block_scale=1,
     feeders=1,
@@ -99,6 +101,7 @@ GPU = Tuning(
     scoring_tokens=8192,
     decoding_rows=256,
     decoding_tokens=32768,
+    compile_flops=1e15,
     prefill_rows=None,
     block_scale=16,
     feeders=2,

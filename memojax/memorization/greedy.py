@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 
 from memojax.errors import UserError
 from memojax.kernels.unembedding import Sampling
+from memojax.model.decoder import Knockout
 from memojax.model.model import LanguageModel, Trial
-from memojax.model.passes import Scores
+from memojax.model.passes import Score, Scores
 from memojax.model.sequences import Sequences, SequencesLike
 from memojax.shapes import Mask
 
@@ -20,6 +21,7 @@ from memojax.shapes import Mask
 FIRST_TRY, RIVALS = 5, 2048
 # This margin is not rounding. Between float32 passes of two lengths, Pythia-70m's margins move by up to 0.08.
 _CLEAR = 0.25
+_NOT_WORTH_TRYING = 0.6  # The first try costs a third to a half of the second, so it must refute about as many rows.
 # Few rows reach the second try and fewer are close calls, so their batches are this many times smaller.
 SECOND_TRY_THIN, RECHECK_THIN = 2, 4
 
@@ -38,18 +40,38 @@ def memorized(
 ) -> Mask:
     """Returns whether greedy decoding from each context gives exactly its continuation."""
     contexts, continuations = lm.sequences(contexts), lm.sequences(continuations)
-    # One better token refutes a row, and one is nearly always among the text's own commonest. So the first try skips
-    # the rest of the vocabulary. It passes on every close call, so that the choice of rivals never decides one.
-    rivals = _commonest(lm, contexts, continuations)
-    starts = Sequences(
-        continuations.ids[:, :FIRST_TRY], continuations.lengths.clip(0, FIRST_TRY), continuations.uniform
-    )
-    margins = lm.score(contexts, starts, barred=barred, rivals=rivals).margins
-    alive: Any = ~(margins.min(1) < -_CLEAR - lm.doubt)
+    alive = _first_try(lm, contexts, continuations, barred)
     if (rows := np.flatnonzero(alive)).size:
         pairs = contexts.take(rows), continuations.take(rows)
         margins = lm.score(*pairs, barred=barred, thin=SECOND_TRY_THIN).margins
         alive[rows] = (settled(lm, *pairs, margins, barred=barred) > 0).all(1)
+    return alive
+
+
+def _first_try(lm: LanguageModel, contexts: Sequences, continuations: Sequences, barred: tuple[int, ...]) -> Mask:
+    """Marks the rows that their first few tokens do not refute.
+
+    One better token refutes a row, and one is nearly always among the text's own commonest. So this skips the rest of
+    the vocabulary. It passes on every close call, so that the choice of rivals never decides one.
+    """
+    rivals, count = _commonest(lm, contexts, continuations), len(contexts.lengths)
+    starts = Sequences(
+        continuations.ids[:, :FIRST_TRY], continuations.lengths.clip(0, FIRST_TRY), continuations.uniform
+    )
+    alive, rest = np.ones(count, bool), np.arange(count)
+
+    def try_(rows: np.ndarray) -> None:
+        margins = lm.score(contexts.take(rows), starts.take(rows), barred=barred, rivals=rivals).margins
+        alive[rows] = ~(margins.min(1) < -_CLEAR - lm.doubt)
+
+    # One batch from all over the rows shows whether the first try pays.
+    batch = lm.runner.full_batch(Score(contexts.ids.shape[1] + starts.ids.shape[1], starts.ids.shape[1]))
+    if count >= 2 * batch:
+        try_(sample := np.arange(batch) * count // batch)
+        if alive[sample].mean() > _NOT_WORTH_TRYING:
+            return alive
+        rest = np.delete(rest, sample)
+    try_(rest)
     return alive
 
 
@@ -67,12 +89,25 @@ def settled(
     return margins
 
 
-def judged(lm: LanguageModel, contexts: SequencesLike, continuations: SequencesLike, **options: Any) -> Scores:
-    """Returns each token's margin and loss. Whether a whole row's margins are positive is float32's answer."""
+def judged(
+    lm: LanguageModel,
+    contexts: SequencesLike,
+    continuations: SequencesLike,
+    knockout: Knockout,
+    barred: tuple[int, ...],
+) -> Scores:
+    """Returns each token's margin and loss under each of the knock-out's conditions.
+
+    Whether a whole row's margins are positive is float32's answer.
+    """
     pairs = lm.sequences(contexts), lm.sequences(continuations)
-    scores = lm.score(*pairs, losses=True, **options)
+    scores = lm.score(*pairs, losses=True, barred=barred, knockout=knockout)
     lm.require_finite(np.isfinite(scores.losses).all())
-    return scores._replace(margins=settled(lm, *pairs, scores.margins, **options))
+    margins = [
+        settled(lm, *pairs, one, barred=barred, knockout=knockout._replace(heads=heads))
+        for one, heads in zip(scores.margins.swapaxes(0, 1), knockout.heads, strict=True)
+    ]
+    return scores._replace(margins=np.stack(margins, axis=1))
 
 
 def near_miss_floor(length: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Causal attention of grouped heads, with a sliding window and with padding at the start of a row."""
+"""Causal attention of grouped heads, with a sliding window, in rows that may hold padding or several texts."""
 
 import functools
 from typing import Any, NamedTuple
@@ -33,15 +33,16 @@ def attend(
     keys: Float[Array, "batch group key size"],
     values: Float[Array, "batch group key size"],
     query_slots: Int[Array, " query"],
-    padding: Int[Any, "#batch"],
+    starts: Int[Any, "#batch #query"],
     reach: Int[Any, ""],
     architecture: Architecture,
 ) -> tuple[Float[Array, "batch query head size"], Inner]:
-    """Returns each head's mix of the values. A query sees `reach` slots up to its own, but none of the padding."""
+    """Returns each head's mix of the values. A query sees `reach` slots up to its own, but none before its start."""
     batch, groups, _, length, size = queries.shape
     slots, cap = keys.shape[2], architecture.score_cap
+    starts = jnp.broadcast_to(starts, (len(starts), length))
 
-    def mix(queries: Array, query_slots: Array) -> tuple[Array, Inner]:
+    def mix(queries: Array, query_slots: Array, starts: Array) -> tuple[Array, Inner]:
         # A group's heads go through the products as one head with more queries.
         scores = _einsum("bgqd,bgkd->bgqk", queries.reshape(batch, groups, -1, size), keys)
         scores = (scores * (architecture.attention_scale or size**-0.5)).reshape(batch, -1, len(query_slots), slots)
@@ -49,16 +50,18 @@ def attend(
             scores = cap * jnp.tanh(scores / cap)
         behind = query_slots[:, None] - jnp.arange(slots)
         # Padding sees itself, since a softmax over nothing would spread NaN.
-        real = (jnp.arange(slots) >= padding[:, None, None, None]) | (behind == 0)
+        real = (jnp.arange(slots) >= starts[:, None, :, None]) | (behind == 0)
         # Scores can be far below any finite mask.
         attention = jax.nn.softmax(jnp.where((behind >= 0) & (behind < reach) & real, scores, -jnp.inf))
         mixed = _einsum("bgqk,bgkd->bgqd", attention.reshape(batch, groups, -1, slots), values)
         return mixed.reshape(batch, -1, len(query_slots), size).swapaxes(1, 2), Inner(scores, attention, keys, values)
 
-    mixed, inner = mix(queries, query_slots)
+    mixed, inner = mix(queries, query_slots, starts)
     if (block := queries_at_once(length)) < length:
         # Now the output does not depend on the whole matrix, so the compiler drops that unless the pass keeps it.
         places = jnp.arange(-(-length // block) * block).reshape(-1, block).clip(0, length - 1)
-        blocks = jax.lax.map(lambda own: mix(queries.take(own, 3, mode="clip"), query_slots[own])[0], places)
+        blocks = jax.lax.map(
+            lambda own: mix(queries.take(own, 3, mode="clip"), query_slots[own], starts[:, own])[0], places
+        )
         mixed = jax.lax.collapse(blocks.swapaxes(0, 1), 1, 3)[:, :length]
     return mixed, inner

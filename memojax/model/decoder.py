@@ -37,7 +37,7 @@ Cache = tuple[Float[Array, "layer batch group slot size"], Float[Array, "layer b
 class Knockout(NamedTuple):
     """Heads whose output is replaced. These are values and not shapes, so one program serves every choice."""
 
-    heads: Bool[Any, "layer head"]
+    heads: Bool[Any, "*condition layer head"]  # With several conditions, each is tried in turn on the same tokens.
     # False: the output is zero. True: it is the part of the head's values that the biases give, whatever the tokens.
     keep_bias: Bool[Any, ""]
 
@@ -47,7 +47,8 @@ class Reading(NamedTuple):
 
     product: Product
     start: int | Array = 0  # the slot in the cache of the first token
-    padding: Int[Any, "#batch"] = np.zeros(1, np.int32)  # slots at the start of each row that hold no token
+    # The slot at which each token's own text starts. Before it stands padding, or another text.
+    starts: Int[Any, "#batch #position"] = np.zeros((1, 1), np.int32)
     knockout: Knockout | None = None
     together: Int[Any, "#batch"] | None = None  # If it is given, later tokens are read as if they came one by one.
 
@@ -55,7 +56,7 @@ class Reading(NamedTuple):
         return self.start + jnp.arange(length)
 
     def positions(self, length: int) -> Int[Array, "#batch position"]:
-        return self.slots(length) - self.padding[:, None]
+        return self.slots(length) - self.starts
 
 
 class Layer(NamedTuple):
@@ -68,7 +69,7 @@ class Layer(NamedTuple):
 
 
 class Trace(NamedTuple):
-    hidden: Stream
+    hidden: Float[Array, "*condition batch position width"]
     kept: list[Any]  # for each stack, what was kept of its layers, along a first axis
     caches: list[Any]
 
@@ -144,7 +145,7 @@ class Block(nnx.Module):
             cache = store(cache[0], keys[None]), store(cache[1], values[None])
             keys, values = cache[0][layer.place], cache[1][layer.place]
         slots = reading.slots(length)
-        mixed, inner = attend(queries, keys, values, slots, reading.padding, layer.reach, self.architecture)
+        mixed, inner = attend(queries, keys, values, slots, reading.starts, layer.reach, self.architecture)
         return mixed, cache, inner
 
     def _knock_out(
@@ -198,7 +199,7 @@ class Decoder(nnx.Module):
             reading = reading._replace(together=places.min(1))
         trace = self(tokens, reading, places - 1, keep)
         if 0 < (switch := self.architecture.rotary_switch) < tokens.shape[1]:
-            early = self(tokens[:, :switch], reading, places - 1).hidden
+            early = self(tokens[:, :switch], reading._replace(starts=reading.starts[:, :switch]), places - 1).hidden
             return trace._replace(hidden=jnp.where(places[..., None] <= switch, early, trace.hidden))
         return trace
 
@@ -212,15 +213,51 @@ class Decoder(nnx.Module):
     ) -> Trace:
         """The trace's `hidden` holds only the `wanted` positions. With caches, attention has a column for each slot."""
 
-        def step(carry: tuple[Stream, Any], one: tuple[Block, Layer], wanted: Array | None = None) -> tuple[Any, Any]:
-            stream, cache, inner = one[0](*carry, one[1], reading, wanted)
-            return (stream, cache), keep(inner)
-
         stream = self.embedding[...][tokens].astype(jnp.float32)
         if self.architecture.embedding_scale != 1:
             stream *= self.architecture.embedding_scale
         if self.positions is not None:
             stream += self.positions[...].take(reading.positions(tokens.shape[1]), 0, mode="clip")
+        if reading.knockout is not None and reading.knockout.heads.ndim == 3:
+            trace = Trace(self._under_each(stream, reading, reading.knockout, wanted), [], [])
+        else:
+            trace = self._through_blocks(stream, reading, wanted, keep, caches)
+        return trace._replace(hidden=self.final_norm(trace.hidden))
+
+    def _under_each(
+        self, stream: Stream, reading: Reading, knockout: Knockout, wanted: Array | None
+    ) -> Float[Array, "condition batch position width"]:
+        """The layers below the lowest head of any condition are the same in all of them, so they run once."""
+        first = knockout.heads.any((0, 2)).argmax()
+        shared = self._through_blocks(stream, reading._replace(knockout=None), runs=lambda number: number < first)
+
+        def finish(heads: Array) -> Stream:
+            own = reading._replace(knockout=knockout._replace(heads=heads))
+            return self._through_blocks(shared.hidden, own, wanted, runs=lambda number: number >= first).hidden
+
+        return jax.lax.map(finish, knockout.heads)
+
+    def _through_blocks(
+        self,
+        stream: Stream,
+        reading: Reading,
+        wanted: Array | None = None,
+        keep: Callable[[Inner], Any] = lambda _: None,
+        caches: list[Cache] | None = None,
+        runs: Callable[[Array], Array] | None = None,
+    ) -> Trace:
+        """`runs` tells by a layer's number whether it runs. With it, nothing is kept and there is no cache."""
+
+        def step(carry: tuple[Stream, Any], one: tuple[Block, Layer], wanted: Array | None = None) -> tuple[Any, Any]:
+            run = functools.partial(one[0], *carry, one[1], reading, wanted)
+            if runs is not None:
+                return (
+                    jax.lax.cond(runs(one[1].number), lambda: run()[0], lambda: _pick(carry[0], wanted)),
+                    None,
+                ), None
+            stream, cache, inner = run()
+            return (stream, cache), keep(inner)
+
         all_kept, all_caches = [], []
         for index, stack in enumerate(self.blocks):
             carry, layers = (stream, caches[index] if caches else None), (stack, stack.settings())
@@ -233,4 +270,4 @@ class Decoder(nnx.Module):
                 kept = jax.tree.map(lambda leaf: leaf[None], kept)
             all_kept.append(kept)
             all_caches.append(cache)
-        return Trace(self.final_norm(stream), all_kept, all_caches)
+        return Trace(stream, all_kept, all_caches)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from memojax.errors import UserError
 from memojax.kernels.unembedding import NOT_FINITE, Odds, Sampling
 from memojax.model.decoder import Knockout
+from memojax.model.packing import packed, packs
 from memojax.model.passes import Generate, GenerateAndTry, Generated, Inspect, Read, Score, Scores, Weigh
 from memojax.model.runner import Runner
 from memojax.model.sequences import Sequences, SequencesLike, as_sequences, buckets, round_up
@@ -19,9 +20,6 @@ from memojax.model.tokenizer import Tokenizer
 
 # How far narrow arithmetic is taken to move a margin at most. docs/method.md gives what was measured.
 _DOUBT, _BFLOAT16_DOUBT = 0.5, 1.5
-
-
-_TOKENS_FOR_FINE_BUCKETS = 50_000  # Fewer tokens than this do not pay for compiling more shapes.
 _BATCHES_AT_ONCE = 16
 
 
@@ -61,7 +59,8 @@ class LanguageModel:
         self._require_uniform(uniform, options.get("attention_from"))
         lengths = np.minimum(round_up(totals, 2**0.5), self.architecture.context)
         rounded = np.c_[lengths, np.minimum(round_up(continuations.lengths, 4), lengths - 1)]
-        margins = np.full(continuations.ids.shape, np.inf, np.float32)
+        conditions = options["knockout"].heads.shape[:-2] if options.get("knockout") else ()
+        margins = np.full((len(totals), *conditions, continuations.ids.shape[1]), np.inf, np.float32)
         losses, attention = np.zeros_like(margins), None
         for rows, (length, count), common in buckets(np.c_[totals, continuations.lengths], rounded, uniform):
             before, after = contexts.take(rows), continuations.take(rows)
@@ -70,9 +69,10 @@ class LanguageModel:
             own: dict[str, Any] = options if common else options | {"thin": 2}
             part = self.score_at(tokens, places, **own)
             width, attention = min(count, continuations.ids.shape[1]), part.attention
-            margins[rows, :width] = np.where(after.filled[:, :width], part.margins[:, :width], np.inf)
+            filled = after.filled[:, :width].reshape(len(rows), *[1] * len(conditions), width)
+            margins[rows, ..., :width] = np.where(filled, part.margins[..., :width], np.inf)
             if part.losses is not None:
-                losses[rows, :width] = np.where(after.filled[:, :width], part.losses[:, :width], 0)
+                losses[rows, ..., :width] = np.where(filled, part.losses[..., :width], 0)
         return Scores(margins, losses if options.get("losses") else None, attention)
 
     def score_at(
@@ -97,7 +97,7 @@ class LanguageModel:
             exact=exact or self.precision == "float32",
             rivals=0 if rivals is None else len(rivals),
             losses=losses,
-            knockout=knockout is not None,
+            knockout=None if knockout is None else knockout.heads.shape,
             attention_from=attention_from,
             thin=thin,
         )
@@ -110,26 +110,20 @@ class LanguageModel:
 
         Rows may have any lengths. Only the wanted tokens are unembedded, so neither padding nor prompts cost that.
         """
-        lengths, starts = np.array([len(row) for row in rows]), np.cumsum([0, *map(len, wanted)])
-        sizes = round_up(lengths, 2**0.5 if lengths.sum() > _TOKENS_FOR_FINE_BUCKETS else 2)
-        sizes, weigh = np.minimum(sizes, self.architecture.context), Weigh(sampling, moments)
-        found = Odds(*np.empty((len(Odds._fields), starts[-1]), np.float32))
-        for size in np.unique(sizes).tolist():
-            alike, most = np.flatnonzero(sizes == size), _BATCHES_AT_ONCE * self.runner.full_batch(Read(size))
-            for some in np.split(alike, range(most, len(alike), most)):
-                tokens = self.sequences([rows[row] for row in some]).placed(0, size)
-                places = np.array(
-                    [np.r_[wanted[row], np.full(size - len(wanted[row]), wanted[row][-1])] for row in some]
-                )
-                asked = np.arange(size) < np.diff(starts)[some, None]
-                flat = (
-                    self.runner.run(Read(size), (tokens, places))[asked],
-                    np.take_along_axis(tokens, places, 1)[asked],
-                )
+        a, weigh, ends = self.architecture, Weigh(sampling, moments), np.cumsum(list(map(len, wanted)))
+        found = Odds(*np.empty((len(Odds._fields), ends[-1]), np.float32))
+        # Where rotary rates depend on the length of the text, each needs a row of its own.
+        for size, alike in packs(np.array(list(map(len, rows))), a.context, share=not a.original_context).items():
+            most = _BATCHES_AT_ONCE * self.runner.full_batch(Read(size))
+            for some in (alike[start : start + most] for start in range(0, len(alike), most)):
+                tokens, starts, places, asked = packed(some, size, rows, wanted)
+                hidden = self.runner.run(Read(size), (self.sequences(tokens).ids, starts, places))
+                flat = hidden[asked], np.take_along_axis(tokens, places, 1)[asked]
                 folded = np.arange(asked.sum() + -asked.sum() % weigh.length).reshape(-1, weigh.length)
                 odds = self.runner.run(weigh, tuple(part.take(folded, 0, mode="clip") for part in flat))
+                own = np.concatenate([np.arange(-len(wanted[row]), 0) + ends[row] for pack in some for row in pack])
                 for whole, part in zip(found, odds, strict=True):
-                    whole[(starts[some, None] + np.arange(size))[asked]] = part.ravel()[: asked.sum()]
+                    whole[own] = part.ravel()[: len(own)]
         self.require_finite(np.isfinite(found.losses).all(), exact=True)
         return found
 

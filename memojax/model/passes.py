@@ -28,8 +28,8 @@ class Scores(NamedTuple):
     """What the model makes of some true tokens, each given all before it. What was not asked for is None."""
 
     # A token's logit less the best other one. It is positive if the token is the greedy one, and NaN after an overflow.
-    margins: Float[Any, "batch place"]
-    losses: Float[Any, "batch place"] = None  # in nats
+    margins: Float[Any, "batch *condition place"]  # The conditions are those of a `Knockout`.
+    losses: Float[Any, "batch *condition place"] = None  # in nats
     attention: Cells = None
 
 
@@ -71,7 +71,7 @@ class Score:
     exact: bool = False  # The arithmetic is float32's even in mixed precision.
     rivals: int = 0  # If there are any, margins are taken over only this many tokens.
     losses: bool = False
-    knockout: bool = False
+    knockout: tuple[int, ...] | None = None  # the shape of its mask of heads
     attention_from: int | None = None  # Pooled attention is kept from this position on.
     thin: int = 1  # The batch is this many times smaller than a full one, for a pass that few rows reach.
 
@@ -81,8 +81,9 @@ class Score:
 
     def arguments(self, rows: int, architecture: Architecture) -> tuple[tuple, tuple]:
         """Returns the shapes of the arguments that have a row for each sequence, and of those that all rows share."""
-        heads = jax.ShapeDtypeStruct((architecture.layers, architecture.heads), bool)
-        knockout = Knockout(heads, jax.ShapeDtypeStruct((), bool)) if self.knockout else None
+        knockout = (
+            Knockout(*(jax.ShapeDtypeStruct(one, bool) for one in (self.knockout, ()))) if self.knockout else None
+        )
         return (_ids(rows, self.length), _ids(rows, self.places)), (
             _ids(self.rivals) if self.rivals else None,
             knockout,
@@ -98,15 +99,23 @@ class Score:
         else:
             trace = decoder.predict(tokens, reading, places, lambda inner: _pool(inner, heads))
             attention = _cells(_by_layer(trace.kept, 2), first)
-        targets = jnp.take_along_axis(tokens, places, axis=1).ravel()
-        question = decoder.unembedding, trace.hidden.reshape(len(targets), -1), targets, self.barred
-        unembedding = _unembedding(decoder, tuning)
-        if self.losses:
-            margins, losses = unembedding.judge(*question)
-            return Scores(margins.reshape(places.shape), losses.reshape(places.shape), attention)
-        if self.rivals:
-            return Scores(unembedding.margins_against(rivals, *question).reshape(places.shape), None, attention)
-        return Scores(unembedding.margins(*question).reshape(places.shape), None, attention)
+        targets, unembedding = jnp.take_along_axis(tokens, places, axis=1).ravel(), _unembedding(decoder, tuning)
+
+        def judge(hidden: Array) -> tuple[Array, Array | None]:
+            question = decoder.unembedding, hidden.reshape(len(targets), -1), targets, self.barred
+            found: tuple[Array, Array | None]
+            if self.losses:
+                found = unembedding.judge(*question)
+            else:
+                found = (
+                    unembedding.margins_against(rivals, *question) if self.rivals else unembedding.margins(*question),
+                    None,
+                )
+            return jax.tree.map(lambda part: part.reshape(places.shape), found)
+
+        if trace.hidden.ndim == 3:
+            return Scores(*judge(trace.hidden), attention)
+        return Scores(*jax.tree.map(lambda part: part.swapaxes(0, 1), jax.lax.map(judge, trace.hidden)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,7 +154,7 @@ class Generate:
         def step(index: Array, carry: Any) -> Any:
             hidden, caches, maps, tokens = carry
             token, slot = choose(hidden), self.length + index
-            trace = decoder(token[:, None], Reading(tuning.exact_product, slot, padding), None, keep, caches)
+            trace = decoder(token[:, None], Reading(tuning.exact_product, slot, padding[:, None]), None, keep, caches)
             if maps is not None:
                 maps = jax.lax.dynamic_update_slice_in_dim(maps, _by_layer(trace.kept, 2), slot, axis=3)
             return trace.hidden, trace.caches, maps, tokens.at[:, index].set(token)
@@ -169,7 +178,7 @@ class Generate:
 
         def read(rows: Tokens, padding: Array) -> Any:
             last = jnp.full((len(rows), 1), self.length - 1)
-            trace = decoder(rows, Reading(tuning.exact_product, padding=padding), last, keep_more)
+            trace = decoder(rows, Reading(tuning.exact_product, starts=padding[:, None]), last, keep_more)
             caches, pooled = map(list, zip(*trace.kept, strict=True))
             maps = None if pooled[0] is None else jnp.pad(_by_layer(pooled, 2), (none, none, none, more, more))
             return trace.hidden, caches, maps
@@ -197,7 +206,7 @@ class GenerateAndTry(Generate):
         (steps, tried, rivals), read = more, self._prefill(decoder, tuning, contexts, padding)
         hidden = read[0]
         if self.room > 1:
-            reading = Reading(tuning.exact_product, self.length, padding)
+            reading = Reading(tuning.exact_product, self.length, padding[:, None])
             hidden = jnp.hstack([hidden, decoder(tried[:, :-1], reading, caches=read[1]).hidden])
         question = decoder.unembedding, jax.lax.collapse(hidden, 0, 2), tried.ravel(), self.sampling, False, rivals
         ceilings = _unembedding(decoder, tuning).odds(*question).log_probabilities.reshape(tried.shape)
@@ -206,7 +215,10 @@ class GenerateAndTry(Generate):
 
 @dataclasses.dataclass(frozen=True)
 class Read:
-    """A teacher-forced pass in float32's arithmetic, which stops before the unembedding. `Weigh` goes on from it."""
+    """A teacher-forced pass in float32's arithmetic, which stops before the unembedding. `Weigh` goes on from it.
+
+    A row may hold several texts, and `starts` gives each token the place at which its own begins.
+    """
 
     length: int
     thin: int = 1
@@ -215,10 +227,10 @@ class Read:
         return max(1, round(tuning.scoring_tokens / self.length))
 
     def arguments(self, rows: int, architecture: Architecture) -> tuple[tuple, tuple]:
-        return (_ids(rows, self.length),) * 2, ()
+        return (_ids(rows, self.length),) * 3, ()
 
-    def __call__(self, decoder: Decoder, tuning: Tuning, tokens: Tokens, places: Tokens) -> Array:
-        return decoder.predict(tokens, Reading(tuning.exact_product), places).hidden
+    def __call__(self, decoder: Decoder, tuning: Tuning, tokens: Tokens, starts: Tokens, places: Tokens) -> Array:
+        return decoder.predict(tokens, Reading(tuning.exact_product, starts=starts), places).hidden
 
 
 @dataclasses.dataclass(frozen=True)

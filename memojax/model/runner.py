@@ -1,5 +1,6 @@
 """Compiles each pass once, at a batch that fits the device, and feeds it any number of rows."""
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from memojax.kernels.tuning import tuning_for
 from memojax.model import sizing
 from memojax.model.decoder import Decoder
 from memojax.model.passes import Pass
+
+_THINNER = 8
 
 
 class Program(NamedTuple):
@@ -78,8 +81,17 @@ class Runner:
 
     def run(self, pass_: Pass, by_row: tuple[np.ndarray, ...], shared: tuple = ()) -> Any:
         """Returns the pass's results for all the rows, as NumPy arrays."""
-        results = list(self._batches(self.program(pass_), by_row, devices.put(shared, self.mesh, P())))
+        program = self.program(self._fitted(pass_, len(by_row[0])))
+        results = list(self._batches(program, by_row, devices.put(shared, self.mesh, P())))
         return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(by_row[0])], *results)
+
+    def _fitted(self, pass_: Pass, rows: int) -> Pass:
+        """A few rows get smaller batches, if filling up a whole one would cost more than another program does."""
+        spare = (self.full_batch(pass_) - rows) / self.replicas
+        thinner = (
+            spare * self.replicas >= rows and 2 * spare * pass_.length * self._parameters > self.tuning.compile_flops
+        )
+        return dataclasses.replace(pass_, thin=_THINNER * pass_.thin) if thinner else pass_
 
     def _batches(self, program: Program, by_row: tuple[np.ndarray, ...], shared: tuple) -> Iterator[Any]:
         """The last batch is filled up with copies of its last row, so that every batch has the compiled shape."""
@@ -96,6 +108,10 @@ class Runner:
                 yield devices.gather(waiting)
             waiting = queued
         yield devices.gather(waiting)
+
+    @functools.cached_property
+    def _parameters(self) -> int:
+        return sum(weight.size for weight in jax.tree.leaves(self.decoder))
 
     @functools.cached_property
     def _weight_bytes(self) -> int:

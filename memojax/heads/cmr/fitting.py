@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 from jaxtyping import Float
 from numpy.typing import ArrayLike
-import scipy
 
 from memojax.errors import UserError
 from memojax.heads.cmr.recall import LAGS
@@ -78,7 +78,9 @@ def fit(curves: ArrayLike, lags: ArrayLike | None = None, table: ArrayLike | Non
     shapes, targets = unit(crps), unit(values)[:, known]
     # Not a matrix product, whose rounding would break the ties between equal CRPs at random.
     blocks = np.split(targets, range(_AT_ONCE, len(targets), _AT_ONCE))
-    best = np.concatenate([scipy.spatial.distance.cdist(block, shapes[:, known], "sqeuclidean").argmin(1) for block in blocks])
+    best = np.concatenate(
+        [scipy.spatial.distance.cdist(block, shapes[:, known], "sqeuclidean").argmin(1) for block in blocks]
+    )
     spans, lows = np.ptp(values[:, known], axis=1), values[:, known].min(1)
     point = np.unravel_index(usable[best], tuple(map(len, GRID)))
     result = Fit(

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
 import scipy
+from jaxtyping import Float, Int
 
 from memojax.shapes import POOLINGS
 from memojax.statistics import RESAMPLES, TAIL, bounds, resample
