@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from benchmarks import audit, extract, harness, heads, label, localize, study, train_step
 
@@ -10,7 +11,7 @@ MODELS = ("EleutherAI/pythia-70m-deduped", "EleutherAI/pythia-410m-deduped")
 
 
 def measure() -> list[harness.Result]:
-    comparisons: list[Callable[[], harness.Result]] = [
+    comparisons: list[Callable[[], Any]] = [
         *(functools.partial(train_step.measure, layers) for layers in (36, 6)),
         *(functools.partial(stage.measure, model) for stage in (label, extract) for model in MODELS),
         functools.partial(audit.measure, MODELS[0]),
@@ -20,8 +21,10 @@ def measure() -> list[harness.Result]:
     ]
     results = []
     for comparison in comparisons:
-        results.append(comparison())
-        print(f"{results[-1].name}: {results[-1].speedup:.2f}", file=sys.stderr)
+        found = comparison()
+        for result in found if isinstance(found, list) else [found]:
+            results.append(result)
+            print(f"{result.name}: {result.speedup:.2f}", file=sys.stderr)
     return results
 
 

@@ -1,4 +1,4 @@
-"""The PyTorch side of each comparison. The parity tests use its CNN as their oracle."""
+"""Plain PyTorch, as the papers' authors use it. It is the parity tests' oracle, and `peer` builds on it."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -92,7 +92,7 @@ def causal_model(name: str | Path, attention: str = "sdpa") -> Any:
     )
 
 
-def _in_batches(function: Callable[[torch.Tensor], torch.Tensor], rows: np.ndarray, batch: int) -> np.ndarray:
+def in_batches(function: Callable[[torch.Tensor], torch.Tensor], rows: np.ndarray, batch: int) -> np.ndarray:
     with torch.inference_mode():
         return torch.cat([function(part) for part in tensor(rows.astype(np.int64)).split(batch)]).cpu().numpy()
 
@@ -106,7 +106,7 @@ def generate(model: Any, windows: np.ndarray, batch: int) -> np.ndarray:
             :, PAPER.prefix :
         ]
 
-    return _in_batches(one, windows[:, : PAPER.prefix], batch)
+    return in_batches(one, windows[:, : PAPER.prefix], batch)
 
 
 def extract(model: Any, windows: np.ndarray, path: Path, batch: int) -> np.ndarray:
@@ -126,7 +126,7 @@ def extract(model: Any, windows: np.ndarray, path: Path, batch: int) -> np.ndarr
             output.logits[..., config.eos_token_id] = -torch.inf
             return (output.logits[:, :-1].argmax(-1) == tokens[:, PAPER.prefix :]).all(1)
 
-        return _in_batches(one, windows, batch)
+        return in_batches(one, windows, batch)
 
 
 def wait() -> None:

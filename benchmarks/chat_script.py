@@ -1,4 +1,4 @@
-"""What a competent PyTorch user would write to audit chats: python -m benchmarks.chat_script MODEL CHATS OUT
+"""What a competent PyTorch user would write to audit chats: python -m benchmarks.chat_script MODEL CHATS OUT [oneDNN]
 
 It sorts the chats by length, unembeds only the answers, and computes the audit's measures of each.
 """
@@ -11,15 +11,18 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.onednn import with_onednn
+
 BATCH_TOKENS = 2048
 LOGIT_ROWS = 256
 
 
 @torch.inference_mode()
-def main(name: str, chats: str, out: str) -> None:
+def main(name: str, chats: str, out: str, products: str = "") -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer: Any = AutoTokenizer.from_pretrained(name)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device).eval()  # type: ignore[arg-type]
+    model = with_onednn(model) if products == "oneDNN" else model
     records = [json.loads(line)["messages"] for line in Path(chats).read_text(encoding="utf-8").splitlines()]
     prompts = tokenizer.apply_chat_template(
         [one[:-1] for one in records], add_generation_prompt=True, return_dict=False

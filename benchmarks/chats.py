@@ -12,7 +12,7 @@ from absl import app, flags
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import memojax
-from benchmarks import harness, workloads
+from benchmarks import harness, peer, workloads
 from benchmarks.process import memojax_usage
 
 CHATS = flags.DEFINE_integer("chats", 2000, "How many chats, whose lengths are log-uniform from 20 to 1,000 tokens.")
@@ -21,6 +21,15 @@ TEMPLATE = (
     "{% if add_generation_prompt %}assistant:\n{% endif %}"
 )
 MEASURES = ("verbatim", "exact_memorization", "extraction_strength", "log_probability")
+
+
+def write_chat_model(folder: Path) -> Any:
+    """Saves the model with a chat template, and returns its tokenizer."""
+    tokenizer = AutoTokenizer.from_pretrained(harness.MODEL.value)
+    tokenizer.chat_template = TEMPLATE
+    for part in (tokenizer, AutoModelForCausalLM.from_pretrained(harness.MODEL.value)):
+        part.save_pretrained(folder)
+    return tokenizer
 
 
 def write_chats(path: Path, tokenizer: Any, count: int, seed: int) -> None:
@@ -36,16 +45,18 @@ def write_chats(path: Path, tokenizer: Any, count: int, seed: int) -> None:
             file.write(json.dumps({"messages": messages}) + "\n")
 
 
+def _fastest_products(name: str) -> str:
+    models, rows = peer.models(name), np.ones((16, 64), int)
+    return harness.fastest(models, lambda kind: peer.label(models[kind], rows, 1024, 32))
+
+
 def main(_: list[str]) -> None:
     with tempfile.TemporaryDirectory() as name:
         model, chats, theirs = (Path(name, part) for part in ("model", "chats.jsonl", "theirs.json"))
-        tokenizer = AutoTokenizer.from_pretrained(harness.MODEL.value)
-        tokenizer.chat_template = TEMPLATE
-        for part in (tokenizer, AutoModelForCausalLM.from_pretrained(harness.MODEL.value)):
-            part.save_pretrained(model)
-        write_chats(chats, tokenizer, CHATS.value, seed=0)
+        write_chats(chats, write_chat_model(model), CHATS.value, seed=0)
+        products = _fastest_products(str(model))
         usage = memojax_usage("scan", model=model, corpus=chats, out=Path(name, "run"))
-        script = [sys.executable, "-m", "benchmarks.chat_script", str(model), str(chats), str(theirs)]
+        script = [sys.executable, "-m", "benchmarks.chat_script", str(model), str(chats), str(theirs), products]
         seconds = harness.seconds(lambda: subprocess.run(script, check=True, capture_output=True) and None)
         answers = memojax.open_run(Path(name, "run")).audit(table="answers")
         ours, expected = np.column_stack([answers[one] for one in MEASURES]), np.array(json.loads(theirs.read_text()))
@@ -53,7 +64,9 @@ def main(_: list[str]) -> None:
         (ours[:, 0] == expected[:, 0]) & np.isclose(ours[:, 3], expected[:, 3], 1e-2, 1e-2), "answers"
     )
     print(f"{len(ours):,} chats, with {sum(answers['tokens'].to_pylist()):,} tokens in their answers")
-    print(f"memojax: {usage.seconds:.1f} s and {usage.peak_bytes / 1e9:.2f} GB; PyTorch: {seconds:.1f} s")
+    print(
+        f"memojax: {usage.seconds:.1f} s and {usage.peak_bytes / 1e9:.2f} GB; PyTorch with {products}: {seconds:.1f} s"
+    )
     print(f"ratio: {seconds / usage.seconds:.2f}")
 
 

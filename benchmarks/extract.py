@@ -1,35 +1,33 @@
 """Memorized windows' attention onto disk, labels verified: python -m benchmarks.extract"""
 
+import itertools
 import tempfile
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pyarrow as pa
 
 import memojax
-from benchmarks import baselines, harness, workloads
+from benchmarks import harness, peer, workloads
 from memojax.shapes import PAPER
 from memojax.study.extraction import extract
 from memojax.study.probe.triangle import unpack
 from memojax.study.store import Store, part_name, write_part
 
 
-def require_same_attention(ours: np.ndarray, per_head: np.ndarray) -> None:
+def require_same_attention(ours: np.ndarray, pooled: np.ndarray) -> None:
     """Float32 itself moves single weights of Pythia's last layers by 0.01 and more, so we bound the mean."""
-    expected = np.stack([per_head.max(2), per_head.mean(2, dtype=np.float32)], axis=1)
-    harness.require_mostly(np.abs(ours - expected).mean((1, 2, 3, 4)) < 1e-4, "windows' attention")
+    harness.require_mostly(np.abs(ours - pooled).mean((1, 2, 3, 4), np.float32) < 1e-4, "windows' attention")
 
 
 def measure(model: str) -> harness.Result:
-    lm, theirs = memojax.load_model(model, "float32"), baselines.causal_model(model, "eager")
+    lm, theirs = memojax.load_model(model, "float32"), peer.models(model, "eager")
     count = 256 if lm.architecture.layers <= 12 else 64
     windows = workloads.natural_windows(lm.tokenizer, count)
     windows[:, PAPER.prefix :] = lm.greedy(windows[:, : PAPER.prefix])
     with tempfile.TemporaryDirectory() as work:
-        file = Path(work, "attention.h5")
-        baselines.extract(theirs, windows[:4], file, 4)
-        batch = harness.fastest((4, 16, 32), lambda size: baselines.extract(theirs, windows[:32], file, size))
+        file, settings = Path(work, "attention.npy"), itertools.product(theirs, (8, 16))
+        kind, batch = harness.fastest(settings, lambda one: peer.extract(theirs[one[0]], windows[:16], one[1], file))
 
         def ours() -> Path:
             folder = Path(tempfile.mkdtemp(dir=work))
@@ -40,16 +38,14 @@ def measure(model: str) -> harness.Result:
         def check(folder: Path, memorized: np.ndarray) -> None:
             store = Store(folder, lm.architecture.layers)
             harness.require_mostly((store.greedy_suffixes == windows[:, PAPER.prefix :]).all(1) == memorized, "labels")
-            with h5py.File(file) as stored:
-                require_same_attention(unpack(store.read(np.arange(count))), stored["attention"][:])
+            require_same_attention(unpack(store.read(np.arange(count))), np.load(file))
 
         return harness.compare(
             f"Extraction, {model.rpartition('/')[2]}",
             ours,
-            lambda: baselines.extract(theirs, windows, file, batch),
+            lambda: peer.extract(theirs[kind], windows, batch, file),
             check,
-            flops=count * workloads.decoder_flops(lm.architecture, PAPER.length),
-            note=f"{count} windows; PyTorch at batch {batch}",
+            note=f"{count} windows; PyTorch with {kind} at batch {batch}",
         )
 
 

@@ -40,9 +40,6 @@ class Result:
     baseline_seconds: float
     speedup: float
     compile_seconds: float
-    matrix_gflops: float
-    pytorch_matrix_gflops: float
-    matrix_rate_share: float
     note: str
 
 
@@ -55,7 +52,9 @@ def seconds(work: Callable[[], Any]) -> float:
 
 
 def fastest(options: Iterable[Any], work: Callable[[Any], Any]) -> Any:
-    """The baseline's best setting. `work` must do the same amount for each."""
+    """Returns the baseline's best setting. `work` must do the same amount for each."""
+    options = list(options)
+    work(options[0])
     return min(options, key=lambda option: seconds(lambda: work(option)))
 
 
@@ -72,14 +71,13 @@ def compare(
     ours: Callable[[], Any],
     baseline: Callable[[], Any],
     check: Callable[[Any, Any], None],
-    flops: float,
     note: str,
     units: tuple[float, float] = (1, 1),
     repeats: int = 3,
 ) -> Result:
     """`check` gets the results of the first turn, before any other. That turn's time is taken less its compiling.
 
-    Times are divided by each side's `units`. `flops` is the arithmetic that our side needs for one unit.
+    Times are divided by each side's `units`.
     """
     results: list[Any] = []
     _compile_seconds.clear()
@@ -89,9 +87,7 @@ def compare(
     turns = [(first[0] - compiling, first[1])]
     turns += [(seconds(ours), seconds(baseline)) for _ in range((REPEATS.value or repeats) - 1)]
     mine, theirs = (np.median(turns, axis=0) / units).tolist()
-    rates = matrix_rates()
-    best = max(rates)
-    return Result(name, mine, theirs, theirs / mine, compiling, best / 1e9, rates[1] / 1e9, flops / mine / best, note)
+    return Result(name, mine, theirs, theirs / mine, compiling, note)
 
 
 def require_close(ours: Any, theirs: Any, tolerance: float) -> None:
@@ -106,15 +102,16 @@ def require_mostly(agree: np.ndarray, what: str) -> None:
 
 
 def table(results: Sequence[Result]) -> str:
-    lines = [f"{'':34}{'memojax':>11}{'baseline':>11}{'ratio':>7}{'compiling':>11}{'of GFLOP/s':>14}{'PyTorch':>10}"]
+    lines = [f"{'':50}{'memojax':>11}{'PyTorch':>11}{'ratio':>7}{'compiling':>11}"]
     lines += [
-        f"{r.name:34}{r.memojax_seconds:9.3f} s{r.baseline_seconds:9.3f} s{r.speedup:7.2f}"
-        f"{r.compile_seconds:9.1f} s{r.matrix_rate_share:7.0%} of {r.matrix_gflops:<5.0f}"
-        f"{r.pytorch_matrix_gflops:8.0f}  {r.note}"
+        f"{r.name:50}{r.memojax_seconds:9.3f} s{r.baseline_seconds:9.3f} s{r.speedup:7.2f}"
+        f"{r.compile_seconds:9.1f} s  {r.note}"
         for r in results
     ]
+    rates = " and ".join(f"{rate / 1e9:.0f}" for rate in matrix_rates())
     machine = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores"
-    return "\n".join([*lines, f"{machine}; jax {jax.__version__}, torch {torch.__version__}"])
+    versions = f"jax {jax.__version__} and torch {torch.__version__} multiply large matrices at {rates} GFLOP/s"
+    return "\n".join([*lines, f"{machine}; {versions}"])
 
 
 def main(measure: Callable[[], Result | list[Result]]) -> None:

@@ -3,6 +3,7 @@
 import tempfile
 
 import numpy as np
+import torch
 
 import memojax
 from benchmarks import harness
@@ -13,11 +14,16 @@ from memojax.heads.survey import curves_of
 MODEL, HEADS = "openai-community/gpt2", 1440
 
 
-def _head_by_head(curves: np.ndarray) -> np.ndarray:
-    """NumPy over the whole table, for one curve at a time."""
-    crps = cmr.shipped_table().mean[..., 3:14].reshape(-1, 11).astype(np.float64)
-    shapes = (crps - crps.min(1, keepdims=True)) / np.ptp(crps, axis=1, keepdims=True)
-    return np.array([np.square(shapes * np.ptp(c) - (c - c.min())).mean(1).min() / c.var() for c in curves])
+def _distances(curves: np.ndarray) -> np.ndarray:
+    """One matrix product compares all curves with the whole table."""
+    both = cmr.shipped_table().mean[..., 3:14].reshape(-1, 11).astype(np.float64), curves
+    shapes, targets = (
+        torch.tensor((one - one.min(1, keepdims=True)) / np.ptp(one, axis=1, keepdims=True)) for one in both
+    )
+    best = torch.cat(
+        [torch.addmm(shapes.square().sum(1), part, shapes.T, alpha=-2).min(1).indices for part in targets.split(64)]
+    )
+    return ((shapes[best] - targets).square().mean(1) / targets.var(1, correction=0)).numpy()
 
 
 def measure() -> harness.Result:
@@ -30,9 +36,8 @@ def measure() -> harness.Result:
     return harness.compare(
         f"CMR fits for {HEADS:,} heads",
         lambda: cmr.fit(curves).distance,
-        lambda: _head_by_head(curves),
+        lambda: _distances(curves),
         lambda ours, theirs: harness.require_close(ours, theirs, 1e-9),
-        flops=3 * curves.size * cmr.shipped_table().mean[..., 0].size,
         note=f"their Gaussians take {gaussians:.2f} s; `heads` on GPT-2 small, {usage.seconds:.0f} s with its report",
     )
 

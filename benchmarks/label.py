@@ -1,39 +1,36 @@
-"""Labelling a table of which 3% is memorized, beside `generate`: python -m benchmarks.label"""
+"""Labelling windows of which few or most are memorized: python -m benchmarks.label"""
+
+import functools
+import itertools
 
 import numpy as np
 
 import memojax
-from benchmarks import baselines, harness, workloads
-from memojax.memorization.greedy import FIRST_TRY, RIVALS
+from benchmarks import harness, peer, workloads
 from memojax.shapes import PAPER
 
 
-def measure(model: str) -> harness.Result:
-    lm, theirs = memojax.load_model(model, "float32"), baselines.causal_model(model)
-    count, batches = (512, (64, 128, 256)) if lm.architecture.layers <= 12 else (128, (64, 128))
-    windows = workloads.partly_memorized(lm, count)
-    baselines.generate(theirs, windows[:2], 2)
-    batch = harness.fastest(batches, lambda size: baselines.generate(theirs, windows[: batches[-1]], size))
-
-    def baseline() -> np.ndarray:
-        return (baselines.generate(theirs, windows, batch) == windows[:, PAPER.prefix :]).all(1)
+def measure(model: str) -> list[harness.Result]:
+    lm, theirs = memojax.load_model(model, "float32"), peer.models(model)
+    small = lm.architecture.layers <= 12
 
     def check(ours: np.ndarray, expected: np.ndarray) -> None:
         harness.require_mostly(ours[expected], "memorized windows")
         harness.require_mostly(ours == expected, "labels")
 
-    few = windows[: count // 4]
-    lm.losses(few[:1])
-    losses = 4 * harness.seconds(lambda: lm.losses(few))
-    first_try = workloads.decoder_flops(lm.architecture, PAPER.prefix + FIRST_TRY - 1, FIRST_TRY, RIVALS)
-    return harness.compare(
-        f"Labelling, {model.rpartition('/')[2]}",
-        lambda: lm.memorized(windows),
-        baseline,
-        check,
-        flops=count * (first_try + 0.03 * workloads.decoder_flops(lm.architecture, PAPER.length - 1)),
-        note=f"{count} windows; generate at batch {batch}; their losses take {losses:.1f} s, timed on a quarter",
-    )
+    def label(setting: tuple[str, int, int], windows: np.ndarray) -> np.ndarray:
+        return peer.label(theirs[setting[0]], windows, *setting[1:])
+
+    results = []
+    for share, count, firsts in ((0.03, 512 if small else 128, (2, 4)), (0.97, 256 if small else 64, (PAPER.suffix,))):
+        windows = workloads.partly_memorized(lm, count, share)
+        settings = itertools.product(theirs, (1024, 4096) if small else (2048,), firsts)
+        best = harness.fastest(settings, functools.partial(label, windows=windows[: count // 4]))
+        name = f"Labelling, {share:.0%} memorized, {model.rpartition('/')[2]}"
+        note = "{} windows; PyTorch with {}, {} tokens a batch, and {} suffix tokens first".format(count, *best)
+        sides = functools.partial(lm.memorized, windows), functools.partial(label, best, windows)
+        results.append(harness.compare(name, *sides, check, note))
+    return results
 
 
 if __name__ == "__main__":

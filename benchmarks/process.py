@@ -15,16 +15,21 @@ class Usage(NamedTuple):
     log: str
 
 
-def _run(arguments: list[str]) -> Usage:
+def _run(arguments: list[str], folder: str | None) -> Usage:
     start = time.perf_counter()
-    done = subprocess.run([sys.executable, "-m", "memojax", *arguments], capture_output=True, text=True, check=False)
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=False, cwd=folder)
     if done.returncode:
         raise RuntimeError(done.stderr)
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return Usage(time.perf_counter() - start, peak, done.stdout, done.stderr)
 
 
-def memojax_usage(verb: str, **options: object) -> Usage:
-    """Started from a fresh process: a child's peak starts at its parent's size, and counts its elder siblings."""
+def python_usage(arguments: list[str], folder: str | None = None) -> Usage:
+    """It starts from a fresh process, since a child's peak counts its parent's size and its elder siblings."""
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(_run, ([verb, *(f"--{name}={value}" for name, value in options.items())],))
+        return pool.apply(_run, (arguments, folder))
+
+
+def memojax_usage(verb: str, checkout: str | None = None, /, **options: object) -> Usage:
+    """With a `checkout`, the command is that folder's version of memojax."""
+    return python_usage(["-m", "memojax", verb, *(f"--{name}={value}" for name, value in options.items())], checkout)

@@ -1,6 +1,6 @@
-"""The 54-taxonomy study, beside the authors' design: python -m benchmarks.study
+"""The 54-taxonomy study, beside the fastest PyTorch and beside the authors' design: python -m benchmarks.study
 
-We run all of it. The baseline runs one taxonomy of three classes and one of four, and is scaled by the windows.
+We run all of it. Each baseline runs one taxonomy of three classes and one of four, and is scaled by the windows.
 """
 
 import tempfile
@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import torch
 
 import memojax
-from benchmarks import baselines, harness, workloads
+from benchmarks import baselines, harness, peer, workloads
 from benchmarks.extract import require_same_attention
 from memojax.data.table import token_lists
 from memojax.memorization.model import StudyModel
@@ -76,8 +76,27 @@ def _authors_job(model: Any, windows: np.ndarray, labels: np.ndarray, is_train: 
     return confusion
 
 
-def measure(model: str) -> harness.Result:
-    lm, theirs = memojax.load_model(model, "float32"), baselines.causal_model(model, "eager")
+def _peers_training(pooled: torch.Tensor, labels: np.ndarray, is_train: np.ndarray) -> np.ndarray:
+    """Trains one taxonomy's CNNs together, on pooled attention that is in memory. Gives the confusion matrix."""
+    classes, rng, layout = labels.max() + 1, np.random.default_rng(0), torch.channels_last
+    net = peer.Ensemble([Cnn(variant, pooled.shape[2], classes, seed=0) for variant in variants()])
+    optimizer = baselines.adamw(net.to(memory_format=layout))  # type: ignore[call-overload]
+    confusion = np.zeros((classes, classes), int)
+
+    def load(rows: np.ndarray) -> list[torch.Tensor]:
+        return [pooled[rows, index].to(torch.float32, memory_format=layout) for index in (0, 1)]
+
+    for _ in range(EPOCHS):
+        for rows in rng.permutation(np.flatnonzero(is_train)).reshape(-1, BATCH):
+            net.train().step(optimizer, load(rows), baselines.tensor(labels[rows]))
+        for rows in np.flatnonzero(~is_train).reshape(-1, BATCH):
+            with torch.no_grad():
+                np.add.at(confusion, (labels[rows], net.eval()(load(rows)).argmax(2).cpu().numpy()), 1)
+    return confusion
+
+
+def measure(model: str) -> list[harness.Result]:
+    lm, theirs = memojax.load_model(model, "float32"), peer.models(model, "eager")
     with tempfile.TemporaryDirectory() as work:
         table, file = Path(work, "windows.parquet"), Path(work, "attention.h5")
         windows = _write_table(lm, table)
@@ -104,29 +123,43 @@ def measure(model: str) -> harness.Result:
 
         def baseline() -> list[np.ndarray]:
             return [
-                _authors_job(theirs, windows[ids], labels, sides, file) for ids, labels, sides in map(chosen, _TIMED)
+                _authors_job(theirs["default products"], windows[ids], labels, sides, file)
+                for ids, labels, sides in map(chosen, _TIMED)
             ]
 
         def check(_: None, confusions: list[np.ndarray]) -> None:
             with h5py.File(file) as stored:
-                require_same_attention(studies[0].attention(None, chosen(_TIMED[-1])[0]), stored["attention"][:])
+                heads = stored["attention"][:]
+            pooled = np.stack([heads.max(2), heads.mean(2, dtype=np.float32)], axis=1)
+            require_same_attention(studies[0].attention(None, chosen(_TIMED[-1])[0]), pooled)
+            require_same_scores(confusions)
+
+        def require_same_scores(confusions: list[np.ndarray]) -> None:
             scores = {row["taxonomy"]: row["mean_recall"] for row in studies[0].ranking.to_pylist()}
             theirs = [metrics.per_class(confusion)[1].mean() for confusion in confusions]
             np.testing.assert_allclose([scores[name] for name in _TIMED], theirs, atol=0.05)
 
         timed_share = 7 * (TRAIN + EVAL) / plan.windows_unshared
-        passes = plan.windows_unshared / (TRAIN + EVAL) * EPOCHS
-        layers = lm.architecture.layers
-        return harness.compare(
-            f"Study, {model.rpartition('/')[2]}",
-            ours,
-            baseline,
-            check,
-            flops=plan.windows * workloads.decoder_flops(lm.architecture, PAPER.length)
-            + passes * (TRAIN * workloads.cnn_flops(layers, 2, 3) + EVAL * workloads.cnn_flops(layers, 1, 1)),
-            note=f"{54 - len(plan.skipped)} taxonomies; baseline scaled from 2 by {1 / timed_share:.0f}",
-            units=(1, timed_share),
+        name, note = f"Study, {model.rpartition('/')[2]}", f"{54 - len(plan.skipped)} taxonomies"
+        authors = harness.compare(
+            f"{name}, the authors' design", ours, baseline, check, note, (1, timed_share), repeats=1
         )
+
+        # The peer extracts each window once, as we do. Only its training is scaled.
+        ids, saved = np.unique(studies[0].selection()["sequence_id"]), Path(work, "attention.npy")
+        fastest = harness.fastest(theirs.values(), lambda one: peer.extract(one, windows[:32], 16, saved))
+
+        def extract() -> None:
+            shown, others = windows[ids], ids >= _MEMORIZED
+            shown[others, PAPER.prefix :] = baselines.generate(fastest, shown[others], batch=256)
+            peer.extract(fastest, shown, 16, saved)
+
+        def train() -> None:
+            pooled, tasks = baselines.tensor(np.load(saved)), map(chosen, _TIMED)
+            require_same_scores([_peers_training(pooled[np.searchsorted(ids, own)], *rest) for own, *rest in tasks])
+
+        seconds, mine = harness.seconds(extract) + harness.seconds(train) / timed_share, authors.memojax_seconds
+        return [harness.Result(name, mine, seconds, seconds / mine, authors.compile_seconds, note), authors]
 
 
 if __name__ == "__main__":

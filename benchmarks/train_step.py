@@ -8,10 +8,9 @@ import torch
 from absl import flags
 from jax.sharding import PartitionSpec as P
 
-from benchmarks import baselines, harness, workloads
+from benchmarks import baselines, harness, peer, workloads
 from memojax import devices
 from memojax.kernels.tuning import tuning_for
-from memojax.shapes import POOLINGS
 from memojax.study.probe import steps
 from memojax.study.probe.feed import CALL_STEPS
 from memojax.study.probe.triangle import pack
@@ -41,32 +40,29 @@ def measure(layers: int) -> harness.Result:
         return states
 
     @functools.cache
-    def prepare(layout: torch.memory_format) -> list[tuple]:
-        pooled = [baselines.tensor(maps[:, index]).contiguous(memory_format=layout) for index in (0, 1)]
-        nets = [baselines.network(cnn).to(memory_format=layout) for cnn in state.cnns]  # type: ignore[call-overload]
-        inputs = [pooled[POOLINGS.index(cnn.variant.pooling)].split(steps.BATCH) for cnn in state.cnns]
-        return list(zip(nets, map(baselines.adamw, nets), inputs, strict=True))
+    def prepare(layout: torch.memory_format) -> tuple[peer.Ensemble, torch.optim.Optimizer, list]:
+        pooled = [baselines.tensor(maps[:, i]).contiguous(memory_format=layout).split(steps.BATCH) for i in (0, 1)]
+        net = peer.Ensemble(state.cnns).to(memory_format=layout)  # type: ignore[call-overload]
+        return net, baselines.adamw(net), list(zip(*pooled, strict=True))
 
     def baseline(layout: torch.memory_format) -> None:
-        targets = baselines.tensor(labels).long().split(steps.BATCH)
-        for net, optimizer, inputs in prepare(layout):
-            for batch in zip(inputs, targets, strict=True):
-                baselines.train_step(net.train(), optimizer, *batch)
+        net, optimizer, batches = prepare(layout)
+        for pooled, targets in zip(batches, baselines.tensor(labels).long().split(steps.BATCH), strict=True):
+            net.train().step(optimizer, pooled, targets)
 
     layouts = (torch.contiguous_format, torch.channels_last)
     with torch.no_grad():
-        theirs_first = [net.eval()(inputs[0]).log_softmax(1).cpu() for net, _, inputs in prepare(layouts[0])]
-    for layout in layouts:
-        baseline(layout)
+        net, _, batches = prepare(layouts[0])
+        theirs_first = net.eval()(batches[0]).log_softmax(2).cpu().numpy()
+    baseline(layouts[1])
     best = harness.fastest(layouts, baseline)
     # The two sides draw different dropout masks, so we compare their outputs without it. tests/parity compares steps.
     return harness.compare(
         f"Training step, {layers} layers",
         ours,
         lambda: baseline(best),
-        lambda *_: harness.require_close(ours_first, np.stack(theirs_first), 1e-5),
-        flops=steps.BATCH * workloads.cnn_flops(layers, first=2, rest=3),
-        note=f"{convolution} against {str(best).removeprefix('torch.')}",
+        lambda *_: harness.require_close(ours_first, theirs_first, 1e-5),
+        note=f"PyTorch with {str(best).removeprefix('torch.')}",
         units=(CALL_STEPS, _BASELINE_STEPS),
         repeats=9,
     )

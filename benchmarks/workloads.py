@@ -30,10 +30,10 @@ def natural_windows(tokenizer: Tokenizer, count: int) -> np.ndarray:
     return np.random.default_rng(0).choice(windows, count, replace=False)
 
 
-def partly_memorized(lm: StudyModel, count: int) -> np.ndarray:
-    """Natural windows, of which 3% are given the model's own suffix."""
-    windows = natural_windows(lm.tokenizer, count)
-    windows[::33, PAPER.prefix :] = lm.greedy(windows[::33, : PAPER.prefix])
+def partly_memorized(lm: StudyModel, count: int, share: float = 0.03) -> np.ndarray:
+    """Returns natural windows, of which this share, evenly spread, are given the model's own suffix."""
+    windows, rows = natural_windows(lm.tokenizer, count), np.linspace(0, count - 1, round(share * count)).astype(int)
+    windows[rows, PAPER.prefix :] = lm.greedy(windows[rows, : PAPER.prefix])
     return windows
 
 
