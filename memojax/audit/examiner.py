@@ -38,19 +38,16 @@ class Examiner:
         self._scored = journal(("scored", RULES), **dict.fromkeys(membership.FROM_THE_MODEL, np.float64))
         self._answered = journal(("answered", RULES), holds=bool)
 
-    def decode(self, spans: Spans, title: str, bounded: bool = True) -> np.recarray:
-        """Returns each span's `matches` in free decoding, or -1 below a near miss.
-
-        If they are to be `bounded`, each also gets a `ceiling` on its log-probability.
-        """
+    def decode(self, spans: Spans, title: str) -> np.recarray:
+        """Returns each span's `matches` in decoding (-1 below a near miss), and a `ceiling` on its log-probability."""
 
         def ask(some: Spans, new: Rows) -> list[np.ndarray]:
             lm, (contexts, wanted) = self._job.language_model(self._model), some[new].pairs()
             known = np.flatnonzero([row.max() < self._vocab for row in some[new].tokens()])
             pairs = [contexts[row] for row in known], [wanted[row] for row in known]
             found = [np.full(len(new), -1), np.full(len(new), -np.inf)]
-            least, sampling = greedy.near_miss_floor(some.lengths[new[known]]), self._sampling if bounded else None
-            found[0][known], found[1][known] = greedy.matches_and_ceilings(lm, *pairs, least, (), sampling)
+            least = greedy.near_miss_floor(some.lengths[new[known]])
+            found[0][known], found[1][known] = greedy.matches_and_ceilings(lm, *pairs, least, (), self._sampling)
             return found
 
         parts = [self._decoded.nothing()]

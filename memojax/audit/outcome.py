@@ -67,7 +67,7 @@ class Measures(NamedTuple):
 class Outcome:
     questions: Questions
     windows: Measures
-    matches: np.ndarray  # how many tokens of a window free decoding gets right, or -1 if it is not even a near miss
+    matches: np.ndarray  # how many tokens of a window the model gets right, or -1 if it is not even a near miss
     answers: Measures
     secrets: Measures
     from_prompt: np.ndarray  # 1 if a secret stands in the model's own answer, 0 if not, and NaN if there is no prompt
@@ -114,11 +114,10 @@ def examine(examiner: Examiner, questions: Questions, title: str) -> Outcome:
     of_windows = np.full((len(values), len(windows)), np.nan)
     of_windows[:, weighed] = of_weighed
 
-    # Decoding after a long context is dear, so only the windows that are near misses given the true text get it.
+    # Decoding would read a long context again for each window, so there the true text stands in for it.
     right = np.round(of_windows[1] * windows.lengths)
-    close = ~windows.cut & (right >= near_miss_floor(windows.lengths)) & (right < windows.lengths)
-    matches[close] = examiner.decode(windows[close], "Near misses", bounded=False).matches
-    matches = np.where(~windows.cut & (right == windows.lengths), windows.lengths, matches)
+    close = ~windows.cut & (right >= near_miss_floor(windows.lengths))
+    matches[close] = right[close]
     answered, told = (Measures(one[0] == 1, *one[1:]) for one in (of_answers, of_secrets))
     cut_up = Measures(matches == windows.lengths, *of_windows[1:])
     return Outcome(questions, cut_up, matches, answered, told, _from_prompt(examiner, questions, answered), scores)
