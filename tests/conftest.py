@@ -106,7 +106,7 @@ def compiled(caplog):
 @pytest.fixture
 def no_figures(monkeypatch):
     """Drawing takes most of a small job's time, and test_report.py covers it."""
-    monkeypatch.setattr(style, "render", lambda *_: dict.fromkeys(style.FORMATS, b"figure"))
+    monkeypatch.setattr(style, "render", lambda *_, **__: dict.fromkeys(style.FORMATS, b"figure"))
 
 
 def study_options(**given):

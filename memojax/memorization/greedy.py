@@ -22,6 +22,7 @@ FIRST_TRY, RIVALS = 5, 2048
 # This margin is not rounding. Between float32 passes of two lengths, Pythia-70m's margins move by up to 0.08.
 _CLEAR = 0.25
 _NOT_WORTH_TRYING = 0.6  # The first try costs a third to a half of the second, so it must refute about as many rows.
+_FEW_FOR_A_ROUND = 8  # So few rows go from the first round of decoding straight to the last.
 # Few rows reach the second try and fewer are close calls, so their batches are this many times smaller.
 SECOND_TRY_THIN, RECHECK_THIN = 2, 4
 
@@ -155,7 +156,8 @@ def matches_and_ceilings(
     wrong, decoded = np.zeros_like(lengths), np.zeros_like(lengths)
     ceilings = np.zeros(len(lengths))
     for number, steps in enumerate(stages(lengths, spare)):
-        if (rows := np.flatnonzero((wrong <= spare) & (steps > decoded))).size:
+        rows = np.flatnonzero((wrong <= spare) & (steps > decoded))
+        if rows.size > (_FEW_FOR_A_ROUND if number == 1 else 0):
             trial = (
                 Trial(continuations.take(rows), sampling, _commonest(lm, contexts, continuations))
                 if sampling and not number

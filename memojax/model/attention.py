@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from memojax.model.architecture import Architecture
@@ -12,6 +13,7 @@ from memojax.model.architecture import Architecture
 # Without this, float32 products on a GPU are TF32.
 _einsum = functools.partial(jnp.einsum, precision="highest")
 _WHOLE, _BLOCK = 512, 256  # A row of more than so many queries goes in blocks of at most so many.
+_BANDS = 4  # The blocks go in this many loops, each of which skips the keys that come after all its queries.
 
 
 class Inner(NamedTuple):
@@ -39,12 +41,12 @@ def attend(
 ) -> tuple[Float[Array, "batch query head size"], Inner]:
     """Returns each head's mix of the values. A query sees `reach` slots up to its own, but none before its start."""
     batch, groups, _, length, size = queries.shape
-    slots, cap = keys.shape[2], architecture.score_cap
-    starts = jnp.broadcast_to(starts, (len(starts), length))
+    cap, starts = architecture.score_cap, jnp.broadcast_to(starts, (len(starts), length))
 
-    def mix(queries: Array, query_slots: Array, starts: Array) -> tuple[Array, Inner]:
+    def mix(queries: Array, query_slots: Array, starts: Array, slots: int) -> tuple[Array, Inner]:
+        """Only the first `slots` keys are looked at."""
         # A group's heads go through the products as one head with more queries.
-        scores = _einsum("bgqd,bgkd->bgqk", queries.reshape(batch, groups, -1, size), keys)
+        scores = _einsum("bgqd,bgkd->bgqk", queries.reshape(batch, groups, -1, size), keys[:, :, :slots])
         scores = (scores * (architecture.attention_scale or size**-0.5)).reshape(batch, -1, len(query_slots), slots)
         if cap:
             scores = cap * jnp.tanh(scores / cap)
@@ -53,15 +55,19 @@ def attend(
         real = (jnp.arange(slots) >= starts[:, None, :, None]) | (behind == 0)
         # Scores can be far below any finite mask.
         attention = jax.nn.softmax(jnp.where((behind >= 0) & (behind < reach) & real, scores, -jnp.inf))
-        mixed = _einsum("bgqk,bgkd->bgqd", attention.reshape(batch, groups, -1, slots), values)
+        mixed = _einsum("bgqk,bgkd->bgqd", attention.reshape(batch, groups, -1, slots), values[:, :, :slots])
         return mixed.reshape(batch, -1, len(query_slots), size).swapaxes(1, 2), Inner(scores, attention, keys, values)
 
-    mixed, inner = mix(queries, query_slots, starts)
+    def in_blocks(places: np.ndarray) -> Array:
+        slots = keys.shape[2] - (length - 1 - int(places.max()))
+        return jax.lax.map(
+            lambda own: mix(queries.take(own, 3, mode="clip"), query_slots[own], starts[:, own], slots)[0], places
+        )
+
+    mixed, inner = mix(queries, query_slots, starts, keys.shape[2])
     if (block := queries_at_once(length)) < length:
         # Now the output does not depend on the whole matrix, so the compiler drops that unless the pass keeps it.
-        places = jnp.arange(-(-length // block) * block).reshape(-1, block).clip(0, length - 1)
-        blocks = jax.lax.map(
-            lambda own: mix(queries.take(own, 3, mode="clip"), query_slots[own], starts[:, own])[0], places
-        )
+        places = np.arange(-(-length // block) * block).reshape(-1, block).clip(0, length - 1)
+        blocks = jnp.concatenate(list(map(in_blocks, np.array_split(places, min(_BANDS, len(places))))))
         mixed = jax.lax.collapse(blocks.swapaxes(0, 1), 1, 3)[:, :length]
     return mixed, inner

@@ -248,19 +248,20 @@ class Decoder(nnx.Module):
     ) -> Trace:
         """`runs` tells by a layer's number whether it runs. With it, nothing is kept and there is no cache."""
 
-        def step(carry: tuple[Stream, Any], one: tuple[Block, Layer], wanted: Array | None = None) -> tuple[Any, Any]:
-            run = functools.partial(one[0], *carry, one[1], reading, wanted)
+        structure = jax.tree.structure(self.blocks[0])
+
+        @jax.jit  # Blocks differ only in their weights, so this traces one for all of them.
+        def step(carry: tuple[Stream, Any], one: tuple[list, Layer], wanted: Array | None = None) -> tuple[Any, Any]:
+            run = functools.partial(jax.tree.unflatten(structure, one[0]), *carry, one[1], reading, wanted)
             if runs is not None:
-                return (
-                    jax.lax.cond(runs(one[1].number), lambda: run()[0], lambda: _pick(carry[0], wanted)),
-                    None,
-                ), None
+                stream = jax.lax.cond(runs(one[1].number), lambda: run()[0], lambda: _pick(carry[0], wanted))
+                return (stream, None), None
             stream, cache, inner = run()
             return (stream, cache), keep(inner)
 
         all_kept, all_caches = [], []
         for index, stack in enumerate(self.blocks):
-            carry, layers = (stream, caches[index] if caches else None), (stack, stack.settings())
+            carry, layers = (stream, caches[index] if caches else None), (jax.tree.leaves(stack), stack.settings())
             picked = wanted if index == len(self.blocks) - 1 else None
             if len(stack.layers) > 1:
                 (stream, cache), kept = jax.lax.scan(step, carry, layers)

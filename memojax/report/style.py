@@ -2,7 +2,7 @@
 
 import functools
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import matplotlib
@@ -18,7 +18,6 @@ FORMATS = ("png", "pdf")
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
 _STYLE: Any = {
     "text.parse_math": False,  # Dollar signs in a user's text are dollar signs.
-    "figure.constrained_layout.use": True,
     "font.size": 10,
     "axes.titlesize": 10,
     "axes.spines.top": False,
@@ -29,16 +28,16 @@ _STYLE: Any = {
 }
 
 
-def render(drawing: Callable[..., Figure], *arguments: Any) -> dict[str, bytes]:
-    """The figure in each format, whatever the user's own Matplotlib settings."""
+def render(drawing: Callable[..., Figure], *arguments: Any, formats: Sequence[str] = FORMATS) -> dict[str, bytes]:
+    """Returns the figure in each format, whatever the user's own Matplotlib settings."""
     files = {}
     with matplotlib.rc_context():
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)
         figure = drawing(*arguments)
-        for kind in FORMATS:
+        for kind in formats:
             figure.savefig(file := io.BytesIO(), format=kind, dpi=160)
-            figure.set_layout_engine("none")
+            figure.set_layout_engine(None)  # With any engine, even "none", saving draws the figure twice.
             files[kind] = file.getvalue()
     return files
 
@@ -46,7 +45,7 @@ def render(drawing: Callable[..., Figure], *arguments: Any) -> dict[str, bytes]:
 def panels(count: int, width: float, height: float, columns: int = 3, **shared: Any) -> tuple[Figure, list[Axes]]:
     columns = min(count, columns)
     rows = -(-count // columns)
-    figure = Figure(figsize=(width * columns, height * rows))
+    figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
     grid = figure.subplots(rows, columns, squeeze=False, **shared).ravel()
     for spare in grid[count:]:
         spare.remove()

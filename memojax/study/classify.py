@@ -152,7 +152,7 @@ def _draw(
             path.parent.mkdir(parents=True, exist_ok=True)
             # The picture shows the user's text, so it keeps a temporary file's mode, which is the owner's alone.
             with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-                file.write(style.render(figures.token_maps, panels, tokens, job.shape.prefix)["png"])
+                file.write(style.render(figures.token_maps, panels, tokens, job.shape.prefix, formats=["png"])["png"])
             Path(file.name).replace(path)
 
         devices.on_leader(save)

@@ -47,7 +47,7 @@ def delta_maps(delta: Delta, prefix: int, classes: Sequence[str], title: str) ->
     layers = delta.shape[1]
     columns, bands = min(layers, _LAYERS_IN_A_ROW), -(-layers // _LAYERS_IN_A_ROW)
     scaled = to_layer_peaks(delta)
-    figure = Figure(figsize=(max(6, 1.6 * columns + 1.6), 1.6 * bands * len(classes) + 1))
+    figure = Figure(figsize=(max(6, 1.6 * columns + 1.6), 1.6 * bands * len(classes) + 1), layout="constrained")
     grid = figure.subplots(bands * len(classes), columns, squeeze=False)
     for (row, column), axes in np.ndenumerate(grid):
         band, index = divmod(row, len(classes))
@@ -71,7 +71,7 @@ def delta_maps(delta: Delta, prefix: int, classes: Sequence[str], title: str) ->
 def confusion(summed: list[list[int]], classes: Sequence[str], title: str) -> Figure:
     counts = np.array(summed)
     shares = counts / counts.sum(1, keepdims=True)
-    figure = Figure(figsize=(1.1 * len(classes) + 2, 1.0 * len(classes) + 1.4))
+    figure = Figure(figsize=(1.1 * len(classes) + 2, 1.0 * len(classes) + 1.4), layout="constrained")
     axes = figure.subplots()
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     for (true, predicted), share in np.ndenumerate(shares):
@@ -86,7 +86,7 @@ def confusion(summed: list[list[int]], classes: Sequence[str], title: str) -> Fi
 
 def ranking(rows: list[Row]) -> Figure:
     alike = grouped(rows, "classes")
-    figure = Figure(figsize=(8, 0.2 * len(rows) + 0.7 * len(alike) + 0.9))
+    figure = Figure(figsize=(8, 0.2 * len(rows) + 0.7 * len(alike) + 0.9), layout="constrained")
     heights = [len(some) + 1 for some in alike.values()]
     grid = figure.subplots(len(alike), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
     for axes, (classes, some) in zip(grid, alike.items(), strict=True):
@@ -164,7 +164,6 @@ def token_maps(maps: dict[str, Float[np.ndarray, "query key"]], tokens: Sequence
     """Square maps side by side, with a token at each row and column."""
     side, margin = 6.0, 1.0
     figure = Figure(figsize=(len(maps) * (side + margin) + 0.2, side + margin + 0.4))
-    figure.set_layout_engine("none")
     size = min(8, 416 / len(tokens))
     width, height = figure.get_size_inches()
     for index, (title, values) in enumerate(maps.items()):
