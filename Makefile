@@ -29,7 +29,7 @@ quickstart: install
 	$(BIN)/memojax run
 
 test: install
-	$(BIN)/python -m pytest --ignore=tests/parity
+	$(BIN)/python -m pytest --ignore=tests/parity --numprocesses=2 --dist=loadfile
 
 parity: $(VENV)/.parity
 	$(BIN)/python -m pytest tests/parity

@@ -33,12 +33,13 @@ SMALL = {"train_per_class": 24, "eval_per_class": 12, "epochs": 2}
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    """Compiled programs are shared by the tests and their subprocesses, and stay out of the user's cache."""
+    """Compiled programs are shared by the tests' processes, and stay out of the user's cache."""
     from huggingface_hub import constants
 
     os.environ["HF_HOME"] = constants.HF_HOME
     os.environ.pop("TQDM_DISABLE", None)  # Importing the benchmarks sets it, and some tests wait for a progress bar.
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    own = tmp_path_factory.getbasetemp()
+    os.environ["XDG_CACHE_HOME"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache")
     devices.start(None, None, None)
 
 

@@ -75,7 +75,7 @@ CPU = Tuning(
     exact_product=products.widened,
     unembedding=CpuUnembedding(band=1 << 18),
     scoring_tokens=1024,
-    decoding_rows=128,
+    decoding_rows=256,
     decoding_tokens=8192,
     compile_flops=1e11,
     prefill_rows=16,
