@@ -1,5 +1,6 @@
 """The `memojax` command: flags in, one library call out."""
 
+import io
 import json
 import logging
 import os
@@ -97,6 +98,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("DATASETS_VERBOSITY", "error")
     logging.getLogger("absl").disabled = True  # Orbax logs the traceback of an error that it then raises.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A result may quote characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     config = Config()
     try:

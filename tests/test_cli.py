@@ -1,4 +1,5 @@
 import contextlib
+import io
 import re
 import tomllib
 from pathlib import Path
@@ -122,3 +123,9 @@ def test_a_mistake_gets_one_line_and_status_2_before_any_work(
     assert len([line for line in output.err.splitlines() if not line.startswith("memojax is running on")]) == 1
     assert re.search(cause, output.err)
     assert not Path("run").exists()
+
+
+def test_a_result_is_printed_in_any_encoding(monkeypatch):
+    monkeypatch.setattr(cli, "perform", lambda *_: ("Zo\u00eb", False))
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii", write_through=True))
+    assert (cli.main(["report"]), written.getvalue()) == (0, b"Zo\\xeb\n")
