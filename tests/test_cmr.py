@@ -2,6 +2,7 @@ import contextlib
 import itertools
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -120,3 +121,33 @@ def test_the_gaussian_is_as_good_as_a_general_optimiser_from_many_starts(centre,
             found = optimize.curve_fit(bell, LAGS, curve, (0, height, start, 1))[0]
             errors.append(np.mean((bell(LAGS, *found) - curve) ** 2) / curve.var())
     assert cmr.gaussian_distance(curve) == pytest.approx(min(errors), abs=1e-3)
+
+
+def free_recall(*recalls):
+    """A subject for each string, who studies the list abcd and recalls the string's letters."""
+    return [
+        {"subject": subject, "list": 1, "trial_type": kind, "position": position, "item": item}
+        for subject, recalled in enumerate(recalls)
+        for kind, items in (("study", "abcd"), ("recall", recalled))
+        for position, item in enumerate(items, 1)
+    ]
+
+
+def test_peoples_crp_counts_only_the_transitions_that_were_possible(tmp_path):
+    # The second subject's intrusion and repeat leave only the transition from d to a.
+    rows = free_recall("bca", "bxcbda")
+    found = dict(zip(cmr.LAGS.tolist(), cmr.lag_crp(pa.Table.from_pylist(rows[::-1])), strict=True))
+    assert {lag: share for lag, share in found.items() if not np.isnan(share)} == {-3: 1, -2: 1, -1: 0, 1: 0.5, 2: 0}
+    lines = ["Subject;List;Trial type;Position;Item", *(";".join(map(str, row.values())) for row in rows)]
+    (tmp_path / "recall.csv").write_text("\r\n".join(lines), encoding="utf-8-sig")
+    np.testing.assert_equal(cmr.lag_crp(tmp_path / "recall.csv"), list(found.values()))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"trial_type": "test"}, "study or recall"), ({"position": 2}, "two study rows"), ({"item": "b"}, "repeats an")],
+)
+def test_a_table_of_recall_that_is_ambiguous_is_refused(change, cause):
+    first, *rest = free_recall("bca")
+    with pytest.raises(UserError, match=cause):
+        cmr.lag_crp(pa.Table.from_pylist([first | change, *rest]))

@@ -9,6 +9,7 @@ from pathlib import Path
 import huggingface_hub
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
@@ -20,6 +21,7 @@ from memojax.runs.job import Job
 from memojax.study.taxonomy import families
 from tests import manual, tiny
 from tests.conftest import SMALL
+from tests.test_cmr import free_recall
 
 GUIDES = ("paper", "report", "heads", "audit", "own-taxonomy", "usage")
 PAGES = [*manual.ROOT.glob("*.md"), *manual.ROOT.glob("docs/*.md")]
@@ -48,6 +50,7 @@ def stand_ins(model, lm, table, tmp_path, monkeypatch, no_figures):
     ]
     for name in ("chats", "runs/desk/train", "runs/desk/heldout"):
         Path(f"{name}.jsonl").write_text("\n".join(json.dumps({"messages": messages}) for messages in turns))
+    pa.csv.write_csv(pa.Table.from_pylist(free_recall("bca", "abdc", "cdb")), "recall.csv")
     Path("secrets.txt").write_text(texts[0][100:110])
     Path("texts").mkdir()
     Path("texts/a.txt.gz").write_bytes(gzip.compress(texts[0].encode()))

@@ -2,7 +2,19 @@
 
 from memojax.heads.cmr.fitting import Fit, fit
 from memojax.heads.cmr.gaussian import gaussian_distance
+from memojax.heads.cmr.people import lag_crp
 from memojax.heads.cmr.recall import LAGS, crp, simulate
 from memojax.heads.cmr.table import Table, compute_table, shipped_table
 
-__all__ = ["LAGS", "Fit", "Table", "compute_table", "crp", "fit", "gaussian_distance", "shipped_table", "simulate"]
+__all__ = [
+    "LAGS",
+    "Fit",
+    "Table",
+    "compute_table",
+    "crp",
+    "fit",
+    "gaussian_distance",
+    "lag_crp",
+    "shipped_table",
+    "simulate",
+]
