@@ -46,12 +46,13 @@ def test_agreement_is_a_rank_correlation():
 @pytest.fixture(scope="module")
 def ablated(study, tmp_path_factory):
     run = shutil.copytree(study.path, tmp_path_factory.mktemp("ablated") / "run")
-    return memojax.ablate(Config(run=run, heads=["layers", "induction", "cmr", "L1H2,L0H0"], draws=3))
+    return memojax.ablate(Config(run=run, heads=["layers", "mlps", "induction", "cmr", "L1H2,L0H0"], draws=3))
 
 
 def test_the_table_is_what_the_model_gives_without_those_heads(ablated, lm):
     rows = {(row["target"], row["category"]): row for row in ablated.ablation().to_pylist()}
-    assert {target for target, _ in rows} == {"intact", "layer 1", "layer 2", "induction", "cmr", "L0H0 L1H2"}
+    named = {"intact", "layer 1", "layer 2", "MLP 1", "MLP 2", "induction", "cmr", "L0H0 L1H2"}
+    assert {target for target, _ in rows} == named
     assert [rows["intact", name]["still_memorized"] for name in ("Non-Memo", "Guess", "Recall")] == [0, 1, 1]
     best = max(ablated.heads().to_pylist(), key=lambda head: head["matching"])
     assert rows["induction", "Guess"]["heads_knocked_out"] == best["label"]
@@ -62,6 +63,18 @@ def test_the_table_is_what_the_model_gives_without_those_heads(ablated, lm):
         [greedy[:, 31:].all(1).mean(), greedy[:, 31:].mean(), losses[:, 31:].mean()], abs=1e-5
     )
     assert "Without the induction heads of tiny" in ablated.summary()
+
+
+def test_the_findings_name_the_layers_that_matter_and_compare_them_with_delta(ablated):
+    rows, text = ablated.ablation().to_pylist(), " ".join(ablated.summary().split())
+    for index, name in ((1, "Guess"), (2, "Recall")):
+        losses = {row["target"]: row["suffix_loss"] for row in rows if row["category"] == name}
+        layer, mlp = (1 + (losses[f"{kind} 2"] > losses[f"{kind} 1"]) for kind in ("layer", "MLP"))
+        sentence = text.partition(f"The loss on {name} in tiny")[2].split("The loss on")[0]
+        assert f"attention of layer {layer} (to {losses[f'layer {layer}']:.2f}), and the MLP of layer {mlp}" in sentence
+        peak = ablated.delta()[index].mean((1, 2)).argmax() + 1
+        assert (f"not where Delta peaks, which is layer {peak}" in sentence) == (peak not in (layer, mlp))
+        assert (f"Delta peaks in layer {peak}," in sentence) == (peak in (layer, mlp))
 
 
 def test_it_is_done_once_and_other_settings_are_refused(ablated):

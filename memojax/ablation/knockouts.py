@@ -21,6 +21,11 @@ MEASURES = ("still_memorized", "token_accuracy", "suffix_loss")
 Heads = Bool[np.ndarray, "layer head"]
 
 
+class Plan(NamedTuple):
+    heads: list[Heads]  # Those of the target give zero, and then those of each random draw.
+    mlp: int = -1  # the layer whose MLP gives zero, if there is one
+
+
 class Outcome(NamedTuple):
     """The first condition is the target, and the others are its random draws."""
 
@@ -47,7 +52,7 @@ def parse_heads(text: str, shape: tuple[int, int]) -> Heads:
     for part in re.split(r"[\s,+]+", text.strip()):
         if not (match := re.fullmatch(r"l(\d{1,6})h(\d{1,6})", part.lower())):
             raise UserError(
-                f"heads must be layers, each, induction, cmr, or a list such as L3H6,L3H1; not {part!r:.60}"
+                f"heads must be layers, mlps, each, induction, cmr, or a list such as L3H6,L3H1; not {part!r:.60}"
             )
         if int(match[1]) >= shape[0] or int(match[2]) >= shape[1]:
             raise UserError(f"there is no head {part.upper()}: they go from L0H0 to L{shape[0] - 1}H{shape[1] - 1}")
@@ -68,12 +73,11 @@ def draw_nearby(target: Heads, rng: np.random.Generator) -> Heads:
     return drawn
 
 
-def measure(
-    lm: LanguageModel, cases: Cases, rows: Rows, conditions: list[Heads]
-) -> Float[np.ndarray, "condition window measure"]:
-    """Returns the `MEASURES` of the true continuations in these rows, while each condition's heads give zero."""
+def measure(lm: LanguageModel, cases: Cases, rows: Rows, plan: Plan) -> Float[np.ndarray, "condition window measure"]:
+    """Returns the `MEASURES` of the true continuations in these rows, under each of the plan's conditions."""
     contexts, wanted = (lm.sequences([part[row] for row in rows]) for part in (cases.contexts, cases.continuations))
-    scores = judged(lm, contexts, wanted, Knockout(np.array(conditions), keep_bias=np.array(False)), cases.barred)
+    knockout = Knockout(np.array(plan.heads), np.array(False), np.array(plan.mlp, np.int32))
+    scores = judged(lm, contexts, wanted, knockout, cases.barred)
     right, losses = ((scores.margins > 0) & wanted.filled[:, None]).sum(2).T, scores.losses.sum(2).T
     return np.stack([right == wanted.lengths, right / wanted.lengths, losses / wanted.lengths], 2).astype(np.float32)
 

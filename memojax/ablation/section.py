@@ -10,6 +10,7 @@ from memojax.runs import sheets
 from memojax.runs.folder import RunFolder
 
 _NAMED = 3
+_KINDS = {"layer": "the attention of one layer", "MLP": "the MLP of one layer", "head": "one head"}
 
 
 class _Part(NamedTuple):
@@ -46,11 +47,14 @@ def section(folder: RunFolder) -> Section | None:
 
 def _findings(part: _Part) -> Iterator[str]:
     targets = grouped(part.rows, "target")
-    for kind in ("layer", "head"):
-        if alike := {name: rows for name, rows in targets.items() if name.startswith(f"{kind} ")}:
-            yield _most_harmful(part.model, kind, alike, targets[INTACT])
+    by_kind = {kind: {name: rows for name, rows in targets.items() if name.startswith(f"{kind} ")} for kind in _KINDS}
+    yield from (_most_harmful(part.model, kind, alike, targets[INTACT]) for kind, alike in by_kind.items() if alike)
+    if layers := {
+        name: list(by_kind[kind].values()) for name, kind in (("attention", "layer"), ("MLP", "MLP")) if by_kind[kind]
+    }:
+        yield from (_layer_that_matters(part, index, layers) for index in range(1, len(part.classes)))
     for target, classes in targets.items():
-        if target != INTACT and not target.startswith(("layer ", "head ")):
+        if target != INTACT and target.partition(" ")[0] not in _KINDS:
             kept = " and ".join(
                 f"{row['still_memorized']:.0%} of {row['category']} (random heads: {row['still_memorized_random']:.0%})"
                 for row in classes[1:]
@@ -81,11 +85,28 @@ def _most_harmful(model: str, kind: str, targets: dict[str, list[Row]], intact: 
     each = "; ".join(
         f"{name} removes {kept(intact) - kept(rows)} at a cost of {cost(rows):+.2f}" for name, rows in worst
     )
-    what = "the attention of one layer" if kind == "layer" else "one head"
     return (
-        f"Of {kept(intact)} memorized texts in {model}, most are removed by knocking out {what} as follows: {each}. "
-        f"The cost is the change in loss on other text, from {intact[0]['suffix_loss']:.2f} nats a token."
+        f"Of {kept(intact)} memorized texts in {model}, most are removed by knocking out {_KINDS[kind]} as follows: "
+        f"{each}. The cost is the change in loss on other text, from {intact[0]['suffix_loss']:.2f} nats a token."
     )
+
+
+def _layer_that_matters(part: _Part, index: int, layers: dict[str, list[list[Row]]]) -> str:
+    """`layers` has, for attention or the MLP, each layer's rows. `index` is the place of a class among them."""
+    intact, found = part.rows[index]["suffix_loss"], {}
+    for name, rows in layers.items():
+        losses = [one[index]["suffix_loss"] for one in rows]
+        found[name] = losses.index(max(losses)) + 1, max(losses)
+    each = ", and ".join(f"the {name} of layer {layer} (to {loss:.2f})" for name, (layer, loss) in found.items())
+    text = (
+        f"The loss on {part.classes[index]} in {part.model} is {intact:.2f} nats a token. It rises most without {each}."
+    )
+    peaks = part.facts.delta_peaks.get(part.rows[0]["taxonomy"])
+    if not peaks or not (peak := peaks[index]):
+        return text
+    if same := " and ".join(f"the {name}" for name, (layer, _) in found.items() if layer == peak):
+        return f"{text} Delta peaks in layer {peak}, which is also where losing {same} matters most."
+    return f"{text} That is not where Delta peaks, which is layer {peak}."
 
 
 def _contrast(gap: Contrast | None) -> str:

@@ -1,4 +1,4 @@
-"""`memojax ablate`: knocks out layers or heads under some cases, and writes ablation.csv."""
+"""`memojax ablate`: knocks out layers, MLPs or heads under some cases, and writes ablation.csv."""
 
 import functools
 import hashlib
@@ -12,7 +12,7 @@ import numpy as np
 from memojax import progress
 from memojax.ablation import knockouts
 from memojax.ablation.cases import Cases
-from memojax.ablation.knockouts import Heads, Outcome
+from memojax.ablation.knockouts import Heads, Outcome, Plan
 from memojax.ablation.options import RANKED_BY, AblateOptions
 from memojax.ablation.records import ABLATE, INTACT, Ablated, table_path
 from memojax.model.architecture import head_label
@@ -24,7 +24,7 @@ from memojax.runs.models import Model
 TopHeads = Callable[[Model, str, int | None], np.ndarray]
 
 
-EACH, _LAYERS_LOOKED_INTO = "each", 3
+EACH, MLPS, _LAYERS_LOOKED_INTO = "each", "mlps", 3
 _CASES_AT_ONCE = 64  # for a CPU, between two updates of the progress bar
 
 
@@ -37,17 +37,20 @@ def ablate(job: AblationJob, model: Model, cases: Cases, asked: Sequence[str], t
     each = EACH in (kinds := [one.strip().lower() for one in asked])
     kinds = [kind if kind != EACH else "layers" for kind in kinds]  # Their harm says which layers to look into.
     targets = {name: heads for kind in kinds for name, heads in _targets(job, model, kind, top_heads).items()}
-    plans = {INTACT: [nothing := np.zeros_like(next(iter(targets.values())))]}
+    nothing = np.zeros((model.record.layers, model.record.architecture["heads"]), bool)
+    plans = {INTACT: Plan([nothing])}
     for name, heads in targets.items():
         rng = np.random.default_rng([job.options.seed, zlib.crc32(heads.data)])
-        plans[name] = [heads, *(knockouts.draw_nearby(heads, rng) for _ in range(job.options.draws))]
+        plans[name] = Plan([heads, *(knockouts.draw_nearby(heads, rng) for _ in range(job.options.draws))])
+    if MLPS in kinds:
+        plans |= {f"MLP {layer + 1}": Plan([nothing], layer) for layer in range(len(nothing))}
     _measure(job, model, cases, plans)
     if each:
         stored = [sheets.read_arrays(_path(model, cases, f"layer {layer + 1}")) for layer in range(len(nothing))]
         accuracy = [one["measures"][0, cases.labels > 0, 1].mean() for one in stored]
         numbers = np.arange(nothing.size).reshape(nothing.shape)
         singles = [numbers == number for number in numbers[np.argsort(accuracy)[:_LAYERS_LOOKED_INTO]].flat]
-        _measure(job, model, cases, {f"head {_labels(heads)}": [heads] for heads in singles})
+        _measure(job, model, cases, {f"head {_labels(heads)}": Plan([heads]) for heads in singles})
     _tabulate(job, model, cases)
 
 
@@ -59,6 +62,8 @@ def _path(model: Model, cases: Cases, target: str) -> Path:
 def _targets(job: AblationJob, model: Model, kind: str, top_heads: TopHeads) -> dict[str, Heads]:
     shape = model.record.layers, model.record.architecture["heads"]
     layers, numbers = np.indices(shape)[0], np.arange(np.prod(shape)).reshape(shape)
+    if kind == MLPS:
+        return {}
     if kind == "layers":
         return {f"layer {layer + 1}": layers == layer for layer in range(shape[0])}
     if kind in RANKED_BY:
@@ -72,28 +77,31 @@ def _labels(heads: Heads) -> str:
     return " ".join(head_label(*place) for place in np.argwhere(heads))
 
 
-def _measure(job: AblationJob, model: Model, cases: Cases, plans: dict[str, list[Heads]]) -> None:
+def _measure(job: AblationJob, model: Model, cases: Cases, plans: dict[str, Plan]) -> None:
     if not (plans := {name: plan for name, plan in plans.items() if not _path(model, cases, name).exists()}):
         return
     shared = {"taxonomy": cases.name, "sequence_id": cases.ids, "classes": cases.labels, "groups": cases.groups}
     lm = job.language_model(model)
     at_once = _CASES_AT_ONCE * lm.runner.tuning.block_scale * lm.runner.replicas
-    with progress.bar("Knocking out", sum(map(len, plans.values())) * len(cases.ids)) as bar:
+    with progress.bar("Knocking out", sum(len(plan.heads) for plan in plans.values()) * len(cases.ids)) as bar:
         for name, plan in plans.items():
             parts = []
             for rows in np.array_split(np.arange(len(cases.ids)), -(-len(cases.ids) // at_once)):
                 parts.append(knockouts.measure(lm, cases, rows, plan))
-                bar.update(len(plan) * len(rows))
-            arrays: dict[str, Any] = shared | {"target": name, "heads": plan, "measures": np.hstack(parts)}
+                bar.update(len(plan.heads) * len(rows))
+            arrays: dict[str, Any] = shared | {"target": name, "heads": plan.heads, "measures": np.hstack(parts)}
             job.commit(ABLATE, files={_path(model, cases, name): functools.partial(np.savez_compressed, **arrays)})
+
+
+def _order(target: str, heads: Heads) -> tuple:
+    mlp = int(target.removeprefix("MLP ")) if target.startswith("MLP ") else 0
+    return mlp, target.startswith("layer "), heads.any(), heads.argmax()
 
 
 def _tabulate(job: AblationJob, model: Model, cases: Cases) -> None:
     """Writes the rows of every target that the folder has for these cases, and keeps those of any other cases."""
     stored = list(map(sheets.read_arrays, sorted(_path(model, cases, INTACT).parent.glob("*.npz"))))
-    stored.sort(
-        key=lambda one: (str(one["target"]).startswith("layer "), one["heads"][0].any(), one["heads"][0].argmax())
-    )
+    stored.sort(key=lambda one: _order(str(one["target"]), one["heads"][0]))
     facts, rows = ABLATE.of(model) or Ablated(), []
     for one in stored:
         target, outcome = str(one["target"]), Outcome(one["measures"], one["classes"], one["groups"])
@@ -106,6 +114,8 @@ def _tabulate(job: AblationJob, model: Model, cases: Cases) -> None:
     if cases.delta is not None and len(losses) == cases.delta.size:
         found = map(knockouts.agreement, cases.delta, np.reshape(losses, cases.delta.T.shape).T)
         facts.delta_agreement[cases.name] = dict(zip(cases.classes, found, strict=True))
+    if cases.delta is not None:
+        facts.delta_peaks[cases.name] = [int(one.argmax()) + 1 if one.any() else None for one in cases.delta]
     job.freeze(ABLATE, model, facts)
     others = [row for row in sheets.read_rows(table_path(model)) if row["taxonomy"] != cases.name]
     rows, columns = sorted(others + rows, key=lambda row: row["taxonomy"]), ("taxonomy", "target", "category")

@@ -40,6 +40,7 @@ class Knockout(NamedTuple):
     heads: Bool[Any, "*condition layer head"]  # With several conditions, each is tried in turn on the same tokens.
     # False: the output is zero. True: it is the part of the head's values that the biases give, whatever the tokens.
     keep_bias: Bool[Any, ""]
+    mlp: Int[Any, ""] = np.array(-1, np.int32)  # The MLP of the layer with this number gives zero too.
 
 
 class Reading(NamedTuple):
@@ -121,7 +122,10 @@ class Block(nnx.Module):
             activate = _ACTIVATIONS[self.architecture.activation]
             hidden = self.up(normed, reading.product)
             hidden = activate(hidden) if self.gate is None else activate(self.gate(normed, reading.product)) * hidden
-            return attended + _normed(self.down_norm, self.down(hidden, reading.product)), cache, inner
+            written = _normed(self.down_norm, self.down(hidden, reading.product))
+            if reading.knockout is not None:
+                written = jnp.where(reading.knockout.mlp == layer.number, 0, written)
+            return attended + written, cache, inner
 
     def by_group(self, fused: Float[Any, "... fused"]) -> Float[Any, "... group part size"]:
         """The parts of a group are its queries, then its key, then its value."""
@@ -229,13 +233,13 @@ class Decoder(nnx.Module):
     ) -> Float[Array, "condition batch position width"]:
         """The layers below the lowest head of any condition are the same in all of them, so they run once."""
         first = knockout.heads.any((0, 2)).argmax()
-        shared = self._through_blocks(stream, reading._replace(knockout=None), runs=lambda number: number < first)
 
-        def finish(heads: Array) -> Stream:
+        def through(stream: Stream, wanted: Array | None, runs: Callable[[Array], Array], heads: Array) -> Stream:
             own = reading._replace(knockout=knockout._replace(heads=heads))
-            return self._through_blocks(shared.hidden, own, wanted, runs=lambda number: number >= first).hidden
+            return self._through_blocks(stream, own, wanted, runs=runs).hidden
 
-        return jax.lax.map(finish, knockout.heads)
+        shared = through(stream, None, lambda number: number < first, knockout.heads[0])
+        return jax.lax.map(functools.partial(through, shared, wanted, lambda number: number >= first), knockout.heads)
 
     def _through_blocks(
         self,

@@ -81,9 +81,8 @@ class Score:
 
     def arguments(self, rows: int, architecture: Architecture) -> tuple[tuple, tuple]:
         """Returns the shapes of the arguments that have a row for each sequence, and of those that all rows share."""
-        knockout = (
-            Knockout(*(jax.ShapeDtypeStruct(one, bool) for one in (self.knockout, ()))) if self.knockout else None
-        )
+        heads, keep_bias = (jax.ShapeDtypeStruct(shape, bool) for shape in (self.knockout or (), ()))
+        knockout = Knockout(heads, keep_bias, _ids()) if self.knockout else None
         return (_ids(rows, self.length), _ids(rows, self.places)), (
             _ids(self.rivals) if self.rivals else None,
             knockout,

@@ -10,6 +10,7 @@ from scipy.special import log_softmax
 import memojax
 from benchmarks import baselines, workloads
 from memojax.heads import measures
+from memojax.model.decoder import Knockout
 from tests.conftest import finish, launch
 from tests.parity import families
 from tests.parity.families import FAMILIES
@@ -132,6 +133,19 @@ def test_knocking_out_heads_matches_a_hook(pair):
     expected = hooked(model, zero)
     np.testing.assert_allclose(lm.losses(SHORT, knock_out=HEADS)[0], expected, atol=2e-5)
     assert np.abs(expected - lm.losses(SHORT)[0]).max() > 0.1
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "gpt2", "gemma2", "olmo2"])
+def test_knocking_out_an_mlp_matches_a_hook(saved, family):
+    lm, model = memojax.load_model(saved(family), batch_size=4), baselines.causal_model(saved(family), "eager")
+    intact, heads = lm.losses(SHORT)[0], np.zeros((1, *HEADS.shape), bool)
+    for layer, mlp in enumerate(module for name, module in body(model).named_modules() if name.endswith(".mlp")):
+        with mlp.register_forward_hook(lambda _, __, output: 0 * output):
+            expected = hooked(model, lambda *_: None)
+        knockout = Knockout(heads, np.array(False), np.array(layer, np.int32))
+        ours = lm.score(SHORT[:, :1], SHORT[:, 1:], losses=True, knockout=knockout).losses[:, 0]
+        np.testing.assert_allclose(ours, expected, atol=2e-5)
+        assert np.abs(expected - intact).max() > 0.01
 
 
 def test_keeping_the_bias_gives_what_the_head_says_of_an_empty_stream(pair):
