@@ -75,7 +75,7 @@ class Study:
         return _read("train", self._trial(model, repeat).predictions)
 
     def controls(self, model: str | None = None) -> pa.Table:
-        return _read("run --controls", self._trial(model).controls)
+        return _read("train", self._trial(model).controls)
 
     def heads(self, model: str | None = None) -> pa.Table:
         return _read("heads", self._model(model).root / heads_records.TABLE)

@@ -8,8 +8,10 @@ import pytest
 
 import memojax
 from memojax import Config
+from memojax.runs.folder import RunFolder
 from memojax.shapes import PAPER
-from memojax.study import controls, training
+from memojax.study import controls, findings, training
+from memojax.study.contents import read_contents
 from memojax.study.probe import baselines
 from memojax.study.probe.triangle import unpack
 from memojax.study.trial import Side
@@ -40,7 +42,7 @@ def test_the_controls(study, model, table, tmp_path):
     config = Config(model=model, samples=samples, out=tmp_path / "run", controls=True, **SMALL)
     controlled = memojax.run(config, "localize")
     scores = {row["control"]: row["min_f1"] for row in controlled.controls().to_pylist()}
-    assert list(scores) == ["attention", "shuffled labels", "repetition pattern", "source"]
+    assert list(scores) == ["attention", "tokens", "source", "loss", "repetition pattern", "shuffled labels"]
     assert (scores["attention"], scores["source"]) == (study.ranking["min_f1"][0].as_py(), 1)
     assert scores["shuffled labels"] < 0.4
     assert "control fails" not in " ".join(controlled.summary().split())
@@ -48,6 +50,39 @@ def test_the_controls(study, model, table, tmp_path):
     before = snapshot(controlled.path)
     memojax.run(Config(out=controlled.path), "localize")
     assert snapshot(controlled.path) == before
+
+
+def test_every_study_has_the_cheap_controls_and_its_first_finding_names_one_that_does_as_well(study):
+    scores = {row["control"]: row for row in study.controls().to_pylist()}
+    assert list(scores) == ["attention", "tokens"]
+    contents = read_contents(RunFolder(study.path))
+    attention, tokens = contents.models[0].controls
+    attention |= {"min_f1": 0.6, "min_f1_low": 0.5, "min_f1_last_epoch": 0.8, "min_f1_last_epoch_low": 0.7}
+    for score, is_named in ((0.71, True), (0.69, False)):
+        tokens |= {"min_f1": score, "min_f1_last_epoch": score}
+        first = next(findings.findings(contents))
+        assert (f"{score:.3f} from the tokens alone, against 0.800 from attention" in first) == is_named
+
+
+def test_the_tokens_give_away_a_vocabulary_and_a_copy_but_not_labels_that_chance_dealt():
+    rng, labels = np.random.default_rng(0), np.arange(600) % 3
+    windows = rng.integers(100, 5000, (600, 64))
+    windows[labels == 1, 32:] = windows[labels == 1, :32]
+    windows[labels == 2, ::4] = rng.integers(0, 40, (200, 16))
+
+    def accuracy(truth):
+        found = baselines.from_features(baselines.token_features(windows, 32), truth[:400])
+        return (found[0, 0].argmax(1) == truth[400:]).mean()
+
+    assert accuracy(labels) > 0.95
+    assert accuracy(rng.permutation(labels)) < 0.43
+
+
+def test_the_loss_tells_a_middle_class_from_both_ends():
+    labels = np.arange(300) % 3
+    losses = np.random.default_rng(0).exponential(np.array([1, 0.01, 100])[labels, None], (300, 63))
+    found = baselines.from_features(baselines.loss_features(losses, 32), labels[:200])
+    assert (found[0, 0].argmax(1) == labels[200:]).all()
 
 
 def test_a_planted_leak_fails_the_shuffled_control(model, table, tmp_path, monkeypatch):

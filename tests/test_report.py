@@ -24,7 +24,8 @@ from memojax.study import findings, published
 from memojax.study.contents import read_contents
 from memojax.study.section import section
 from memojax.study.taxonomy.families import paper, rouge_sweep
-from tests.conftest import SMALL
+from tests import manual
+from tests.conftest import SMALL, study_options
 
 TEXTS = ("</script><img src=x onerror=alert(1)>", "$x_1^$", "=1+1")
 AWKWARD = "".join(TEXTS)
@@ -99,7 +100,7 @@ def test_a_figure_is_drawn_again_when_its_code_changes_and_a_caption_puts_it_on_
 
 def test_the_findings_follow_the_results(awkward):
     best, second = awkward.ranking.to_pylist()
-    text = next(findings.findings(read_contents(RunFolder(awkward.path))))
+    text = next(text for text in findings.findings(read_contents(RunFolder(awkward.path))) if "highest" in text)
     assert f'"{findings.shown(best["taxonomy"])}" scores highest, with a minimum F1 of {best["min_f1"]:.3f}' in text
     assert f"by {best['min_f1'] - second['min_f1']:.3f}. That may be noise" in text
 
@@ -111,6 +112,7 @@ def test_three_models_of_36_layers_and_all_taxonomies_stay_under_15_mb(study):
     contents.confusions["pooled"] = {t.name: rng.integers(1, 99, (len(t.classes),) * 2).tolist() for t in taxonomies}
     deltas = {kind: rng.random((3, 36, 64, 64)) for kind in ("guided", "plain", "random")}
     contents.models = [dataclasses.replace(contents.models[0], deltas=deltas)] * 3
+    contents.options = dataclasses.replace(contents.options, model=(*published.MODELS,), samples=(published.SAMPLES,))
     drawings = section(contents).drawings()
 
     @functools.cache
@@ -123,9 +125,17 @@ def test_three_models_of_36_layers_and_all_taxonomies_stay_under_15_mb(study):
         )
 
     source = page.render(RunFolder(study.path), [section(contents)], picture)
-    print(len(source))
     assert 4e6 < len(source.encode()) < 15e6
     assert f"{published.MIN_F1['Non-Memo, Guess, Others']:.3f}" in source
+
+
+def test_published_scores_stand_only_beside_the_papers_models_and_data(study):
+    assert "Published" not in (study.path / "report.html").read_text()
+    for name in ("paper", "as_released", "rouge_sweep"):
+        given = memojax.Config.from_toml(manual.ROOT / "configs" / f"{name}.toml").given()
+        assert published.applies_to(study_options(**given))
+        for change in ({"model": given["model"][:2]}, {"samples": "windows.parquet"}, {"prefix_length": 50}):
+            assert not published.applies_to(study_options(**given | change))
 
 
 @pytest.fixture(scope="module")

@@ -84,7 +84,7 @@ def confusion(summed: list[list[int]], classes: Sequence[str], title: str) -> Fi
     return figure
 
 
-def ranking(rows: list[Row]) -> Figure:
+def ranking(rows: list[Row], with_published: bool) -> Figure:
     alike = grouped(rows, "classes")
     figure = Figure(figsize=(8, 0.2 * len(rows) + 0.7 * len(alike) + 0.9), layout="constrained")
     heights = [len(some) + 1 for some in alike.values()]
@@ -99,8 +99,9 @@ def ranking(rows: list[Row]) -> Figure:
             markersize=4,
             label="This run, 95%",
         )
-        theirs = np.array([published.MIN_F1.get(row["taxonomy"]) for row in some], np.float64)
-        axes.plot(theirs, places, "x", color=COLOURS[1], label="Published (other models and data)")
+        if with_published:
+            theirs = np.array([published.MIN_F1.get(row["taxonomy"]) for row in some], np.float64)
+            axes.plot(theirs, places, "x", color=COLOURS[1], label="Published")
         axes.axvline(1 / classes, color="grey", linestyle=":", label="Chance")
         axes.set_yticks(
             places,
@@ -113,7 +114,7 @@ def ranking(rows: list[Row]) -> Figure:
     return figure
 
 
-def rouge_sweep(rows: list[Row]) -> Figure:
+def rouge_sweep(rows: list[Row], with_published: bool) -> Figure:
     figure, (axes,) = panels(1, 6.4, 4)
     by_name = {row["taxonomy"]: row for row in rows}
     for colour, (label, line) in zip(COLOURS, SWEEP.items(), strict=False):
@@ -129,12 +130,11 @@ def rouge_sweep(rows: list[Row]) -> Figure:
                 elinewidth=0.6,
                 label=label,
             )
-        axes.plot(
-            list(line), [published.SWEEP_MIN_F1[one.name] for one in line.values()], "--", color=colour, linewidth=1
-        )
-    axes.set(
-        xlabel="Threshold", ylabel="Minimum F1", title="Guess at each threshold; dashed lines are the published scores"
-    )
+        if with_published:
+            theirs = [published.SWEEP_MIN_F1[one.name] for one in line.values()]
+            axes.plot(list(line), theirs, "--", color=colour, linewidth=1)
+    title = "Guess at each threshold" + "; dashed lines are the published scores" * with_published
+    axes.set(xlabel="Threshold", ylabel="Minimum F1", title=title)
     axes.legend()
     return figure
 

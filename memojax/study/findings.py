@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from memojax.report.section import Row, grouped
 from memojax.study.contents import Contents, ModelContents
+from memojax.study.controls import ATTENTION, LOSS, REPETITION, SHUFFLED, SOURCE, TOKENS
 from memojax.study.probe.intervals import BY_POOLING, lead_is_real
 from memojax.study.taxonomy.taxonomy import parse_taxonomy
 
@@ -15,6 +16,12 @@ _QUICKSTART = (
     "The corpus was this Python installation. The classes come from different kinds of file, so this run shows the "
     "method and proves nothing about the model."
 )
+_SEEN_BY = {
+    TOKENS: "the tokens alone",
+    SOURCE: "the `source` column alone",
+    REPETITION: "which tokens are equal",
+    LOSS: "the model's loss alone",
+}
 _FEW_GROUPS = 10
 _BEST_SHOWN = 5
 
@@ -73,6 +80,8 @@ def _ranking(contents: Contents) -> Iterator[str]:
 
 
 def findings(contents: Contents) -> Iterator[str]:
+    for model in contents.models:
+        yield from _matched_by_controls(model)
     for rows in grouped(contents.scored, "classes").values():
         yield _leader(rows)
     if contents.scored and all(contents.scored[0].get(name) is not None for name in BY_POOLING):
@@ -130,11 +139,30 @@ def _delta(model: ModelContents) -> Iterator[str]:
         yield text
 
 
+def _matched_by_controls(model: ModelContents) -> Iterator[str]:
+    """A control does as well as attention if it reaches the interval of attention's better score."""
+
+    def best(row: Row, end: str = "") -> float:
+        return max(row.get(name + end) or row[name] for name in ("min_f1", "min_f1_last_epoch"))
+
+    for taxonomy, rows in grouped(model.controls, "taxonomy").items():
+        by_name = {row["control"]: row for row in rows}
+        attention = by_name[ATTENTION]
+        as_good = [name for name in _SEEN_BY if name in by_name and best(by_name[name]) >= best(attention, "_low")]
+        if each := " and ".join(f"{best(by_name[name]):.3f} from {_SEEN_BY[name]}" for name in as_good):
+            yield (
+                f'In {model.name}, the classes of "{shown(taxonomy)}" can be told apart as well without attention. '
+                f"The minimum F1 is {each}, against {best(attention):.3f} from attention. So attention's score is no "
+                "evidence that the classes are different mechanisms."
+            )
+
+
 def _controls(model: ModelContents) -> Iterator[str]:
     for taxonomy, rows in grouped(model.controls, "taxonomy").items():
         scores = "; ".join(f"{row['control']} {score(row)}" for row in rows)
         yield f'Minimum F1 of the controls for "{shown(taxonomy)}" in {model.name}: {scores}.'
-        shuffled = next(row for row in rows if row["control"] == "shuffled labels")
+        if not (shuffled := next((row for row in rows if row["control"] == SHUFFLED), None)):
+            continue
         if shuffled.get("leak") is None:
             yield "Those shuffled labels were scored as memojax 0.2 did, in a way that cannot show a leak."
         elif shuffled["leak"]:

@@ -1,6 +1,11 @@
 """The minimum F1, in percent, that Dentan, Buscaldi and Vanier publish (arXiv 2508.02573, tables 3 and 4)."""
 
+from memojax.shapes import PAPER
+from memojax.study.options import StudyOptions
 from memojax.study.taxonomy.families import SWEEP
+
+MODELS = frozenset(f"EleutherAI/pythia-{size}-deduped-v0" for size in ("2.8b", "6.9b", "12b"))
+SAMPLES = "hf:usvsnsp/semantic-filters:memories_deduped_{size}+pile_deduped_{size}"
 
 # At the duplicate thresholds 5, 50 and 1k.
 _TAXONOMIES: dict[str, tuple[float, ...]] = {
@@ -42,3 +47,9 @@ MIN_F1 = SWEEP_MIN_F1 | {
     for form, percents in _TAXONOMIES.items()
     for threshold, percent in zip(("5", "50", "1k"), percents, strict=False)
 }
+
+
+def applies_to(options: StudyOptions) -> bool:
+    """Tells whether a study has the paper's models and data, without which the two scores say nothing of each other."""
+    shape = options.prefix_length, options.suffix_length
+    return (set(options.model), options.samples, shape) == (MODELS, (SAMPLES,), PAPER)

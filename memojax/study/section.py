@@ -18,7 +18,8 @@ def section(contents: Contents) -> Section | None:
         return None
     anchors = {"ranking": "Ranking"} if contents.ranking else {}
     anchors |= {"where": "Where", "examples": "Examples"} if any(model.taxonomy for model in contents.models) else {}
-    context = {"contents": contents, "findings": findings, "taxonomy": parse_taxonomy, "published": published.MIN_F1}
+    context: dict[str, Any] = {"contents": contents, "findings": findings, "taxonomy": parse_taxonomy}
+    context["published"] = published.MIN_F1 if published.applies_to(contents.options) else {}
     context |= {"protocols": _protocols, "palette": _palette, "delta_bytes": _delta_bytes}
     texts = findings.findings(contents), findings.caveats(contents), findings.tables(contents)
     return Section("study/section.html", context, anchors, lambda: _drawings(contents), *map(list, texts))  # type: ignore[arg-type]
@@ -27,10 +28,11 @@ def section(contents: Contents) -> Section | None:
 def _drawings(contents: Contents) -> dict[str, Drawing]:
     from memojax.study import figures
 
-    found = {"ranking": Drawing(figures.ranking, contents.scored)} if contents.scored else {}
+    compared = published.applies_to(contents.options)
+    found = {"ranking": Drawing(figures.ranking, contents.scored, compared)} if contents.scored else {}
     sweep = {taxonomy.name for taxonomy in rouge_sweep()}
     if len(swept := [row for row in contents.scored if row["taxonomy"] in sweep]) > 1:
-        found["rouge_sweep"] = Drawing(figures.rouge_sweep, swept)
+        found["rouge_sweep"] = Drawing(figures.rouge_sweep, swept, compared)
     for name, counts in contents.confusions["pooled"].items():
         taxonomy = parse_taxonomy(name)
         found[f"confusion_{taxonomy.slug}"] = Drawing(figures.confusion, counts, taxonomy.shown_classes, "All models")

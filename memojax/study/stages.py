@@ -74,7 +74,7 @@ def study(job: StudyJob, until: str, nodes: columns.PythonNodes) -> None:
             for repeat in repeats:
                 training.train(job, repeat)
             ranking.score(job)
-            for trial in job.trials() if job.options.controls else ():
+            for trial in job.trials():
                 controls.score_controls(job, trial)
     if "localize" in stages:
         with job.timed("localize"):
