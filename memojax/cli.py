@@ -7,6 +7,8 @@ import os
 import signal
 import sys
 import textwrap
+import threading
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +18,9 @@ import memojax
 from memojax.config import OPTIONS, VERBS, Config
 from memojax.errors import NothingToTest, UserError
 from memojax.options import Machine, Option, declared
+
+_STOPPED = "memojax: stopped. Finished work is kept, and the same command goes on from there."
+_GRACE_SECONDS = 2  # This lets the signal reach all processes of a job before one of them leaves.
 
 
 def _listing(items: dict[str, str]) -> str:
@@ -66,6 +71,27 @@ def parse(arguments: Sequence[str]) -> tuple[str, Config]:
     return words[0], Config(**given) if values.config is None else Config.from_toml(values.config, **given)
 
 
+def _leave_on_signal(is_coordinator: bool) -> None:
+    """Ends one of several processes from a thread of its own, which is safe because all writes are atomic.
+
+    The main thread may be waiting inside XLA for a process that has stopped already, and would never see the signal.
+    """
+    stops, (reader, writer) = (signal.SIGINT, signal.SIGTERM), os.pipe()
+
+    def leave() -> None:
+        while os.read(reader, 1)[0] not in stops:
+            pass
+        print(_STOPPED, file=sys.stderr, flush=True)
+        time.sleep(_GRACE_SECONDS * (1 + is_coordinator))  # JAX aborts the others once the coordinator has gone.
+        os._exit(130)
+
+    (thread := threading.Thread(target=leave, daemon=True)).start()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
+    for number in stops:
+        signal.signal(number, lambda *_: thread.join())
+
+
 def perform(verb: str, config: Config) -> tuple[str, bool]:
     """Returns what to print, and whether an audit has failed."""
     if verb in ("plan", "fetch"):
@@ -73,6 +99,8 @@ def perform(verb: str, config: Config) -> tuple[str, bool]:
     from memojax import devices, verbs
     from memojax.study.classify import as_line
 
+    if devices.has_partners(config.coordinator):
+        _leave_on_signal((config.process_index or int(os.environ.get("SLURM_PROCID", 0))) == 0)
     if verb == "crp":
         return verbs.write_crp_table(config), False
     if verb == "classify":
@@ -114,6 +142,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("memojax: out of memory. Finished work is kept; try less input or a lower --batch_size.", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("memojax: stopped. Finished work is kept, and the same command goes on from there.", file=sys.stderr)
+        print(_STOPPED, file=sys.stderr)
         return 130
     return int(failed)

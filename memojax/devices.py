@@ -35,6 +35,11 @@ def add_flags(flags: dict[str, str]) -> None:
     os.environ["XLA_FLAGS"] = " ".join([given, *added]).strip()
 
 
+def has_partners(coordinator: str | None) -> bool:
+    """Only srun sets this variable. A batch script that calls us without srun is one process, whatever --ntasks."""
+    return bool(coordinator) or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+
+
 def start(coordinator: str | None = None, processes: int | None = None, process_index: int | None = None) -> None:
     """Starts the devices, joins the other processes if there are any, and keeps compiled programs between runs."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
@@ -43,8 +48,7 @@ def start(coordinator: str | None = None, processes: int | None = None, process_
     gpu_build = any(plugin.name.startswith("xla_cuda") for plugin in metadata.entry_points(group="jax_plugins"))
     if gpu_build:
         add_flags(GPU_FLAGS)
-    # Only srun sets SLURM_STEP_NUM_TASKS. A batch script that calls us without it is one process, whatever --ntasks.
-    if not jax.distributed.is_initialized() and (coordinator or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1):
+    if not jax.distributed.is_initialized() and has_partners(coordinator):
         jax.config.update("jax_enable_preemption_service", False)  # It would swallow the SIGTERM that stops us.
         # Unless it is told an address, the coordinator listens on every interface.
         jax.distributed.initialize(

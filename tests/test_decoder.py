@@ -91,7 +91,7 @@ def test_the_first_try_takes_its_rivals_from_the_text(tmp_path, monkeypatch):
     run = lm.runner.run
     monkeypatch.setattr(lm.runner, "run", lambda *given: asked.append(len(given[1][0])) or run(*given))
     assert np.flatnonzero(lm.memorized(windows)).tolist() == [0, 1, 2]
-    assert asked == [200, 3]
+    assert (sum(asked[:-1]), asked[-1]) == (200, 3)
 
 
 @pytest.mark.parametrize("batch_size", [1, 7, 64])

@@ -99,8 +99,9 @@ def test_sigterm_stops_several_processes(options, tmp_path):
     processes = [launch([*command, f"--process_index={index}"]) for index in (0, 1)]
     try:
         next(line for line in processes[0].stdout if "Extracting" in line)
-        for process in processes:
+        for process in reversed(processes):
             process.terminate()
+            time.sleep(0.5)  # The first process now waits for the second, which has stopped.
         assert all("Finished work is kept" in process.communicate(timeout=60)[0] for process in processes)
     finally:
         for process in processes:

@@ -224,7 +224,8 @@ def test_the_listed_programs_are_those_that_a_study_and_an_audit_run(folder):
         continued(lm, lm.policy, windows, hint)
     greedy.matches(lm, windows[:, :32], lm.greedy(windows[:, :32]), 0)  # These two are not a run's.
     before = {pass_ for pass_ in lm.runner._programs if isinstance(pass_, Generate) and pass_.attention_from is None}
-    greedy.matches_and_ceilings(lm, windows[:, :32], lm.generate(windows[:, :32], 32).tokens, 29, (), Sampling())
+    prefixes = tiny.random_windows(12)[:, :32]
+    greedy.matches_and_ceilings(lm, prefixes, lm.generate(prefixes, 32).tokens, 29, (), Sampling())
     lm.odds(windows[:1], [np.arange(32, 64)], Sampling(), moments=True)
     listed = programs.passes(lm.architecture, "mixed") | programs.audit_passes(lm.architecture, 128)
     assert set(lm.runner._programs) - before == set(listed.values())
