@@ -22,7 +22,7 @@ from benchmarks.process import memojax_usage, python_usage
 
 ONLY = flags.DEFINE_string("only", "", "Time only the rows whose name matches this regular expression.")
 ARTICLES = flags.DEFINE_string("articles", None, "A .jsonl.gz file of 200 texts. The default is Python's library.")
-AGAINST = flags.DEFINE_string("against", None, "A checkout of another version of memojax, which is timed too.")
+AGAINST = flags.DEFINE_string("against", None, "A checkout of an older version of memojax, which is timed too.")
 PYTHON = flags.DEFINE_boolean("python", True, "Also time the call in Python, without importing memojax.")
 
 # It prints how long the call took, as in a notebook that has imported memojax already.
@@ -39,7 +39,7 @@ class Inputs:
     """Each input is made when a row first asks for it."""
 
     def __init__(self, work: Path) -> None:
-        self.work, self.model, self._studies = work, harness.MODEL.value, dict[str | None, Path]()
+        self.work, self.model = work, harness.MODEL.value
 
     @functools.cached_property
     def texts(self) -> list[str]:
@@ -64,12 +64,14 @@ class Inputs:
         np.save(path, workloads.partly_memorized(memojax.load_model(self.model), count, share))
         return {"model": self.model, "samples": path}
 
-    def study(self, checkout: str | None) -> Path:
-        """Returns a new copy of the quick start, as that checkout writes it."""
-        if checkout not in self._studies:
-            self._studies[checkout] = Path(tempfile.mkdtemp(dir=self.work))
-            memojax_usage("run", checkout, out=self._studies[checkout])
-        return Path(shutil.copytree(self._studies[checkout], tempfile.mkdtemp(dir=self.work), dirs_exist_ok=True))
+    @functools.cached_property
+    def _quick_start(self) -> Path:
+        """The older version writes it, so that both can open it."""
+        memojax_usage("run", AGAINST.value, out=self.work / "quickstart")
+        return self.work / "quickstart"
+
+    def study(self) -> Path:
+        return Path(shutil.copytree(self._quick_start, tempfile.mkdtemp(dir=self.work), dirs_exist_ok=True))
 
 
 def rows(inputs: Inputs) -> dict[str, Callable[[], dict[str, Any]]]:
@@ -94,9 +96,9 @@ def rows(inputs: Inputs) -> dict[str, Callable[[], dict[str, Any]]]:
 
 
 def _time(inputs: Inputs, verb: str, options: dict[str, Any]) -> str:
-    def anew(checkout: str | None = None) -> dict[str, Any]:
+    def anew() -> dict[str, Any]:
         if verb in ("classify", "ablate"):
-            return options | {"run": inputs.study(checkout)}
+            return options | {"run": inputs.study()}
         return options | {"out": tempfile.mkdtemp(dir=inputs.work)}
 
     first, second = (memojax_usage(verb, **anew()) for _ in range(2))
@@ -104,7 +106,7 @@ def _time(inputs: Inputs, verb: str, options: dict[str, Any]) -> str:
     if PYTHON.value:
         line += f"{float(python_usage(['-c', _CALL, verb, json.dumps(anew(), default=str)]).output):9.1f} s"
     if other := AGAINST.value:
-        _, theirs = (memojax_usage(verb, other, **anew(other)).seconds for _ in range(2))
+        _, theirs = (memojax_usage(verb, other, **anew()).seconds for _ in range(2))
         line += f"    the other version: {theirs:.1f} s, or {theirs / second.seconds:.2f} times as long"
     return line
 

@@ -45,13 +45,13 @@ class _Case(NamedTuple):
 def score_controls(job: StudyJob, trial: Trial) -> None:
     taxonomy, rows = localized_taxonomy(job, trial), sheets.read_rows(trial.controls)
     scored = {row["control"] for row in rows if row["taxonomy"] == taxonomy.name}
-    due = {TOKENS: _cheap} | ({SHUFFLED: _dear} if job.options.controls else {})
+    due = {ATTENTION: _cheap} | ({SHUFFLED: _dear} if job.options.controls else {})
     if not (groups := [group for name, group in due.items() if name not in scored]):
         return
     selections, store = trial.selections(), trial.store()
     case = _Case(taxonomy, selections, [selections.side(taxonomy, side) for side in ("train", "eval")], store)
     overlaps = overlap_groups(shared_runs(store.windows[store.rows(case.sides[1].ids)], job.shape))
-    for name, result in (item for group in groups for item in group(job, trial, case).items() if item[0] not in scored):
+    for name, result in (item for group in groups for item in group(job, trial, case).items()):
         row = scores_with_intervals([result], overlaps)
         if name == SHUFFLED:
             row["leak"] = int(row.get("mean_recall_low", 0) > 1 / len(taxonomy.classes))
