@@ -86,7 +86,8 @@ def per_head_delta(
     return torch.einsum("bc,blyx->clyx", nn.functional.one_hot(labels, classes).to(total.dtype), total) / len(nets)
 
 
-def causal_model(name: str | Path, attention: str = "sdpa") -> Any:
+def causal_model(name: str | Path, attention: str | None = None) -> Any:
+    """By default transformers takes the fastest attention that the family has."""
     return (
         AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation=attention).to(DEVICE).eval()
     )
