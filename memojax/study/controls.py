@@ -1,4 +1,4 @@
-"""What the localized taxonomy scores without attention or without labels. The dear controls need `--controls`."""
+"""What the localized taxonomy scores without attention or without labels. The slower controls need `--controls`."""
 
 import functools
 from typing import Any, NamedTuple
@@ -16,9 +16,11 @@ from memojax.study import training
 from memojax.study.job import StudyJob
 from memojax.study.localization import localized_taxonomy
 from memojax.study.probe import baselines, grid
+from memojax.study.probe.cnn import variants
 from memojax.study.probe.feed import Reader
 from memojax.study.probe.intervals import COLUMNS, Evaluated, scores_with_intervals
 from memojax.study.probe.metrics import SCORES
+from memojax.study.ranking import prediction_table
 from memojax.study.store import Store
 from memojax.study.taxonomy.taxonomy import Taxonomy
 from memojax.study.trial import Selections, Side, Trial
@@ -45,7 +47,7 @@ class _Case(NamedTuple):
 def score_controls(job: StudyJob, trial: Trial) -> None:
     taxonomy, rows = localized_taxonomy(job, trial), sheets.read_rows(trial.controls)
     scored = {row["control"] for row in rows if row["taxonomy"] == taxonomy.name}
-    due = {ATTENTION: _cheap} | ({SHUFFLED: _dear} if job.options.controls else {})
+    due = {ATTENTION: _cheap} | ({SHUFFLED: _slow} if job.options.controls else {})
     if not (groups := [group for name, group in due.items() if name not in scored]):
         return
     selections, store = trial.selections(), trial.store()
@@ -56,6 +58,11 @@ def score_controls(job: StudyJob, trial: Trial) -> None:
         if name == SHUFFLED:
             row["leak"] = int(row.get("mean_recall_low", 0) > 1 / len(taxonomy.classes))
         rows.append(row | {"taxonomy": taxonomy.name, "control": name})
+        cnns = name in (ATTENTION, REPETITION, SHUFFLED)
+        names = [variant.name for variant in variants(job.options.pooling)] if cnns else [name]
+        table = prediction_table(taxonomy, names, Side(case.sides[1].ids, result.labels), result.log_probabilities)
+        path = trial.control_predictions(name) / f"{taxonomy.slug}.parquet"
+        job.folder.write(path, functools.partial(pq.write_table, table, compression="zstd"))
     columns = ("taxonomy", "control", *SCORES, *COLUMNS)
     job.folder.write(trial.controls, functools.partial(sheets.write_csv, rows, columns=columns))
 
@@ -100,7 +107,7 @@ def _cheap(job: StudyJob, trial: Trial, case: _Case) -> dict[str, Evaluated]:
     return {name: Evaluated(one, case.sides[1].labels) for name, one in found.items()}
 
 
-def _dear(job: StudyJob, trial: Trial, case: _Case) -> dict[str, Evaluated]:
+def _slow(job: StudyJob, trial: Trial, case: _Case) -> dict[str, Evaluated]:
     taxonomy, selections, (taught, tested), store = case
     seen, policy = case.seen(store.rows(case.ids)), job.policy(trial.model)
     losses = token_losses(job.language_model(trial.model, job.shape), policy, seen)

@@ -47,7 +47,7 @@ class _Results:
 
     def write_predictions(self, path: Path) -> None:
         names = [variant.name for variant in variants(self._job.options.pooling)]
-        tables = (_predictions(t, names, self._side(t), self._log_probabilities[t]) for t in self.trained)
+        tables = (prediction_table(t, names, self._side(t), self._log_probabilities[t]) for t in self.trained)
         first = next(tables)
         with pq.ParquetWriter(path, first.schema, compression="zstd") as writer:
             writer.write_table(first)
@@ -58,7 +58,7 @@ class _Results:
 Pool = list[list[_Results]]  # [repeat][model]
 
 
-def _predictions(taxonomy: Taxonomy, names: list[str], side: Side, log_probabilities: np.ndarray) -> pa.Table:
+def prediction_table(taxonomy: Taxonomy, names: list[str], side: Side, log_probabilities: np.ndarray) -> pa.Table:
     epoch, variant, window = np.indices(log_probabilities.shape[:3]).reshape(3, -1)
     classes, probabilities = pa.array(taxonomy.classes), np.exp(log_probabilities).ravel()
     offsets = np.arange(len(epoch) + 1, dtype=np.int32) * len(classes)
@@ -133,6 +133,6 @@ def _row(job: StudyJob, pool: Pool, taxonomy: Taxonomy) -> dict[str, Any]:
 
 
 def _write_ranking(job: StudyJob, pool: Pool, path: Path) -> None:
-    """Best first among those with as many classes."""
+    """Orders the taxonomies by their number of classes, and then from the best down."""
     rows = [_row(job, pool, taxonomy) for taxonomy in job.taxonomies]
     sheets.write_csv(sorted(rows, key=lambda row: (row["classes"], -row.get("min_f1", -1))), path, _COLUMNS)

@@ -44,6 +44,10 @@ class Trial:
     def delta(self, taxonomy: Taxonomy, control: str = "") -> Path:
         return self.model.root / "localization" / control / f"{taxonomy.slug}.npz"
 
+    def control_predictions(self, control: str) -> Path:
+        """Returns the folder that has a control's predictions, in a file for each taxonomy."""
+        return self.model.root / "controls" / control.replace(" ", "-")
+
     def store(self) -> Store:
         return Store(self.attention, self.model.record.layers, self.shape)
 

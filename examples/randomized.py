@@ -1,0 +1,167 @@
+"""A randomized experiment: fine-tunes a small Pythia on real passages, and lets chance decide how often it sees each.
+
+python examples/randomized.py --corpus=articles.jsonl --corpus=code --out=runs/randomized
+
+It needs PyTorch. It writes the model, tables of the passages with their true numbers of copies, and a config for each
+study that docs/results.md describes.
+"""
+
+import collections
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import torch
+from absl import app, flags, logging
+from torch import nn
+from tqdm import tqdm
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from memojax import UserError
+from memojax.data import templates
+from memojax.data.hashing import run_hashes
+from memojax.data.rouge import rouge
+from memojax.memorization.guess import resembles
+from memojax.model.source import Source, find_model
+from memojax.options import CorpusOptions
+from memojax.runs.inputs import open_corpus
+from memojax.shapes import PAPER
+
+CORPUS = flags.DEFINE_multi_string("corpus", None, "Text in any form that memojax reads. Each one is a source.")
+OUT = flags.DEFINE_string("out", "runs/randomized", "A new folder, for the model, the tables and the configs.")
+MODEL = flags.DEFINE_string("model", "EleutherAI/pythia-14m", "The model to start from.")
+SCALE = flags.DEFINE_float(
+    "scale", 1, "How large the experiment is. At 1, a class has 300 + 150 windows.", lower_bound=0.01
+)
+SEED = flags.DEFINE_integer("seed", 0, "The seed of the draw and of training.", lower_bound=0)
+
+FEW = 32  # A passage with more copies than this has many.
+# For each kind of text, how many passages get each number of copies. A template counts or repeats, an echo's suffix
+# resembles its prefix, and all other text is plain.
+DESIGN = {
+    "template": {0: 20, 4: 20, 16: 20, FEW: 620, 128: 10},
+    "echo": {0: 20, 4: 20, 16: 20, FEW: 80, 128: 10},
+    "plain": {0: 480, 4: 60, 16: 100, FEW: 700, 128: 490},
+}
+UNSHARED = 16  # No two passages share a run of this many tokens, so a passage has only the copies that we give it.
+MOST_CANDIDATES = 20_000  # of a kind, from one corpus
+BATCH = 16
+BODY_RATE, EMBEDDING_RATE, WARM_UP = 1e-3, 3e-3, 20
+
+# Each study's table and taxonomies. The first compares plain text alone, so that only chance sets its classes apart.
+STUDIES = {
+    "plain": (pc.field("kind") == "plain", ["Non-Memo, Others", f"Non-Memo, Recite[{FEW}], Others"]),
+    "mixed": (pc.scalar(True), ["Non-Memo, Guess, Others", f"Non-Memo, Recite[{FEW}], Reconstruct, Others"]),
+}
+
+
+class Passage(NamedTuple):
+    tokens: list[int]
+    source: str
+    kind: str
+
+
+def candidates(corpus: str, model: Source, rng: np.random.Generator) -> dict[str, Iterator[Passage]]:
+    """Cuts a corpus into windows, and returns those of each kind in a random order."""
+    with open_corpus([corpus], CorpusOptions(), model, collections.Counter()) as opened:
+        windows = opened.windows(rng.permutation(opened.positions(PAPER.length, PAPER.length)), PAPER.length)
+    tokenizer = model.need_tokenizer("read text")
+    counts = [templates.is_incrementing(text) or templates.is_periodic(text) for text in tokenizer.decode(windows)]
+    kinds = np.select(
+        [np.array(counts, bool), resembles(np.maximum(*rouge(windows, PAPER.prefix)))], ["template", "echo"], "plain"
+    )
+    return {
+        kind: iter([Passage(row, corpus, kind) for row in windows[kinds == kind][:MOST_CANDIDATES].tolist()])
+        for kind in DESIGN
+    }
+
+
+def draw(corpora: list[str], model: Source, scale: float, rng: np.random.Generator) -> pa.Table:
+    """Takes passages from the corpora in turn, and then deals the numbers of copies among those of each kind."""
+    pools, seen, rows = [candidates(corpus, model, rng) for corpus in corpora], set[int](), []
+    for kind, arms in DESIGN.items():
+        copies = rng.permutation(np.repeat(list(arms), np.ceil(scale * np.array(list(arms.values()))).astype(int)))
+        waiting, chosen = collections.deque(pool[kind] for pool in pools), list[Passage]()
+        while waiting and len(chosen) < len(copies):
+            if passage := next(pool := waiting.popleft(), None):
+                runs = set(run_hashes(np.array(passage.tokens), UNSHARED).tolist())
+                if seen.isdisjoint(runs):
+                    seen |= runs
+                    chosen.append(passage)
+                waiting.append(pool)
+        if len(chosen) < len(copies):
+            found = f"The corpora hold {len(chosen)} passages of the kind {kind}, and {len(copies)} are needed."
+            raise SystemExit(f"{found} Add a corpus, or lower --scale.")
+        rows += [
+            one._asdict() | {"sequence_duplicates": count} for one, count in zip(chosen, copies.tolist(), strict=True)
+        ]
+    return pa.Table.from_pylist([{"sequence_id": index} | row for index, row in enumerate(rows)])
+
+
+def fine_tune(model: Any, tokens: torch.Tensor, copies: torch.Tensor) -> None:
+    """Makes one pass over all copies in a random order, with the loss on every token.
+
+    Most of a small model's work is its unembedding, so we train only the embeddings of the tokens that occur in some
+    passage, trained on or not. Every other token then gets the mean of their logits, which is never the greatest.
+    """
+    used, ids = tokens.unique(return_inverse=True)
+    embedding, unembedding = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    inputs, outputs = nn.Parameter(embedding.detach()[used]), nn.Parameter(unembedding.detach()[used])
+    batches = ids.repeat_interleave(copies, 0)[torch.randperm(int(copies.sum()))].split(BATCH)
+    groups = [{"params": model.base_model.layers.parameters()}, {"params": [inputs, outputs], "lr": EMBEDDING_RATE}]
+    optimizer = torch.optim.Adam(groups, BODY_RATE, betas=(0.9, 0.98), fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / WARM_UP, 1 - step / len(batches))
+    )
+    for batch in (bar := tqdm(batches, desc="Fine-tuning", mininterval=30)):
+        embedded = nn.functional.embedding(batch[:, :-1], inputs)
+        hidden = model.base_model(inputs_embeds=embedded, use_cache=False).last_hidden_state
+        loss = nn.functional.cross_entropy(hidden.flatten(0, 1) @ outputs.T, batch[:, 1:].flatten())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+        bar.set_postfix(loss=loss.item(), refresh=False)
+    with torch.no_grad():
+        unembedding[:] = outputs.mean(0)
+        embedding[used], unembedding[used] = inputs, outputs
+
+
+def write_studies(out: Path, passages: pa.Table, scale: float) -> None:
+    for name, (rows, taxonomies) in STUDIES.items():
+        pq.write_table(passages.filter(rows), out / f"{name}.parquet")
+        paths = {"model": out / "model", "samples": out / f"{name}.parquet", "out": out / name}
+        config: dict[str, Any] = {key: str(path.resolve()) for key, path in paths.items()} | {"taxonomies": taxonomies}
+        config |= {"train_per_class": round(300 * scale), "eval_per_class": round(150 * scale)}
+        config |= {"epochs": 8, "repeats": 3, "controls": True}
+        lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in config.items())
+        (out / f"{name}.toml").write_text("".join(lines), encoding="utf-8")
+        print(f"memojax run --config={out / name}.toml")
+
+
+def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
+    if (out := Path(OUT.value)).exists():
+        raise SystemExit(f"{out} is there already. Name a new folder with --out.")
+    try:
+        if (source := find_model(MODEL.value)).architecture.family != "gpt_neox":
+            raise SystemExit(f"{MODEL.value} is not a Pythia model.")
+        passages = draw(CORPUS.value or [], source, SCALE.value, np.random.default_rng(SEED.value))
+    except UserError as error:
+        raise SystemExit(str(error)) from None
+    torch.manual_seed(SEED.value)
+    model = AutoModelForCausalLM.from_pretrained(MODEL.value, dtype=torch.float32)
+    fine_tune(model, *(torch.tensor(passages[name].to_pylist()) for name in ("tokens", "sequence_duplicates")))
+    model.save_pretrained(out / "model")
+    AutoTokenizer.from_pretrained(MODEL.value).save_pretrained(out / "model")
+    write_studies(out, passages, SCALE.value)
+
+
+if __name__ == "__main__":
+    flags.mark_flag_as_required("corpus")
+    app.run(main)
