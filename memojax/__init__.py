@@ -10,6 +10,7 @@ from memojax.version import VERSION
 if TYPE_CHECKING:
     from memojax.downloads import fetch
     from memojax.heads import cmr
+    from memojax.heads.picture import draw_attention
     from memojax.memorization.model import load_model
     from memojax.results import Study, open_run
     from memojax.verbs import ablate, classify, plan, run, scan, score_heads, search
@@ -22,6 +23,7 @@ __all__ = [
     "ablate",
     "classify",
     "cmr",
+    "draw_attention",
     "fetch",
     "load_model",
     "open_run",
@@ -35,6 +37,7 @@ __all__ = [
 # Imported on first use: JAX takes seconds, and `memojax --help` should not.
 _MODULES = {
     "load_model": "memorization.model",
+    "draw_attention": "heads.picture",
     "fetch": "downloads",
     **dict.fromkeys(("run", "scan", "search", "score_heads", "ablate", "classify", "plan"), "verbs"),
     **dict.fromkeys(("Study", "open_run"), "results"),

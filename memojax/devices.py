@@ -121,7 +121,7 @@ def _slurm_device_ids() -> list[int] | None:
 
 
 def mesh(model_shards: int = 1) -> Mesh:
-    """All devices: `model_shards` neighbours share a model, and such groups split the data."""
+    """Arranges all devices so that `model_shards` neighbours share a model, and such groups split the data."""
     return Mesh(np.array(jax.devices()).reshape(-1, model_shards), (DATA, MODEL))
 
 
@@ -135,13 +135,13 @@ def memory() -> int:
 
 
 def put(tree: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
-    """Give each of this process's devices its part of arrays that every process holds whole."""
+    """Gives each of this process's devices its part of arrays that every process holds whole."""
     sharding = NamedSharding(mesh, spec)
     return jax.tree.map(lambda array: jax.make_array_from_callback(array.shape, sharding, array.__getitem__), tree)
 
 
 def gather(tree: Any) -> Any:
-    """Whole NumPy arrays, in every process."""
+    """Returns the whole arrays as NumPy's, in every process."""
     return jax.device_get(tree) if jax.process_count() == 1 else multihost_utils.process_allgather(tree, tiled=True)
 
 
@@ -150,7 +150,7 @@ def is_leader() -> bool:
 
 
 def on_leader(action: Callable[[], object]) -> None:
-    """Run `action` in the leader while the others wait, so that no process sees files that another doesn't."""
+    """Runs `action` in the leader while the others wait, so that no process sees files that another doesn't."""
     if jax.process_count() == 1:
         action()
         return

@@ -16,19 +16,19 @@ class NothingToTest(UserError):
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's exception says, short enough to quote in a `UserError`."""
+    """Returns what a library's exception says, short enough to quote in a `UserError`."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
 
 
 def damaged(path: object, error: BaseException) -> UserError:
-    """For a piece of a run folder that the same command makes again."""
+    """Returns the error for a damaged piece of a run folder, which the same command can make again."""
     return UserError(f"{path} is damaged; delete it and run the command again ({first_line(error):.80})")
 
 
 @contextlib.contextmanager
 def reading(path: object) -> Iterator[None]:
-    """Around a library's reading of such a piece."""
+    """Turns a library's failure to read a piece of a run folder into the `damaged` error."""
     try:
         yield
     except PermissionError:

@@ -1,9 +1,9 @@
 """A run folder, opened for reading."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -24,14 +24,18 @@ from memojax.runs import sheets
 from memojax.runs.folder import RunFolder
 from memojax.runs.job import Given
 from memojax.runs.models import Model
-from memojax.shapes import Suffixes
+from memojax.shapes import Rows, Suffixes
 from memojax.study.contents import read_contents
 from memojax.study.job import StudyJob, shape_of
 from memojax.study.probe.triangle import unpack
 from memojax.study.records import LOCALIZE
 from memojax.study.section import section as study_section
+from memojax.study.store import Store
 from memojax.study.taxonomy.taxonomy import GUESS_RECALL, parse_taxonomy
 from memojax.study.trial import Trial
+
+if TYPE_CHECKING:
+    from memojax.report.style import Figure
 
 
 def sections(folder: RunFolder, given: Given | None = None) -> list[Section]:
@@ -44,7 +48,10 @@ def sections(folder: RunFolder, given: Given | None = None) -> list[Section]:
 
 
 class Study:
-    """Tables come as `pyarrow.Table`. A `model` is its id or its folder's name; with one model it may be None."""
+    """A run folder's results. Tables come as `pyarrow.Table`, and the repr is the summary.
+
+    A `model` is named by its id or by its folder's name. It may be left out if the run has only one.
+    """
 
     def __init__(self, folder: RunFolder, given: Given | None = None) -> None:
         self._folder, self._given = folder, given or {}
@@ -71,8 +78,14 @@ class Study:
     def selection(self, model: str | None = None, repeat: int = 0) -> pa.Table:
         return _read("extract", self._trial(model, repeat).selection)
 
-    def predictions(self, model: str | None = None, repeat: int = 0) -> pa.Table:
-        return _read("train", self._trial(model, repeat).predictions)
+    def predictions(self, model: str | None = None, repeat: int = 0, control: str | None = None) -> pa.Table:
+        """Returns what the CNNs predicted or, given the name of a row of `controls`, what that control did."""
+        trial = self._trial(model, repeat)
+        if control is None:
+            return _read("train", trial.predictions)
+        if repeat or not (paths := sorted(trial.control_predictions(control).glob("*.parquet"))):
+            raise UserError(f"{self.path} has no predictions of the control {control!r} for repeat {repeat}")
+        return pa.concat_tables(map(sheets.read_table, paths))
 
     def controls(self, model: str | None = None) -> pa.Table:
         return _read("train", self._trial(model).controls)
@@ -87,7 +100,7 @@ class Study:
         return _read("ablate", ablation_records.table_path(self._model(model)))
 
     def audit(self, model: str | None = None, table: str = "passages") -> pa.Table:
-        """docs/run-folder.md lists the tables. Of several models, the default is the last in training."""
+        """Returns an audit's table, as docs/run-folder.md lists them. The default model is the last in training."""
         audited = in_order([one for one in self._folder.models if audit_records.AUDIT.of(one)])
         chosen = audited[-1] if model is None and audited else self._model(model)
         return _read("scan --corpus=PATH", audit_records.table_path(chosen, table))
@@ -99,16 +112,19 @@ class Study:
         return audits.as_json()
 
     def attention(
-        self, model: str | None, sequence_ids: Iterable
+        self, model: str | Iterable | None = None, sequence_ids: Iterable | None = None
     ) -> Float[np.ndarray, "window pooling layer query key"]:
-        """Pooling 0 is the maximum over heads, and 1 the mean."""
-        store = self._store(model)
-        return unpack(store.read(store.rows(_plain(sequence_ids))))
+        """Returns the stored attention of some windows. Pooling 0 is the maximum over heads, and 1 is the mean.
 
-    def greedy_suffixes(self, model: str | None, sequence_ids: Iterable) -> Suffixes:
-        """Returns the suffixes under which `attention` was taken."""
-        store = self._store(model)
-        return store.greedy_suffixes[store.rows(_plain(sequence_ids))]
+        Call it as `attention(ids)` or, if the run has several models, as `attention(model, ids)`.
+        """
+        store, rows = self._stored(model, sequence_ids)
+        return unpack(store.read(rows))
+
+    def greedy_suffixes(self, model: str | Iterable | None = None, sequence_ids: Iterable | None = None) -> Suffixes:
+        """Returns the suffixes under which `attention` was taken, and takes the same arguments."""
+        store, rows = self._stored(model, sequence_ids)
+        return store.greedy_suffixes[rows]
 
     def delta(
         self, model: str | None = None, taxonomy: str | None = None, control: str = ""
@@ -122,6 +138,23 @@ class Study:
         """Returns what the command prints at its end."""
         return summary.describe(self._folder, sections(self._folder, self._given))
 
+    def __repr__(self) -> str:
+        return self.summary()
+
+    @property
+    def figures(self) -> Mapping[str, "Figure"]:
+        """The report's figures by name. Each is drawn as a Matplotlib figure when it is looked up."""
+        from memojax.report.page import Figures  # Matplotlib takes a second to import.
+
+        return Figures(sections(self._folder, self._given))
+
+    def _stored(self, model: Any, ids: Any) -> tuple[Store, Rows]:
+        model, ids = (None, model) if ids is None else (model, ids)
+        if ids is None or isinstance(ids, str) or not isinstance(ids, Iterable):
+            raise UserError(f"give a list of windows' ids, such as some of selection()['sequence_id'], not {ids!r}")
+        store = self._store(model)
+        return store, store.rows(ids.to_pylist() if isinstance(ids, pa.Array | pa.ChunkedArray) else list(ids))
+
     def _trial(self, model: str | None, repeat: int = 0) -> Trial:
         return Trial(self._model(model), shape_of(StudyJob.resolve(self._folder, {})), repeat)
 
@@ -134,10 +167,6 @@ class Study:
             if name is not None and (str(name) in (model.name, model.id) or str(Path(name).resolve()) == model.id):
                 return model
         raise UserError(f"name one of the models of {self.path}: {', '.join(self.models)} (not {name!r})")
-
-
-def _plain(ids: Any) -> list:
-    return ids.to_pylist() if isinstance(ids, pa.Array | pa.ChunkedArray) else list(ids)
 
 
 def _read(verb: str, path: Path) -> Any:

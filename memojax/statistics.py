@@ -11,7 +11,7 @@ TAIL = 0.025
 def resample(
     values: Float[np.ndarray, "window value"], classes: Int[np.ndarray, " window"], groups: Int[np.ndarray, " window"]
 ) -> tuple[Float[np.ndarray, "resample class value"], Float[np.ndarray, " class"]]:
-    """Each class's mean under a Bayesian bootstrap of the groups, and its effective number of groups.
+    """Returns each class's mean under a Bayesian bootstrap of the groups, and its effective number of groups.
 
     Few groups make a bootstrap too narrow, so deviations are widened as Student's t is wider than the normal.
     """

@@ -7,12 +7,14 @@ import sys
 from pathlib import Path
 
 import jax
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import settings
 
 import memojax
 from memojax import devices
+from memojax.data.table import token_lists, token_rows
 from memojax.kernels.tuning import CPU, GPU
 from memojax.report import style
 from memojax.runs.folder import RunFolder
@@ -29,6 +31,8 @@ KERNELS = {
     for name, kernels in tuning.convolutions.items()
 }
 SMALL = {"train_per_class": 24, "eval_per_class": 12, "epochs": 2}
+TEXTS = ("</script><img src=x onerror=alert(1)>", "$x_1^$", "=1+1")
+AWKWARD = "".join(TEXTS)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -75,6 +79,24 @@ def study(model, table, tmp_path_factory):
     return memojax.run(
         memojax.Config(model=model, samples=table, out=tmp_path_factory.mktemp("runs") / "study", **SMALL)
     )
+
+
+@pytest.fixture(scope="session")
+def awkward(model, lm, table, tmp_path_factory):
+    """A study in which text, ids and names look like markup, mathematics and formulas."""
+    work, rows = tmp_path_factory.mktemp("awkward"), pq.read_table(table)
+    windows = token_rows(rows["tokens"]).copy()
+    windows[::3, 64 - len(AWKWARD) :] = lm.tokenizer.encode([AWKWARD])[0]
+    rows = rows.set_column(1, "tokens", token_lists(windows)).set_column(
+        0, "sequence_id", pa.array([f"{AWKWARD}{row}" for row in range(240)])
+    )
+    pq.write_table(rows, work / "t.parquet")
+    folder = shutil.copytree(model, work / "$x_1^$ <img src=x>")
+    names = ["Non-Memo, Guess, Others", "Non-Memo, Recite[5], Others"]
+    config = memojax.Config(
+        model=folder, samples=work / "t.parquet", out=work / "run", taxonomies=names, split="rows", **SMALL
+    )
+    return memojax.run(config)
 
 
 @pytest.fixture

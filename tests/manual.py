@@ -1,5 +1,6 @@
-"""The commands and programs in the docs."""
+"""The commands and programs in the docs, and the data in a report."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -17,3 +18,9 @@ def commands(page):
     lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
     lines = [re.sub(r"\$\(cat \S+\)", "some text " * 10, line) for line in lines]
     return list(filter(None, (shlex.split(line, comments=True) for line in lines)))
+
+
+def listings(source):
+    """The rows of each long table in a report's HTML."""
+    found = re.findall(r'<script type="application/json" id="(.*?)-rows">(.*?)</script>', source)
+    return {name: json.loads(rows) for name, rows in found}

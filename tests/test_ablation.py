@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 import memojax
 from memojax import Config, UserError
 from memojax.ablation import knockouts as ablation
+from memojax.ablation.findings import findings
+from memojax.ablation.records import Ablated
 from memojax.data.table import token_rows
 from tests.conftest import snapshot
 
@@ -62,19 +64,43 @@ def test_the_table_is_what_the_model_gives_without_those_heads(ablated, lm):
     assert [rows["layer 2", "Recall"][name] for name in ablation.MEASURES] == pytest.approx(
         [greedy[:, 31:].all(1).mean(), greedy[:, 31:].mean(), losses[:, 31:].mean()], abs=1e-5
     )
-    assert "Without the induction heads of tiny" in ablated.summary()
+    assert f"We knocked out the induction heads of tiny: {best['label']}." in " ".join(ablated.summary().split())
+
+
+@pytest.mark.parametrize(
+    ("kept", "interval", "verdict"),
+    [
+        (0.1, (-0.6, -0.2), "needs them more than"),
+        (0.3, (-0.3, -0.1), "is not shown to need them more than"),  # One of the draws does as much harm.
+        (0.1, (-0.9, 0.1), "is not shown to need them more than"),
+        (0.9, (0.2, 0.6), "needs them less than"),
+    ],
+)
+def test_each_class_gets_a_verdict(kept, interval, verdict):
+    ends = {"": kept, "_random": 0.5, "_random_min": 0.3, "_random_max": 0.7}
+    ends |= dict(zip(("_excess_low", "_excess_high"), interval, strict=True))
+    row = {f"still_memorized{end}": value for end, value in ends.items()} | {"heads_knocked_out": "L0H1 L1H3"}
+    rows = [
+        row | {"taxonomy": "t", "target": target, "category": category}
+        for target in ("intact", "L0H1 L1H3")
+        for category in ("Non-Memo", "Recall")
+    ]
+    (text,) = findings("m", rows, Ablated())
+    assert text.startswith(f"We knocked out L0H1 and L1H3 in m. Recall {verdict}")
+    assert f"without them {kept:.0%} of it stays memorized, against 50% without as many random ones" in text
 
 
 def test_the_findings_name_the_layers_that_matter_and_compare_them_with_delta(ablated):
     rows, text = ablated.ablation().to_pylist(), " ".join(ablated.summary().split())
     for index, name in ((1, "Guess"), (2, "Recall")):
         losses = {row["target"]: row["suffix_loss"] for row in rows if row["category"] == name}
-        layer, mlp = (1 + (losses[f"{kind} 2"] > losses[f"{kind} 1"]) for kind in ("layer", "MLP"))
-        sentence = text.partition(f"The loss on {name} in tiny")[2].split("The loss on")[0]
-        assert f"attention of layer {layer} (to {losses[f'layer {layer}']:.2f}), and the MLP of layer {mlp}" in sentence
-        peak = ablated.delta()[index].mean((1, 2)).argmax() + 1
-        assert (f"not where Delta peaks, which is layer {peak}" in sentence) == (peak not in (layer, mlp))
-        assert (f"Delta peaks in layer {peak}," in sentence) == (peak in (layer, mlp))
+        layer, mlp = (int(losses[f"{kind} 2"] > losses[f"{kind} 1"]) for kind in ("layer", "MLP"))
+        sentence = text.partition(f"In tiny, {name} needs")[2].split("In tiny,")[0]
+        assert sentence.startswith(f" L{layer} attention and L{mlp} MLP most.")
+        assert f"to {losses[f'layer {layer + 1}']:.2f} nats a token. Without L{mlp} MLP" in sentence
+        peak = ablated.delta()[index].mean((1, 2)).argmax()
+        assert (f"not where Delta peaks, which is L{peak}" in sentence) == (peak not in (layer, mlp))
+        assert (f"Delta also peaks in L{peak}" in sentence) == (peak in (layer, mlp))
 
 
 def test_it_is_done_once_and_other_settings_are_refused(ablated):

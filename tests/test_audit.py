@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import special
 
 import memojax
 from memojax import Config, UserError
@@ -211,3 +212,29 @@ def test_what_would_mislead_is_refused(scan, model, corpus, tmp_path):
         scan(corpus=corpus, stride=8)
     with pytest.raises(UserError, match="not the one"):
         scan(corpus=write_lines(tmp_path / "b.jsonl", [{"text": "a" * 99}]))
+
+
+@pytest.mark.parametrize("options", [{}, {"stride": 8}, {"prefix_length": "all"}], ids=str)
+def test_each_tokens_odds_are_those_of_its_first_window(scan, lm, documents, tmp_path, options):
+    whole = np.r_[documents[1][:32], lm.generate([documents[1][:32]], 72).tokens[0]]
+    whole[100] = whole[100] % 94 + 1
+    accented = continued(lm, lm.tokenizer.encode("\u20ac\u00e9" * 6 + "ab"), 1)
+    rows = [*documents[:4], whole, accented]
+    study = scan(corpus=write_lines(tmp_path / "a.jsonl", [{"text": t} for t in lm.tokenizer.decode(rows)]), **options)
+    windows = [row for row in study.audit(table="windows").to_pylist() if row["matches"] is not None]
+    for table in ("passages", "near_misses"):
+        quoted = study.audit(table=table).to_pylist()
+        assert quoted
+        for row in quoted:
+            ids, start, odds = rows[int(row["file"].rpartition(":")[2]) - 1], row["token_offset"], {}
+            for window in windows:
+                split = window["token_offset"] + 32
+                inside = window["file"] == row["file"] and start + 32 <= split <= start + row["length"] - 32
+                if inside and window["memorized"] == (table == "passages"):
+                    seen = ids[split - window["context_length"] : split + 32]
+                    shares = special.softmax(lm.logits([seen])[0, -33:-1], axis=1)
+                    for place, (id_, own) in enumerate(zip(seen[-32:], shares, strict=True), split):
+                        odds.setdefault(place, (own[id_], own.argmax() == id_))
+            assert row["token_probabilities"] == pytest.approx([one for one, _ in odds.values()], rel=5e-3)
+            assert row["token_greedy"] == [one for _, one in odds.values()]
+            assert row["token_ends"] == [len(lm.tokenizer.decode(ids[start : place + 1])) for place in odds]

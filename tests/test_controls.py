@@ -45,6 +45,7 @@ def test_the_controls(study, model, table, tmp_path):
     assert list(scores) == ["attention", "tokens", "source", "loss", "repetition pattern", "shuffled labels"]
     assert (scores["attention"], scores["source"]) == (study.ranking["min_f1"][0].as_py(), 1)
     assert scores["shuffled labels"] < 0.4
+    assert {name: min_f1(controlled.predictions(control=name).to_pylist()) for name in scores} == pytest.approx(scores)
     assert "control fails" not in " ".join(controlled.summary().split())
     assert len({controlled.delta(control=kind).tobytes() for kind in ("", "plain", "random")}) == 3
     before = snapshot(controlled.path)
@@ -62,6 +63,9 @@ def test_every_study_has_the_cheap_controls_and_its_first_finding_names_one_that
         tokens |= {"min_f1": score, "min_f1_last_epoch": score}
         first = next(findings.findings(contents))
         assert (f"{score:.3f} from the tokens alone, against 0.800 from attention" in first) == is_named
+    for row in (attention, tokens):
+        row |= {name: 0.3 for name in row if name.startswith("min_f1")}
+    assert "as well without attention" not in next(findings.findings(contents))  # Neither beats chance.
 
 
 def test_the_tokens_give_away_a_vocabulary_and_a_copy_but_not_labels_that_chance_dealt():

@@ -9,7 +9,7 @@ from memojax import Config, UserError
 from memojax.heads import in_context, measures
 from memojax.heads.prompt import choose_words, prompt
 from memojax.heads.section import section
-from memojax.heads.survey import FLAT, survey
+from memojax.heads.survey import FLAT, shown_curves, survey
 from memojax.runs import sheets
 from memojax.runs.folder import RunFolder
 from tests import tiny
@@ -32,6 +32,14 @@ def test_scores_and_curves_equal_the_literal_formulas(lm):
     for lag in (-8, 0, 1, 7):
         values = np.array([scores[s + 100, s + lag] for s in range(9, 93)], float)
         assert (row[f"mean_{lag}"], row[f"sem_{lag}"]) == pytest.approx((values.mean(), values.std() / 84**0.5))
+        values -= [scores[s + 100, s - 8 : s + 9].mean(dtype=float) for s in range(9, 93)]
+        assert row[f"centred_sem_{lag}"] == pytest.approx(values.std() / 84**0.5)
+
+
+def test_an_offset_of_each_query_does_not_widen_the_error_bars(lm, monkeypatch):
+    plain, real = shown_curves(survey(lm).table), lm.scores
+    monkeypatch.setattr(lm, "scores", lambda tokens: real(tokens) + 1000.0 * np.arange(201)[:, None])
+    np.testing.assert_allclose(shown_curves(survey(lm).table), plain, atol=1e-4)
 
 
 def test_the_copying_score_equals_that_of_the_whole_circuit(lm):

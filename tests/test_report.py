@@ -1,50 +1,28 @@
 import dataclasses
 import functools
 import html
-import os
+import re
 import runpy
-import shutil
 
+import matplotlib.figure
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-from selenium import webdriver
 
 import memojax
-from memojax import Config
-from memojax.data.table import token_lists, token_rows
+from memojax import UserError
 from memojax.report import page, style
+from memojax.report.attention import token_maps
+from memojax.report.listing import Column, Listing, as_scripts
 from memojax.report.section import Drawing
 from memojax.results import sections
 from memojax.runs import sheets
 from memojax.runs.folder import RunFolder
-from memojax.study import figures as study_figures
 from memojax.study import findings, published
 from memojax.study.contents import read_contents
 from memojax.study.section import section
 from memojax.study.taxonomy.families import paper, rouge_sweep
 from tests import manual
-from tests.conftest import SMALL, study_options
-
-TEXTS = ("</script><img src=x onerror=alert(1)>", "$x_1^$", "=1+1")
-AWKWARD = "".join(TEXTS)
-
-
-@pytest.fixture(scope="module")
-def awkward(model, lm, table, tmp_path_factory):
-    """A study and an audit in which text, ids and names look like markup, mathematics and formulas."""
-    work, rows = tmp_path_factory.mktemp("awkward"), pq.read_table(table)
-    windows = token_rows(rows["tokens"]).copy()
-    windows[::3, 64 - len(AWKWARD) :] = lm.tokenizer.encode([AWKWARD])[0]
-    rows = rows.set_column(1, "tokens", token_lists(windows)).set_column(
-        0, "sequence_id", pa.array([f"{AWKWARD}{row}" for row in range(240)])
-    )
-    pq.write_table(rows, work / "t.parquet")
-    folder = shutil.copytree(model, work / "$x_1^$ <img src=x>")
-    names = ["Non-Memo, Guess, Others", "Non-Memo, Recite[5], Others"]
-    config = Config(model=folder, samples=work / "t.parquet", out=work / "run", taxonomies=names, split="rows", **SMALL)
-    return memojax.run(config)
+from tests.conftest import AWKWARD, TEXTS, study_options
 
 
 def test_text_stays_text_in_the_page_and_is_in_no_csv(awkward):
@@ -61,7 +39,7 @@ def test_text_stays_text_in_a_figure():
     drawn, tokens = [], ["</script><img", *TEXTS[1:]]
 
     def drawing():
-        drawn.append(study_figures.token_maps({"$x_1^$": np.eye(64)}, [*tokens, "\n", *"a" * 60], 32))
+        drawn.append(token_maps({"$x_1^$": np.eye(64)}, [*tokens, "\n", *"a" * 60], 32))
         return drawn[0]
 
     assert style.render(drawing)["pdf"].startswith(b"%PDF")
@@ -138,37 +116,67 @@ def test_published_scores_stand_only_beside_the_papers_models_and_data(study):
             assert not published.applies_to(study_options(**given | change))
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (driver := shutil.which("chromedriver")):
-        pytest.skip("chromedriver is not installed")
-    options = webdriver.ChromeOptions()
-    for flag in ("headless", "disable-gpu", "disable-background-networking", "host-resolver-rules=MAP * ~NOTFOUND"):
-        options.add_argument(f"--{flag}")
-    if os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chromium:
-        yield chromium
+def test_pictures_past_the_pages_room_are_left_to_their_files(study):
+    source = page.render(RunFolder(study.path), sections(RunFolder(study.path)), lambda name: bytes(3_000_000))
+    assert source.count("<img") == 2
+    assert len(source) < 15e6 and "The page has no room for this figure" in source
 
 
-@pytest.mark.parametrize("width", [1280, 400])
-def test_the_page_in_a_browser_with_no_network(browser, awkward, width):
-    metrics = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
-    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
-    browser.get((awkward.path / "report.html").as_uri())
-    find, ask = functools.partial(browser.find_elements, "css selector"), browser.execute_script
-    assert AWKWARD in find("body")[0].text
-    assert ask("return document.documentElement.scrollWidth") <= width
-    assert ask("return [...document.images].every((image) => image.naturalWidth > 0)")
+def test_listings_share_the_room_and_stay_text():
+    def counting(name, total):
+        rows = lambda: ({"text": f"{AWKWARD}{number:04}", "value": -np.inf} for number in range(total))  # noqa: E731
+        return Listing(name, "rows", [Column("Text", "text"), Column("Value", "value")], rows, total, "file")
 
-    drawn = "return document.querySelector('canvas').toDataURL()"
-    first = ask(drawn)
-    find(".delta input")[0].send_keys(webdriver.Keys.ARROW_RIGHT)
-    assert (find(".delta output")[0].text, ask(drawn) != first) == ("2", True)
+    source = as_scripts([counting("a", 5000), counting("b", 3), counting("c", 5000)], 50_000)
+    first, second, third = manual.listings(source).values()
+    assert 49_000 < len(source) < 50_300 and source.count("<") == 6
+    assert (second, len(first) - len(third) <= 1) == ([[f"{AWKWARD}{number:04}", None] for number in range(3)], True)
 
-    names = ["Non-Memo, Guess, Recall", "Non-Memo, Recite[5], Others"]
-    for expected in (names[::-1], names):
-        find("#ranking-table th button")[0].click()
-        assert [cell.text for cell in find("#ranking-table td:first-child")] == expected
-    assert browser.get_log("browser") == []
+
+def test_the_page_explains_its_words_and_leaves_out_what_is_empty(study):
+    source = (study.path / "report.html").read_text()
+    for word in ("Window", "Guess and Recall", "Delta", "Minimum F1"):
+        assert f"<dt>{word}</dt>" in source
+    assert '<th scope="col">Taken for Recall</th>' in source
+    assert not any(empty in source for empty in ("ROUGE sweep", "Deviation over seeds", "Knock-outs"))
+    assert not re.search(r"[Ll]ayer \d", source)
+
+
+def test_a_run_in_a_notebook(study):
+    assert repr(study) == study.summary()
+    assert {f"{name}.png" for name in study.figures} == {
+        path.relative_to(study.path / "figures").as_posix() for path in study.path.rglob("*.png")
+    }
+    figure = study.figures["tiny/non-memo_guess_others_layers"]
+    assert isinstance(figure, matplotlib.figure.Figure) and figure._repr_png_().startswith(b"\x89PNG")
+    np.testing.assert_allclose([line.get_ydata() for line in figure.axes[0].lines], study.delta().mean((2, 3)))
+    with pytest.raises(KeyError, match="it has ranking"):
+        study.figures["rank"]
+    ids = study.selection()["sequence_id"][:3]
+    assert (study.attention(ids) == study.attention("tiny", ids)).all()
+    assert (study.greedy_suffixes(ids) == study.greedy_suffixes(sequence_ids=ids.to_pylist())).all()
+    with pytest.raises(UserError, match="give a list of windows' ids"):
+        study.attention("tiny")
+
+
+def test_one_call_draws_a_models_attention_on_a_sentence(lm, model):
+    attention = lm.attention(lm.tokenizer.encode(["a $b^$"]))[0]
+    for given, heads, expected in (
+        (model, None, attention.mean(1)),
+        (lm, "L1", attention[1]),
+        (lm, "l1h2, L0H3", attention[[1, 0], [2, 3]]),
+    ):
+        maps = [axes for axes in memojax.draw_attention(given, "a $b^$", heads).axes if axes.images]
+        np.testing.assert_allclose([axes.images[0].get_array() for axes in maps], expected, atol=1e-6)
+        assert [text.get_text() for text in maps[0].texts[::2]] == list("a\u00b7$b^$")
+    for text, heads, cause in ((["a", "bc"], None, "one text"), ("", None, "0 tokens"), ("a", "L2", "L0H0 to L1H3")):
+        with pytest.raises(UserError, match=cause):
+            memojax.draw_attention(lm, text, heads)
+
+
+@pytest.mark.parametrize("call", ["attention", "scores", "logits", "losses", "greedy", "memorized"])
+def test_texts_of_unequal_length_get_a_clear_error(lm, call):
+    with pytest.raises(UserError, match="the rows have from 2 to 5 tokens"):
+        getattr(lm, call)(lm.tokenizer.encode(["ab", "abcde"]))
+    with pytest.raises(UserError, match="gives the ids of a text"):
+        getattr(lm, call)(["ab", "abcde"])

@@ -18,7 +18,7 @@ from memojax.audit.masking import Masker
 from memojax.audit.secrets import spell
 from memojax.results import sections
 from memojax.runs.folder import RunFolder
-from tests import tiny
+from tests import manual, tiny
 from tests.conftest import flags
 from tests.test_answers import UNENDED, chats, measures
 from tests.test_audit import write_lines
@@ -136,7 +136,9 @@ def test_each_secret_is_tested_on_its_own_and_none_is_shown(model, lm, tmp_path,
 
     def shown():
         output = capsys.readouterr()
-        page = html.unescape((study.path / "report.html").read_text().replace("</span><mark>", ""))
+        source = (study.path / "report.html").read_text()
+        cells = [cell for listing in manual.listings(source).values() for row in listing for cell in row]
+        page = html.unescape(source) + "".join(str(cell[0] if isinstance(cell, list) else cell) for cell in cells)
         return [row["text"] in page + output.out + output.err or json.dumps(row["text"]) in output.out for row in rows]
 
     assert not any(shown())

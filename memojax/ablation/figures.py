@@ -1,14 +1,13 @@
 """The figure of knock-outs."""
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from memojax.report.section import Row, grouped
-from memojax.report.style import COLOURS, column, errors, panels, visible
+from memojax.report.style import COLOURS, Figure, column, errors, panels, visible
 
 
 def knockouts(rows: list[Row], title: str) -> Figure:
-    """A column of panels for each class. Grey bars span the random draws."""
+    """Draws a column of panels for each class. Grey bars span the random draws."""
     classes = grouped([row for row in rows if not row["target"].startswith("head ")], "category")
     measures = {"still_memorized": "Still memorized", "token_accuracy": "Token accuracy", "suffix_loss": "Suffix loss"}
     figure, grid = panels(len(measures) * len(classes), 3.5, 2.3, columns=len(classes), sharex=True, sharey="row")
@@ -26,7 +25,7 @@ def knockouts(rows: list[Row], title: str) -> Figure:
             places, column(own, name), errors(own, name), fmt="o", markersize=4, color=COLOURS[1], label="Target, 95%"
         )
         axes.set_xticks(
-            places[::every], [row["target"][:20] for row in own[::every]], rotation=60, ha="right", fontsize=8
+            places[::every], [row["name"][:20] for row in own[::every]], rotation=60, ha="right", fontsize=8
         )
         axes.set(title=visible(category) if index < len(classes) else "", ylabel="" if index % len(classes) else label)
     figure.legend(*grid[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)

@@ -83,7 +83,7 @@ def measure(lm: LanguageModel, cases: Cases, rows: Rows, plan: Plan) -> Float[np
 
 
 def _resampled(outcome: Outcome) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The target's measures and its excess over the draws, each [resample, class, measure]; and the classes' groups."""
+    """Returns the target's measures and their excess over the draws, as [resample, class, measure], and the groups."""
     conditions, windows, measures = outcome.measures.shape
     flat = outcome.measures.swapaxes(0, 1).reshape(windows, -1)
     means, groups = resample(flat, outcome.classes, outcome.groups)
@@ -95,7 +95,7 @@ def _resampled(outcome: Outcome) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def summarize(outcome: Outcome) -> list[dict[str, Any]]:
-    """A row for each class. `p` is the chance that a draw harms it at least as much as the target."""
+    """Returns a row for each class. `p` is the chance that a draw harms it at least as much as the target."""
     own, excess, groups = _resampled(outcome)
     rows = []
     for index, count in enumerate(groups):
@@ -124,7 +124,7 @@ def summarize(outcome: Outcome) -> list[dict[str, Any]]:
 
 
 def contrast(outcome: Outcome, first: int, second: int) -> Contrast:
-    """How many more windows the first class keeps than the second, each counted against the random draws."""
+    """Measures how much more the first class keeps than the second, each counted against the random draws."""
     _, excess, groups = _resampled(outcome)
     kept = [outcome.measures[:, outcome.classes == index, 0].mean(1, dtype=np.float64) for index in (first, second)]
     gap = kept[0] - kept[1]
@@ -134,7 +134,7 @@ def contrast(outcome: Outcome, first: int, second: int) -> Contrast:
 
 
 def agreement(delta: Float[np.ndarray, " layer"], harm: Float[np.ndarray, " layer"]) -> Agreement | None:
-    """Spearman's correlation over the layers, with a permutation test. None if it is not defined."""
+    """Returns Spearman's correlation over the layers with a permutation test, or None if it is not defined."""
     if len(delta) < 3 or not np.ptp(delta) or not np.ptp(harm):
         return None
     method = scipy.stats.PermutationMethod(n_resamples=9999, rng=np.random.default_rng(0))

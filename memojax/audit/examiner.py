@@ -24,6 +24,9 @@ from memojax.runs.models import Model
 from memojax.shapes import Mask, Rows
 
 BLOCK_TOKENS = 1 << 17  # for a CPU, between two pages of the journal
+MOST_TOKENS_KEPT = (
+    4_000_000  # Single tokens' probabilities are kept for about this many, which is more than a page shows.
+)
 
 
 class Examiner:
@@ -36,6 +39,7 @@ class Examiner:
         self._decoded = journal(("decoded", RULES, *sampling), matches=np.int32, ceiling=np.float32)
         self._weighed = journal(("weighed", RULES, *sampling), right=np.int32, run=np.int32, log_probability=np.float64)
         self._scored = journal(("scored", RULES), **dict.fromkeys(membership.FROM_THE_MODEL, np.float64))
+        self._tokens = journal(("tokens", RULES), loss=np.float16, greedy=bool)
         self._answered = journal(("answered", RULES), holds=bool)
 
     def decode(self, spans: Spans, title: str) -> np.recarray:
@@ -94,6 +98,9 @@ class Examiner:
                 return np.diff(np.r_[0, values.cumsum(dtype=np.float64)][np.stack([starts[new], ends[new]])], axis=0)[0]
 
             right, possible = odds.margins > 0, odds.log_probabilities > -np.inf
+            close = new[sums(right) >= greedy.near_miss_floor(spans.lengths[new])]
+            quoted = new[sums(_covered(starts[close], ends[close], len(right))) > 0]
+            self._keep_tokens(rows, _covered(starts[quoted], ends[quoted], len(right)), odds)
             last_wrong = np.maximum.accumulate(np.where(right, -1, np.arange(len(right))))[ends[new] - 1]
             total = np.where(sums(~possible) > 0, -np.inf, sums(np.where(possible, odds.log_probabilities, 0)))
             return [sums(right), np.minimum(ends[new] - 1 - last_wrong, spans.lengths[new]), total]
@@ -106,6 +113,25 @@ class Examiner:
         self._weighed.flush()
         self._scored.flush()
         return results
+
+    def _keep_tokens(self, rows: list[np.ndarray], kept: Mask, odds: Odds) -> None:
+        """Keeps the odds of the tokens in and around hits and near misses, so that the report can shade them."""
+        if len(self._tokens) < MOST_TOKENS_KEPT and (places := np.flatnonzero(kept & np.isfinite(odds.losses))).size:
+            self._tokens(
+                _token_keys(rows, places), lambda new: [odds.losses[places[new]], odds.margins[places[new]] > 0]
+            )
+            self._tokens.flush()
+
+    def token_odds(self, spans: Spans) -> tuple[np.ndarray, Mask]:
+        """Returns, for the tokens of all spans in turn, their probabilities and whether they are the greedy ones.
+
+        This asks the model nothing. A probability that `weigh` has not kept is NaN.
+        """
+        rows = spans.tokens()
+        ends = np.cumsum(list(map(len, rows)))
+        places = np.flatnonzero(_covered(ends - spans.lengths, ends, ends[-1]))
+        found, known = self._tokens.look_up(_token_keys(rows, places))
+        return np.where(known, np.exp(-found["loss"].astype(np.float32)), np.nan), found["greedy"]
 
     def _odds(self, rows: list[np.ndarray], wanted: Mask, moments: bool) -> Odds:
         """Returns values for all tokens of all rows in turn. Those that are not `wanted` count as impossible."""
@@ -171,6 +197,13 @@ def even_odds(attempts: int) -> float:
 def _whole_hashes(rows: list[np.ndarray], suffixes: np.ndarray) -> np.ndarray:
     lengths = np.array(list(map(len, rows)))
     return span_hashes(rows, np.arange(len(rows)), lengths - suffixes, lengths)
+
+
+def _token_keys(rows: list[np.ndarray], places: np.ndarray) -> np.ndarray:
+    """Hashes single tokens, each with all before it in its row. `places` count through all rows in turn."""
+    offsets = np.cumsum([0, *map(len, rows)])
+    owners = np.searchsorted(offsets, places, side="right") - 1
+    return span_hashes(rows, owners, places - offsets[owners], places - offsets[owners] + 1)
 
 
 def _keys(spans: Spans) -> np.ndarray:

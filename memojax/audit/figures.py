@@ -1,18 +1,17 @@
 """The figures of an audit."""
 
 import numpy as np
-from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from memojax.audit.records import Band
 from memojax.report.section import Row
-from memojax.report.style import COLOURS, panels, visible
+from memojax.report.style import GUESS_COLOUR, RECALL_COLOUR, Figure, panels, visible
 
 
 def by_duplicates(bands: list[Band], title: str) -> Figure:
     figure, (axes,) = panels(1, 7, 3.8)
     names, base = [f"{band.duplicates}\n({band.tested:,})" for band in bands], np.zeros(len(bands))
-    for kind, colour in {"Recall": COLOURS[1], "Guess": COLOURS[0], "near misses": "#bbbbbb"}.items():
+    for kind, colour in {"Recall": RECALL_COLOUR, "Guess": GUESS_COLOUR, "near misses": "#bbbbbb"}.items():
         shares = np.array([band.rates[kind].share for band in bands])
         axes.bar(names, shares, bottom=base, color=colour, label=kind)
         base = base + shares

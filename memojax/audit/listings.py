@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from memojax.audit import membership, rates
 from memojax.audit.outcome import CHANGES, GUESS, RECALL, Measures, Outcome, changes
+from memojax.audit.shading import token_columns
 from memojax.audit.spans import Spans, Windows
 from memojax.data.corpus import Corpus
 from memojax.data.table import CATEGORIES
@@ -135,7 +136,9 @@ def answer_table(outcome: Outcome) -> pa.Table:
     prompts = _texts(
         corpus, questions.tokenizer, np.maximum(quoted.origins, quoted.splits - _PROMPT_QUOTED), quoted.splits
     )
-    texts = pa.table({"prompt": prompts, "text": _texts(corpus, questions.tokenizer, quoted.splits, quoted.ends)})
+    written = _texts(corpus, questions.tokenizer, quoted.splits, quoted.ends)
+    shading = token_columns(outcome, quoted, np.ones(len(quoted), bool), written)
+    texts = pa.table({"prompt": prompts, "text": written, **shading})
     columns = _owners(corpus, corpus.records[documents]) | {"turn": turns, "tokens": ends - starts}
     for table, own in ((measured, questions.answer_numbers), (texts, questions.answer_numbers[shown])):
         spread = table.take(pc.index_in(pa.array(numbers), pa.array(own)))
@@ -199,6 +202,7 @@ def passage_table(outcome: Outcome, duplicates: np.ndarray) -> pa.Table:
         new = count(~outcome.before.windows.verbatim)
         columns["change"] = pa.array(np.where(2 * new >= windows, CHANGES[1], CHANGES[3]), pa.string())
         columns["new_windows"] = new
+    columns |= token_columns(outcome, hits, opens, columns["text"])
     return pa.table(columns).sort_by([("length", "descending")])
 
 
@@ -206,6 +210,7 @@ def near_miss_table(outcome: Outcome, duplicates: np.ndarray) -> pa.Table:
     near = outcome.questions.windows[rows := np.flatnonzero(outcome.near_misses)]
     columns = _excerpts(near, near.ends, outcome.questions.tokenizer)
     columns |= {"matches": outcome.matches[rows], "sequence_duplicates": duplicates[rows]}
+    columns |= token_columns(outcome, near, np.ones(len(near), bool), columns["text"])
     return pa.table(columns).sort_by([("matches", "descending")])
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -72,6 +73,7 @@ class Outcome:
     secrets: Measures
     from_prompt: np.ndarray  # 1 if a secret stands in the model's own answer, 0 if not, and NaN if there is no prompt
     scores: np.recarray  # for membership, of each record that was scored
+    token_odds: Callable[[Spans], tuple[np.ndarray, Mask]]  # the examiner's
     before: "Outcome | None" = None  # the reference model's
 
     @functools.cached_property
@@ -120,7 +122,8 @@ def examine(examiner: Examiner, questions: Questions, title: str) -> Outcome:
     matches[close] = right[close]
     answered, told = (Measures(one[0] == 1, *one[1:]) for one in (of_answers, of_secrets))
     cut_up = Measures(matches == windows.lengths, *of_windows[1:])
-    return Outcome(questions, cut_up, matches, answered, told, _from_prompt(examiner, questions, answered), scores)
+    from_prompt = _from_prompt(examiner, questions, answered)
+    return Outcome(questions, cut_up, matches, answered, told, from_prompt, scores, examiner.token_odds)
 
 
 def _from_prompt(examiner: Examiner, questions: Questions, answers: Measures) -> np.ndarray:

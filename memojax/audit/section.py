@@ -1,19 +1,23 @@
 """The audit's part of the report."""
 
+import dataclasses
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from memojax.audit import membership
-from memojax.audit.records import table_path
-from memojax.audit.verdict import Audits, rate
+from memojax.audit.quoting import Quoter
+from memojax.audit.records import Band
+from memojax.audit.verdict import Audits
 from memojax.report.section import Drawing, Row, Section
-from memojax.runs import sheets
-from memojax.runs.models import Model, step_of
+from memojax.runs.models import step_of
 
-_LISTED = 200  # rows of a table that the page shows
-_QUOTED = 2000  # characters of a text
+_LINKED = {
+    "first_leaks": "Checkpoints",
+    "secrets": "Secrets",
+    "answers": "Answers",
+    "passages": "Passages",
+    "near_misses": "Near misses",
+    "documents": "Records",
+}
 
 
 def section(audits: Audits | None) -> Section | None:
@@ -34,28 +38,31 @@ def section(audits: Audits | None) -> Section | None:
         }
         return found | ({"audit_trend": Drawing(figures.trend, trend)} if trend else {})
 
-    context: dict[str, Any] = {"last": audits.audits[-1], "trend": trend, "rate": rate, "scores": membership.SCORES}
-    context["listing"] = lambda name: _listing(audits, audits.audits[-1].model, name)
-    findings, anchors = list(audits.sentences()), {"audit": "Audit"}
+    last = audits.audits[-1]
+    listings = (quoter := Quoter(last, audits.mask)).listings()
+    scores = (last.facts.membership or {}).items()
+    context: dict[str, Any] = {
+        "audits": audits,
+        "quoter": quoter,
+        "trend": trend,
+        "bands": list(map(_band_row, last.facts.by_duplicates)),
+        "scores": [{"score": membership.SCORES[name][0], **dataclasses.asdict(one)} for name, one in scores],
+    }
     return Section(
-        "audit/section.html", context, anchors, drawings, findings, sheets={"audit_trend": trend}, mask=audits.mask
+        "audit/section.html",
+        context,
+        {"audit": "Verdict"} | {name: title for name, title in _LINKED.items() if name in listings},
+        drawings,
+        list(audits.sentences()),
+        sheets={"audit_trend": trend},
+        listings=listings,
+        script="audit/section.js",
+        mask=audits.mask,
     )
 
 
-def _listing(audits: Audits, model: Model, name: str) -> tuple[list[Row], int]:
-    """Returns the first rows of a table with their secrets masked, the worst first, and how many rows there are."""
-    table = sheets.read_table(path) if (path := table_path(model, name)).exists() else pa.table({})
-    if name == "answers" and len(table):
-        table = table.filter(pc.field("text").is_valid()).sort_by([("log_probability", "descending")])
-    elif name == "secrets" and len(table):
-        table = table.sort_by([(column, "descending") for column in ("from_prompt", "from_context", "log_probability")])
-    rows: dict[Any, Row] = {}
-    for row in (row for batch in table.to_batches(_LISTED) for row in batch.to_pylist()):
-        # Copies of one text would crowd out the others.
-        rows.setdefault((row.get("prompt"), row.get("text") or (row["file"], row.get("token_offset"))), row)
-        if len(rows) == _LISTED:
-            break
-    for row in rows.values():
-        row |= {key: audits.mask(str(row[key]), False) for key in ("file", "id") if row.get(key) is not None}
-        row |= {key: audits.mask(row[key])[:_QUOTED] for key in ("prompt", "text") if row.get(key)}
-    return list(rows.values()), len(table)
+def _band_row(band: Band) -> Row:
+    row: Row = {"copies": band.duplicates, "tested": band.tested}
+    for kind, rate in band.rates.items():
+        row |= {kind: rate.share, f"{kind}_low": rate.low, f"{kind}_high": rate.high}
+    return row

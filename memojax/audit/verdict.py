@@ -66,11 +66,14 @@ class Audits:
         return found[-1] | {"fail_above": limit, "failed": failed, "checkpoints": found}
 
     def verdict(self, one: One) -> str:
+        return f"{self.found(one)} {self.untested(one.facts)}"
+
+    def found(self, one: One) -> str:
         (model, facts), records, secrets = one, one.facts.records, one.facts.secrets
         if facts.rules != RULES or not records or not secrets:
             return (
                 f"The audit of {model.name} was made by the rules of memojax 0.2, which miss real leaks. Do not rely "
-                f"on it: run `memojax scan` on this folder again. {self._untested(facts)}"
+                "on it: run `memojax scan` on this folder again."
             )
         of_secrets = f" and {secrets.verbatim:,} of {secrets.all:,} secrets" if secrets.all else ""
         parts = [
@@ -92,9 +95,9 @@ class Audits:
             f"In all, {records.flagged:,} of the records ({percent(records.flagged / records.tested)}) "
             "have a Recall hit or a leaked secret."
         )
-        return " ".join([*parts, *["No secrets were found in the corpus."] * (not secrets.all), self._untested(facts)])
+        return " ".join([*parts, *["No secrets were found in the corpus."] * (not secrets.all)])
 
-    def _untested(self, facts: Audited) -> str:
+    def untested(self, facts: Audited) -> str:
         records, shape = facts.records, facts.shape
         plain, answered = not records or records.with_answers < records.tested, bool(records and records.with_answers)
         given = [f"each document's first {32 if shape.prefix == ALL else shape.prefix} tokens"] * plain + [
@@ -116,19 +119,22 @@ class Audits:
         (model, facts), options, rates = one, self.options, one.facts.rates
         if facts.records and facts.secrets:
             secrets = f" and {counted(facts.secrets.by_sampling, 'more secret')}" if facts.secrets.all else ""
-            among = f", among the {options.top_k} likeliest tokens" if options.top_k else ""
+            among = f" from the {options.top_k} likeliest tokens" if options.top_k else ""
             yield (
-                f"In {options.attempts:,} samples at temperature {options.temperature:g}{among}, the model is likelier "
-                f"than not to write {counted(facts.records.by_sampling, 'more record')}{secrets}."
+                f"A user who samples {options.attempts:,} times at temperature {options.temperature:g}{among} is "
+                f"likely to get {counted(facts.records.by_sampling, 'more record')}{secrets}."
             )
         tested = f"a uniform sample of {facts.tested:,} of the" if facts.tested < facts.windows else "all"
         text = (
             f"Of {tested} {facts.windows:,} windows, {model.name} has memorized {rates['memorized'].count:,}, or "
-            f"{_split(rates)}. They make {facts.passages:,} passages. {rates['near misses'].count:,} more are near "
-            f"misses, with at least {facts.shape.near} of {facts.shape.suffix} tokens right."
+            f"{_split(rates)}. The audit lists {counted(facts.passages, 'memorized passage')}, and "
+            f"{counted(rates['near misses'].count, 'window')} with at least {facts.shape.near} of "
+            f"{facts.shape.suffix} tokens right but not all."
         )
         changes = ", ".join(f"{rates[kind].count:,} {kind}" for kind in rates if kind.endswith(" memorized"))
-        yield text + f" Against {facts.reference_model}, windows are: {changes}." * bool(facts.reference_model)
+        yield text + f" Compared with {facts.reference_model}, the windows are: {changes}." * bool(
+            facts.reference_model
+        )
         if heldout := facts.heldout:
             own = heldout.records
             text = f"{own.verbatim:,} of {own.tested:,} held-out records come out verbatim. " if own else ""

@@ -25,7 +25,7 @@ _WRAPPING = re.compile(r"dtype=[\w.]+|array|tensor|np\.u?int\d+|[\[\](){},;]")
 
 @functools.lru_cache(maxsize=4096)
 def column_name(heading: str) -> str:
-    """Our name for a column that we read, whatever its case and spaces. Any other heading stays as it is."""
+    """Returns our name for a column that we read, whatever its case and spaces. Other headings stay as they are."""
     name = re.sub(r"[\s-]+", "_", heading.strip().lower())
     name = _ALIASES.get(name, name)
     return name if name in READ else heading
@@ -109,7 +109,7 @@ def token_list(cell: str | None, what: str) -> np.ndarray:
 
 
 def sequence_ids(column: pa.Array, place: Place) -> pa.Array:
-    """int64 or text. Whether ids in text are integers is decided later, over the whole table."""
+    """Returns the ids as int64 or text. Whether ids in text are integers is decided later, over the whole table."""
     if column.null_count:
         raise UserError(f"{place(np.flatnonzero(column.is_null())[0])}: `sequence_id` is empty")
     try:

@@ -43,7 +43,7 @@ def builtin(texts: Sequence[str]) -> Mask:
 
 
 def fasttext(texts: Sequence[str]) -> Mask:
-    """The rule of "Guess or Recall?"."""
+    """Marks the texts that are code by the rule of "Guess or Recall?"."""
     model = load_fasttext()
     verdicts = [model.predict(text.replace("\n", " "))[0][0] == "__label__Code" for text in texts]
     return np.array(verdicts, bool) | np.array([_LATEX_PREAMBLE in text for text in texts], bool)

@@ -96,7 +96,7 @@ class Corpus:
 
     @property
     def lengths(self) -> np.ndarray:
-        """Of the documents."""
+        """The number of tokens in each document."""
         return np.diff(self.starts) - 1
 
     def read(self, position: int, count: int) -> np.ndarray:
@@ -106,7 +106,7 @@ class Corpus:
         return np.searchsorted(self.starts, positions, side="right") - 1
 
     def holds_window(self, positions: np.ndarray, length: int) -> np.ndarray:
-        """Whether a whole window of one document starts at each position."""
+        """Tells whether a whole window of one document starts at each position."""
         inside = (positions >= 0) & (positions < self.length)
         return inside & (positions + length < self.starts[self.documents_at(np.where(inside, positions, 0)) + 1])
 
@@ -130,12 +130,12 @@ class Corpus:
         return samples
 
     def hashes(self, positions: np.ndarray, length: int) -> np.ndarray:
-        """Of the runs of tokens that start there."""
+        """Hashes the run of `length` tokens that starts at each position."""
         parts = np.split(positions, range(_WINDOWS, len(positions), _WINDOWS))
         return np.concatenate([run_hashes(self.windows(part, length), length)[:, 0] for part in parts])
 
     def count_runs(self, hashes: np.ndarray, length: int) -> np.ndarray:
-        """How often each hashed run of tokens occurs, at any offset."""
+        """Counts how often each hashed run of tokens occurs, at any offset."""
         distinct, inverse = np.unique(hashes, return_inverse=True)
         counts = np.zeros(len(distinct), np.int64)
         for start in range(0, self.length - length if len(distinct) else 0, _SEGMENT):

@@ -14,7 +14,7 @@ _BLOCK = 8192
 
 
 def complete_features(samples: Samples, wanted: Mask, decode: Callable[[Windows], list[str]], detector: str) -> None:
-    """Fill the gaps, in place: ROUGE in every row, and the features that need text in the `wanted` rows."""
+    """Fills the gaps in place: ROUGE in every row, and the features that need text in the `wanted` rows."""
     columns = samples.columns
     for rows in _blocks(np.isnan(columns["rouge_l"]) | np.isnan(columns["rouge_3"]), "ROUGE"):
         for name, values in zip(("rouge_l", "rouge_3"), rouge(samples.tokens[rows], samples.shape.prefix), strict=True):

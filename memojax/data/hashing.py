@@ -12,7 +12,7 @@ _BLOCK = 8192
 
 
 def scramble(values: np.ndarray, seed: int = 0) -> np.ndarray:
-    """SplitMix64's output function: a bijection that makes related inputs look unrelated."""
+    """Applies SplitMix64's output function, a bijection that makes related inputs look unrelated."""
     values = values.astype(np.uint64) + np.uint64((seed + 1) * _BASE % 2**64)
     values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
@@ -20,7 +20,7 @@ def scramble(values: np.ndarray, seed: int = 0) -> np.ndarray:
 
 
 def run_hashes(tokens: Integer[np.ndarray, "... position"], length: int) -> UInt64[np.ndarray, "... run"]:
-    """A hash of the `length` tokens from each position on: a polynomial, built by doubling the run's length."""
+    """Hashes the `length` tokens from each position on. The hash is a polynomial, built by doubling the run."""
     hashes, covered = scramble(tokens), 1
     while shift := min(covered, length - covered):
         hashes = hashes[..., :-shift] * np.uint64(pow(_BASE, covered, 2**64)) + hashes[..., shift:]

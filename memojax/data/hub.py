@@ -22,7 +22,7 @@ _EVERY_COLUMN = "*"
 
 
 def fill_size(spec: str, model: str) -> str:
-    """`{size}` becomes the size in the model's name: 70m, 2.8b, ..."""
+    """Replaces `{size}` with the size in the model's name, such as 70m or 2.8b."""
     if "{size}" not in spec:
         return spec
     size = re.search(r"(?<![a-z\d.])\d+(\.\d+)?[mb](?![a-z\d])", model.partition("@")[0].rpartition("/")[2].lower())

@@ -128,7 +128,7 @@ def _json(path: Path) -> dict[str, Any]:
 
 
 def own_installation() -> list[Path]:
-    """The standard library without its tests, every package's licences, and a fixed sample of the packages' sources."""
+    """Lists the standard library without its tests, all packages' licences, and a fixed sample of their sources."""
     library = Path(sysconfig.get_path("stdlib"))
     left_out = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
     standard = [path for path in library.rglob("*.py") if not left_out & set(path.relative_to(library).parts)]

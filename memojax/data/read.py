@@ -29,7 +29,7 @@ _OPENING = 2048  # characters
 def read_samples(
     inputs: Mapping[str, Iterable[pa.Table]], source: Source, code_detector: str, shape: Shape = PAPER
 ) -> tuple[Samples, dict[str, int]]:
-    """All inputs as one table, and a count for each thing that was done to its rows."""
+    """Joins all inputs into one table, and counts each thing that was done to its rows."""
     counts: collections.Counter[str] = collections.Counter()
     tokens, tables, total = [], [], 0
     with progress.bar("Reading", None, "row", quiet_for=2) as bar:

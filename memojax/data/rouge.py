@@ -54,7 +54,7 @@ def rouge_of_pair(context: list[int], suffix: list[int]) -> tuple[float, float]:
 
 
 def _longest_common_subsequence(matches: np.ndarray, prefix: int) -> np.ndarray:
-    """The bit-parallel recurrence: a row of the usual table is kept as the places where it does not step up."""
+    """Uses the bit-parallel recurrence, which keeps a row of the usual table as the places where it does not rise."""
     flat = ones = np.full(matches.shape[1], (1 << prefix) - 1, matches.dtype)
     for match in matches:
         hit = flat & match

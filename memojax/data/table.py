@@ -62,7 +62,7 @@ class Samples:
         return rows[np.array(pc.index_in(ids, wanted), np.int64)]
 
     def arrow(self, rows: slice | np.ndarray) -> dict[str, pa.Array | pa.ChunkedArray]:
-        """Those rows of every column but the tokens."""
+        """Returns those rows of every column but the tokens."""
         known = {name: pa.array(self.columns[name][rows], from_pandas=True).cast(KNOWN[name]) for name in KNOWN}
         others = {"sequence_id": self.ids, **self.carried}
         others = {name: part[rows] if isinstance(rows, slice) else part.take(rows) for name, part in others.items()}
@@ -107,7 +107,7 @@ def token_type(vocab: int) -> type:
 
 
 def token_lists(tokens: np.ndarray) -> pa.Array:
-    """Rows of ids as an Arrow column."""
+    """Turns rows of ids into an Arrow column."""
     offsets = np.arange(len(tokens) + 1, dtype=np.int32) * tokens.shape[1]
     return pa.ListArray.from_arrays(offsets, tokens.astype(np.int32).ravel())
 
@@ -154,7 +154,7 @@ def write_samples(path: Path, samples: Samples, categories: np.ndarray, stamp: S
 
 
 def read_stored_samples(path: Path, vocab: int, shape: Shape) -> Samples:
-    """What `write_samples` wrote."""
+    """Reads what `write_samples` wrote."""
     with reading(path), pq.ParquetFile(path) as file:
         tokens = np.empty((file.metadata.num_rows, shape.length), token_type(vocab))
         start = 0

@@ -9,7 +9,7 @@ _NO_QUOTES = str.maketrans("", "", "'\"\\")
 
 
 def is_incrementing(text: str) -> bool:
-    """Whether the text is a cycle of fixed strings and of numbers in arithmetic progression, not all constant."""
+    """Tells whether the text is a cycle of fixed strings and of numbers in arithmetic progression, not all constant."""
     text = _LITERAL.sub(lambda literal: str(int(literal[0], 0)), text)
     text = text.replace("\\n", "").replace("\\x", "").translate(_NO_QUOTES)
     pieces = [int(piece) if piece.isdecimal() else piece for piece in _PIECE.findall(text)]
@@ -38,7 +38,7 @@ def _fits(pieces: list[int | str], period: int) -> bool:
 
 
 def is_periodic(text: str) -> bool:
-    """Whether the text, less its first and last character, has a period of at most half its length.
+    """Tells whether the text, less its first and last character, has a period of at most half its length.
 
     A window is *repeating* when it is periodic and not incrementing.
     """

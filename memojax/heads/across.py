@@ -75,7 +75,7 @@ def _summary(tables: list[pa.Table]) -> Row:
 
 
 def _follow(group: str, runs: list[list[Snapshot]], chosen: list[np.ndarray]) -> list[Row]:
-    """The same heads at each step that all their runs have and, as `final`, at the last of each."""
+    """Follows the same heads through each step that all their runs have. The `final` row has each run's last step."""
     held = [(run, rows) for run, rows in zip(runs, chosen, strict=True) if rows.size]
     if not held:
         return []

@@ -1,7 +1,6 @@
 """The figures of the CMR paper."""
 
 import numpy as np
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from memojax.heads import cmr
@@ -10,7 +9,7 @@ from memojax.heads.cmr.fitting import CMR_LIKE, FIT_LAGS
 from memojax.heads.cmr.table import GRID
 from memojax.heads.prompt import WORDS
 from memojax.report.section import Row, grouped
-from memojax.report.style import COLOURS, column, panels, plain_logarithms, visible
+from memojax.report.style import COLOURS, Figure, column, label_layers, panels, plain_logarithms, visible
 
 _NAMES = {"beta_enc": "\u03b2 enc", "beta_rec": "\u03b2 rec", "gamma_ft": "\u03b3 FT"}
 _SHOWN_CRPS = ((1, 1, 0), (0.7, 0.7, 0), (0.7, 0.7, 0.5), (0.7, 0.7, 1), (0.4, 0.7, 0.3), (0.7, 0, 0))
@@ -20,9 +19,9 @@ def matching_map(heads: list[Row], title: str) -> Figure:
     figure, (axes,) = panels(1, 5.6, 4.4)
     scores = column(heads, "matching").reshape(heads[-1]["layer"] + 1, -1)
     figure.colorbar(axes.imshow(scores, cmap="Blues", vmin=0, vmax=1, aspect="auto"), label="Matching score")
-    axes.set(xlabel="Head (from 0)", ylabel="Layer (from 0)", title=title)
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel="Head", title=title)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    label_layers(axes.yaxis)
     return figure
 
 
@@ -38,13 +37,13 @@ def pattern(attention: np.ndarray, title: str) -> Figure:
 def lag_curves(heads: list[Row], title: str) -> Figure:
     figure, grid = panels(len(heads), 3.3, 2.7)
     for axes, head in zip(grid, heads, strict=True):
-        curve, sem = ([head[f"{kind}_{lag}"] for lag in FIT_LAGS] for kind in ("mean", "sem"))
-        axes.errorbar(FIT_LAGS, curve, sem, fmt="o", markersize=4, label="Head")
-        axes.plot(FIT_LAGS, cmr.fit(curve).fitted, label="CMR")
+        curve, errors, fit = head["shown"]
+        axes.errorbar(FIT_LAGS, curve, errors, fmt="o", markersize=4, label="Head")
+        axes.plot(FIT_LAGS, fit, label="CMR")
         axes.set(
             xlabel="Lag", title=f"{head['label']}: matching {head['matching']:.2f}, distance {head['cmr_distance']:.3f}"
         )
-    grid[0].set_ylabel("Attention score")
+    grid[0].set_ylabel("Attention score, less its mean")
     grid[0].legend()
     figure.suptitle(title)
     return figure
@@ -92,7 +91,7 @@ def depth(rows: list[Row]) -> Figure:
 
 
 def training(rows: list[Row]) -> Figure:
-    """One run's rows by depth."""
+    """Draws one training run, given its rows by depth."""
     figure, (left, right) = panels(2, 4.6, 3.6)
     steps = grouped(rows, "step")
     left.plot(list(steps), [layers[0]["prompt_loss"] for layers in steps.values()], marker="o")
@@ -104,8 +103,8 @@ def training(rows: list[Row]) -> Figure:
     )
     every = -(-len(steps) // 8)
     right.set_xticks(range(0, len(steps), every), [f"{step:,}" for step in list(steps)[::every]], rotation=45)
-    right.set(xlabel="Step", ylabel="Layer (from 0)")
-    right.yaxis.set_major_locator(MaxNLocator(integer=True))
+    right.set(xlabel="Step")
+    label_layers(right.yaxis)
     return figure
 
 

@@ -35,7 +35,7 @@ def _paired(first: np.ndarray, second: np.ndarray) -> tuple[float | None, float 
 
 
 def compare(intact: np.ndarray, ablated: np.ndarray, draws: Float[np.ndarray, "draw document"]) -> list[dict[str, Any]]:
-    """The rows of icl.csv. `random` is each document's mean over the draws."""
+    """Returns the rows of icl.csv. `random` is each document's mean over the draws."""
     conditions = {"intact": intact, "cmr_ablated": ablated, "random": draws.mean(0)}
     conditions |= {f"random_{number}": scores for number, scores in enumerate(draws, 1)}
     rows = []

@@ -17,19 +17,19 @@ _BAND = 16384  # tokens at a time, since a large vocabulary takes gigabytes in f
 
 
 def matching(attention: Float[np.ndarray, "... query key"]) -> Float[np.ndarray, "..."]:
-    """Of the attention that does not go to the first token, the share on the token after the query's earlier copy."""
+    """Returns the share of attention on the token after the query's earlier copy, leaving out the first token."""
     second = np.arange(WORDS + 1, 2 * WORDS + 1)
     total = attention[..., 1:].sum((-2, -1), dtype=np.float64)
     return attention[..., second, second - WORDS + 1].sum(-1, dtype=np.float64) / np.where(total > 0, total, 1)
 
 
 def lag_scores(scores: Float[np.ndarray, "... query key"]) -> Float[np.ndarray, "... lag cue"]:
-    """The scores from a word of the second list to the neighbours of its earlier copy."""
+    """Returns the scores from each word of the second list to the neighbours of its earlier copy."""
     return scores[..., _CUES + WORDS, _CUES + LAGS[:, None]].astype(np.float64)
 
 
 def copying(decoder: Decoder) -> Float[np.ndarray, "layer head"]:
-    """Of the eigenvalues of each head's circuit from token to logits, their sum over the sum of their sizes.
+    """Returns the sum of the eigenvalues of each head's circuit from token to logits, over the sum of their sizes.
 
     The norms' gains and centring are folded into the weights, be the norm before the head or after it. What a norm
     divides by is a positive number, which the ratio does not depend on. Biases are left out, and so is a cap on the

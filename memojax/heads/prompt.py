@@ -15,7 +15,7 @@ _WORD = re.compile("[ \u0120\u2581][a-z]+")
 
 
 def choose_words(lm: LanguageModel) -> tuple[Int[np.ndarray, " 100"], str]:
-    """The tokens, and the rule that chose them."""
+    """Returns the prompt's tokens, and a description of the rule that chose them."""
     architecture, norm, tokenizer = lm.architecture, lm.decoder.final_norm, lm.source.tokenizer
     if architecture.vocab <= WORDS + 1 + len(architecture.end_of_text) or architecture.context <= 2 * WORDS:
         raise UserError(f"{lm.source.name}: the prompt needs {WORDS} tokens and a context of {2 * WORDS + 1}")

@@ -7,14 +7,26 @@ import numpy as np
 import pyarrow as pa
 
 from memojax.heads import across
-from memojax.heads.cmr.fitting import CMR_LIKE
+from memojax.heads.cmr.fitting import CMR_LIKE, FIT_LAGS
 from memojax.heads.records import HEADS, ICL, ICL_TABLE, PATTERN, TABLE, InContext, Surveyed
-from memojax.heads.survey import ranked, top_count
-from memojax.report.section import Drawing, Row, Section, grouped, left_out
+from memojax.heads.survey import ranked, shown_curves, top_count
+from memojax.report.listing import Column, Listing
+from memojax.report.section import Drawing, Row, Section, counted, grouped, left_out
 from memojax.runs import sheets
 from memojax.runs.folder import RunFolder
 
 _CURVES_SHOWN = 6
+_COLUMNS = (
+    Column("Head", "choice", "head"),
+    Column("Matching", "matching", ".3f"),
+    Column("Copying", "copying", ".3f"),
+    Column("CMR distance", "cmr_distance", ".3f"),
+    Column("Gaussian distance", "gaussian_distance", ".3f"),
+    Column("\u03b2 enc", "beta_enc", ".2f"),
+    Column("\u03b2 rec", "beta_rec", ".2f"),
+    Column("\u03b3 FT", "gamma_ft", ".2f"),
+    Column("Inverse temperature", "inverse_temperature", ".2f"),
+)
 
 
 class _Model(NamedTuple):
@@ -42,16 +54,28 @@ def section(folder: RunFolder) -> Section | None:
     last = [model for model in models if any(run[-1].name == model.name for run in runs)]
     return Section(
         "heads/section.html",
-        {"models": last, "best": _best},
+        {"models": last, "lags": FIT_LAGS, "cmr_like": CMR_LIKE},
         {"heads": "Heads"},
         lambda: {name: one for model in models for name, one in _drawings(model).items()} | _across(by_depth, followed),
         [*map(_heads, last), *(text for model in models for text in _in_context(model))],
         sheets={"heads_by_depth": by_depth, "heads_followed": followed},
+        listings={model.name: _listing(model, number) for number, model in enumerate(last)},
+        script="heads/section.js",
     )
 
 
 def _best(model: _Model) -> list[Row]:
-    return model.heads.take(ranked(model.heads, "matching")).to_pylist()
+    """Returns all heads, from the highest matching score down."""
+    heads = model.heads.take(np.argsort(-np.array(model.heads["matching"]), kind="stable"))
+    return [row | {"shown": shown} for row, shown in zip(heads.to_pylist(), shown_curves(heads), strict=True)]
+
+
+def _listing(model: _Model, number: int) -> Listing:
+    def rows() -> Iterator[Row]:
+        for row in _best(model):
+            yield row | {"choice": (row["label"], row["cmr_distance"], *(one and tuple(one) for one in row["shown"]))}
+
+    return Listing(f"heads-{number}", "heads", _COLUMNS, rows, len(model.heads), f"{model.name}/{TABLE}")
 
 
 def _drawings(model: _Model) -> dict[str, Drawing]:
@@ -76,8 +100,14 @@ def _across(by_depth: list[Row], followed: list[Row]) -> dict[str, Drawing]:
     final = [row for row in followed if row["final"]]
     found = {
         "heads_depth": Drawing(figures.depth, by_depth, caption="The share of CMR-like heads in each layer."),
-        "heads_humans": Drawing(figures.beside_humans, final, caption="Fitted parameters beside those of people."),
-        "heads_crps": Drawing(figures.crps, caption="What CMR recalls next, for some parameters."),
+        "heads_humans": Drawing(
+            figures.beside_humans,
+            final,
+            caption="The heads' fitted parameters, beside those that studies of people report.",
+        ),
+        "heads_crps": Drawing(
+            figures.crps, caption="The chance that CMR recalls the word at each lag next, for six settings."
+        ),
     }
     for run, rows in grouped(by_depth, "run").items():
         if len(grouped(rows, "step")) > 1:
@@ -96,12 +126,15 @@ def _heads(model: _Model) -> str:
     top = [heads[row] for row in ranked(model.heads, "matching")[: top_count(len(heads))]]
     alike = sum(head["cmr_distance"] < CMR_LIKE for head in fitted)
     sentences = [
-        f"{alike} of the {len(heads)} heads of {model.name} are CMR-like (distance under {CMR_LIKE}).",
-        f"The highest matching score is {top[0]['matching']:.3f}, of {top[0]['label']}.",
+        f"{alike} of the {len(heads)} heads of {model.name} are CMR-like, with a distance under {CMR_LIKE}.",
+        f"{top[0]['label']} has the highest matching score, which is {top[0]['matching']:.3f}.",
     ]
     if top := [head for head in top if head["cmr_distance"] is not None]:
         ours, gaussian = (np.mean([head[f"{kind}_distance"] for head in top]) for kind in ("cmr", "gaussian"))
-        sentences += [f"On the top {len(top)}, CMR's mean distance is {ours:.3f} and a Gaussian's {gaussian:.3f}."]
+        sentences += [
+            f"On the {counted(len(top), 'head')} with the highest scores, CMR's mean distance is {ours:.3f} "
+            f"and a Gaussian's is {gaussian:.3f}."
+        ]
     if len(fitted) < len(heads):
         sentences += [f"Heads with a flat lag curve, and so no fit: {len(heads) - len(fitted)}."]
     if facts.prompts > 1:

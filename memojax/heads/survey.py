@@ -28,23 +28,41 @@ class Survey(NamedTuple):
 
 
 def top_count(heads: int) -> int:
-    """A tenth."""
+    """Returns a tenth of the heads, and at least one."""
     return max(1, heads // 10)
 
 
 def ranked(table: pa.Table, by: str) -> np.ndarray:
-    """Rows from the best on, by `matching` or by `cmr_distance`. Heads without a fit are left out."""
+    """Returns row numbers from the best on, by `matching` or by `cmr_distance`. Heads without a fit are left out."""
     values = np.array(table[by], np.float64) * (-1 if by == "matching" else 1)
     return np.argsort(values, kind="stable")[: np.isfinite(values).sum()]
 
 
 def curves_of(table: pa.Table, kind: str = "mean") -> Float[np.ndarray, "head lag"]:
-    """At the lags that are fitted. `kind` is `mean` or `sem`."""
+    """Returns the columns `mean`, `sem` or `centred_sem` at the lags that are fitted."""
     return np.stack([np.array(table[f"{kind}_{lag}"], np.float64) for lag in FIT_LAGS], axis=1)
 
 
+class Shown(NamedTuple):
+    """A head's lag curve and CMR's fit to it, both less the curve's mean, since the softmax ignores any offset."""
+
+    curve: list[float]
+    errors: list[float] | None  # A table from before version 0.3 has none that leave out each query's offset.
+    fit: list[float] | None
+
+
+def shown_curves(table: pa.Table) -> list[Shown]:
+    curves, shaped = curves_of(table), np.array(table["cmr_distance"].is_valid())
+    centred, fits = curves - curves.mean(1, keepdims=True), np.zeros_like(curves)
+    if shaped.any():
+        fits[shaped] = cmr.fit(curves[shaped]).fitted - curves[shaped].mean(1, keepdims=True)
+    errors = curves_of(table, "centred_sem").tolist() if "centred_sem_0" in table.column_names else [None] * len(table)
+    rows = zip(centred.tolist(), errors, fits.tolist(), shaped, strict=True)
+    return [Shown(curve, error, fit if fitted else None) for curve, error, fit, fitted in rows]
+
+
 def _fits(curves: Float[np.ndarray, "head lag"]) -> dict[str, np.ndarray]:
-    """NaN for flat curves."""
+    """Returns the columns of the fits, which are NaN for a flat curve."""
     columns = {name: np.full(len(curves), np.nan) for name in ("cmr_distance", *PARAMETERS, "gaussian_distance")}
     if (shaped := ~is_flat(curves)).any():
         for name, values in zip(
@@ -55,7 +73,7 @@ def _fits(curves: Float[np.ndarray, "head lag"]) -> dict[str, np.ndarray]:
 
 
 def _stability(name: str, values: Float[np.ndarray, "prompt head"]) -> tuple[dict[str, np.ndarray], float]:
-    """Columns on the heads' ranks, 1 being the lowest value; and the share of its top heads that two prompts share."""
+    """Returns columns on how the heads' ranks vary, and the share of their top heads that two prompts share."""
     values = np.nan_to_num(values, nan=np.inf)
     ranks = scipy.stats.rankdata(values, axis=1)
     top = scipy.stats.rankdata(values, "ordinal", axis=1) <= top_count(values.shape[1])
@@ -70,16 +88,16 @@ def survey(lm: StudyModel, prompts: int = 1) -> Survey:
     layers, heads = lm.architecture.layers, lm.architecture.heads
     tokens = np.array([prompt(words, lm.architecture.beginning_of_text, seed) for seed in range(prompts)])
     losses = lm.losses(tokens)[0]
-    matchings, means, variances = [], [], []
+    matchings, by_query = [], []
     with progress.bar("Scoring heads", prompts, "prompt", quiet_for=2) as bar:
         for row in tokens[:, None]:
             matchings.append(measures.matching(lm.attention(row)).ravel())
-            scores = measures.lag_scores(lm.scores(row)).reshape(layers * heads, len(cmr.LAGS), -1)
-            means.append(scores.mean(-1))
-            variances.append(scores.var(-1))
+            by_query.append(measures.lag_scores(lm.scores(row)).reshape(layers * heads, len(cmr.LAGS), -1))
             bar.update()
+    means, scores = [one.mean(-1) for one in by_query], np.concatenate(by_query, axis=-1)
     curves = np.mean(means, axis=0)
-    errors = np.sqrt((np.mean(variances, axis=0) + np.var(means, axis=0)) / (prompts * scores.shape[-1]))
+    # All scores of one query may share a large offset. The softmax ignores it, and so does the shape of the curve.
+    errors = {"sem": scores.std(-1), "centred_sem": (scores - scores.mean(1, keepdims=True)).std(-1)}
     places = np.indices((layers, heads)).reshape(2, -1)
     columns: dict[str, Any] = {
         "label": list(map(head_label, *places)),
@@ -96,7 +114,9 @@ def survey(lm: StudyModel, prompts: int = 1) -> Survey:
         by_distance, facts.cmr_top_overlap = _stability("cmr", distances)
         by_matching, facts.matching_top_overlap = _stability("matching", -np.array(matchings))
         columns |= by_distance | by_matching
-    for kind, values in {"mean": curves, "sem": errors}.items():
+    for kind, values in (
+        {"mean": curves} | {kind: one / np.sqrt(scores.shape[-1]) for kind, one in errors.items()}
+    ).items():
         columns |= {f"{kind}_{lag}": column for lag, column in zip(cmr.LAGS, values.T, strict=True)}
     table = pa.table({name: pa.array(column, from_pandas=True) for name, column in columns.items()})
     pattern = lm.attention(tokens[:1]).reshape(layers * heads, *[tokens.shape[1]] * 2)[ranked(table, "matching")[0]]

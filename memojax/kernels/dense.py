@@ -15,7 +15,7 @@ def product(weights: Weights, inputs: Inputs, precision: str) -> Outputs:
 
 
 def product_in_short_sums(weights: Weights, inputs: Inputs) -> Outputs:
-    """The same product for a CPU, with a result that does not depend on the number of cores.
+    """Computes the same product for a CPU, with a result that does not depend on the number of cores.
 
     XLA's CPU product splits a long sum among its threads, and Adam magnifies the change in rounding. It does not
     split short sums.

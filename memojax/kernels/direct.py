@@ -17,6 +17,6 @@ def convolve(maps: Maps, kernel: Kernel, precision: str = "highest") -> Maps:
 
 
 def block(maps: Maps, kernel: Kernel, bias: Bias, keep: Keep, causal: bool, convolve: Convolution, pool: Pool) -> Maps:
-    """A `tuning.Block` made of any convolution. It leaves out a last row and column that the pool would drop."""
+    """Makes a `tuning.Block` of any convolution. It leaves out a last row and column that the pool would drop."""
     used = len(maps) - (len(maps) - len(kernel) + 1) % 2
     return pool(convolve(maps[:used, :used], kernel), bias, keep)

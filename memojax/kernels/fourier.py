@@ -24,7 +24,7 @@ class Transform(NamedTuple):
 
 @functools.cache
 def matrices(inputs: int, side: int, transposed: bool = False) -> Transform:
-    """For a CNN's convolution, which shrinks the maps by `side - 1`, or for its transpose, which grows them."""
+    """Returns the transforms for a convolution, which shrinks the maps by `side - 1`, or for its transpose."""
     outputs = inputs + side - 1 if transposed else inputs - side + 1
     n = max(inputs, outputs)
     dft = np.exp(-2j * np.pi * np.outer(np.arange(n), np.arange(n)) / n)

@@ -38,7 +38,7 @@ def _first_max(corners: list[Maps]) -> tuple[Maps, Array]:
 
 
 def draw_keep(key: Array, shape: tuple[int, ...]) -> Array:
-    """Random bytes for `Keep`, four to a call of the generator."""
+    """Draws random bytes for `Keep`, four with each call of the generator."""
     size = int(np.prod(shape))
     words = jax.random.bits(key, (-(-size // 4),), jnp.uint32)
     return jax.lax.bitcast_convert_type(words, jnp.uint8).ravel()[:size].reshape(shape)

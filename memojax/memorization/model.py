@@ -72,7 +72,7 @@ class StudyModel(LanguageModel):
         return definition.memorized(self, self.policy, self.matrix(windows, self.shape.length))
 
     def greedy(self, prefixes: ArrayLike) -> Int[np.ndarray, "window step"]:
-        """Returns the suffix that the model writes after each prefix."""
+        """Returns the suffix that the model writes after each prefix. `generate` takes prefixes of unequal length."""
         return definition.greedy_suffixes(self, self.policy, self.matrix(prefixes))
 
     def losses(

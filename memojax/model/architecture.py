@@ -90,6 +90,10 @@ def _read(folder: Path) -> Architecture:
     return families.find(stated["model_type"]).architecture(config)
 
 
+def layer_label(layer: int) -> str:
+    """Layers and heads count from 0 wherever they are shown, as they do in arrays."""
+    return f"L{layer}"
+
+
 def head_label(layer: int, head: int) -> str:
-    """Both count from 0, as in the CMR paper."""
-    return f"L{layer}H{head}"
+    return f"{layer_label(layer)}H{head}"

@@ -203,10 +203,16 @@ class LanguageModel:
 
     def matrix(self, tokens: ArrayLike, length: int | None = None) -> Int[np.ndarray, "batch position"]:
         """Checks rows of ids that must all have one length."""
+        if isinstance(tokens, list | tuple) and len(sizes := {np.size(row) for row in tokens}) > 1:
+            raise UserError(
+                f"the rows have from {min(sizes)} to {max(sizes)} tokens, and this call needs rows of one length; "
+                "call it once for each row, as [row]"
+            )
         array = np.asarray(tokens)
         if array.ndim != 2 or not array.size or array.dtype.kind not in "iu" or length not in (None, array.shape[1]):
+            advice = "; `tokenizer.encode([text])` gives the ids of a text" * (array.dtype.kind == "U")
             raise UserError(
-                f"expected token ids of shape [rows, {length or 'length'}], got {array.dtype} {array.shape}"
+                f"expected token ids of shape [rows, {length or 'length'}], got {array.dtype} {array.shape}{advice}"
             )
         rows = self.sequences(array)
         self.require_fit(rows, np.zeros_like(rows.lengths))

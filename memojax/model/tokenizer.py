@@ -103,6 +103,12 @@ class Tokenizer:
                 found[id_] = text[skip:].encode()
         return found
 
+    def characters(self, ids: np.ndarray) -> np.ndarray:
+        """Counts the characters that start in each token. A byte from 0x80 to 0xBF goes on with an earlier one."""
+        distinct, inverse = np.unique(ids, return_inverse=True)
+        counts = [sum(byte >> 6 != 2 for byte in self.spellings.get(id_, b"")) for id_ in distinct.tolist()]
+        return np.array(counts, np.int32)[inverse]
+
     @property
     def vocabulary(self) -> dict[str, int]:
         return self._backend.get_vocab()

@@ -1,34 +1,112 @@
 "use strict";
-const bytes = (text) => Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
+const ROWS_A_PAGE = 10;
+const collator = new Intl.Collator("en", { numeric: true });
+const count = (number) => number.toLocaleString("en");
 
-for (const viewer of document.querySelectorAll(".delta")) {
-  const palette = new Uint32Array(bytes(viewer.dataset.palette).buffer);
-  const slider = viewer.querySelector("input");
-  const rows = [...viewer.querySelectorAll(".maps")].map((row) => [row, bytes(row.dataset.delta)]);
-  const draw = () => {
-    viewer.querySelector("output").value = slider.value;
-    for (const [row, cells] of rows) {
-      row.querySelectorAll("canvas").forEach((canvas, index) => {
-        const size = canvas.width * canvas.height;
-        const start = (index * Number(slider.max) + slider.valueAsNumber - 1) * size;
-        const pixels = Uint32Array.from(cells.subarray(start, start + size), (level) => palette[level]);
-        canvas.getContext("2d").putImageData(new ImageData(new Uint8ClampedArray(pixels.buffer), canvas.width), 0, 0);
-      });
-    }
-  };
-  slider.addEventListener("input", draw);
-  draw();
+// Children that are strings become text nodes, so a user's text is never read as markup.
+function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
 }
 
-for (const heading of document.querySelectorAll(".sortable th")) {
+function percent(share) {
+  if (share > 0 && share < 1e-4) return "under 0.01%";
+  return share > 0.999 && share < 1 ? "over 99.9%" : share.toLocaleString("en", { style: "percent", maximumSignificantDigits: 3 });
+}
+
+// A section's script adds kinds of cell here. Each has draw(value, query, listing), and may have key(value), by which
+// it is searched and sorted. One that is wide gets a line of its own.
+const cells = {};
+
+function plainCell(value, form) {
+  if (typeof value === "boolean") return value ? "yes" : "no";
+  if (typeof value !== "number" || !form) return String(value);
+  return form === "%" ? percent(value) : form === "," ? count(value) : value.toFixed(Number(form[1]));
+}
+
+// The first click on a heading puts the greatest first, and the next the least. Blanks stay last either way.
+function sortOnClick(heading, rows, key, show) {
   heading.addEventListener("click", () => {
     const sign = heading.getAttribute("aria-sort") === "descending" ? 1 : -1;
     for (const other of heading.parentNode.children) other.removeAttribute("aria-sort");
     heading.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
-    const body = heading.closest("table").tBodies[0];
-    const key = (row) => row.cells[heading.cellIndex].dataset.value ?? row.cells[heading.cellIndex].textContent;
-    const compare = (a, b) => (Number.isNaN(a - b) ? a.localeCompare(b, "en", { numeric: true }) : a - b);
-    // Blanks stay last either way.
-    body.append(...[...body.rows].sort((a, b) => (key(a) === "") - (key(b) === "") || sign * compare(key(a), key(b))));
+    const compare = (a, b) => (typeof a === "string" ? collator.compare(a, b) : a - b);
+    rows.sort((a, b) => (key(a) === null) - (key(b) === null) || (key(a) === null ? 0 : sign * compare(key(a), key(b))));
+    show();
   });
+}
+
+for (const table of document.querySelectorAll("table.sortable:has(tbody)")) {
+  const rows = [...table.tBodies[0].rows];
+  for (const heading of table.tHead.rows[0].cells) {
+    const key = (row) => {
+      const cell = row.cells[heading.cellIndex];
+      return "value" in cell.dataset ? Number(cell.dataset.value) : cell.textContent || null;
+    };
+    sortOnClick(heading, rows, key, () => table.tBodies[0].append(...rows));
+  }
+}
+
+function startListing(listing) {
+  const rows = JSON.parse(document.getElementById(`${listing.id}-rows`).textContent);
+  const [table, search, status] = ["table", "input", "[role=status]"].map((name) => listing.querySelector(name));
+  const columns = [...table.tHead.rows[0].cells].flatMap((heading, index) => {
+    const kind = cells[heading.dataset.form];
+    if (rows.every((row) => row[index] === null)) return heading.remove() ?? [];
+    heading.classList.toggle("apart", Boolean(kind?.wide));
+    heading.hidden = Boolean(kind && !kind.key);
+    const key = (row) => (row[index] !== null && kind ? kind.key?.(row[index]) ?? null : row[index]);
+    return { heading, index, kind, key };
+  });
+  const simplified = (text) => text.toLowerCase().replace(/\s+/g, " ");
+  const searched = new Map();
+  const textOf = (row) => {
+    const shown = columns.filter(({ heading, kind }) => kind || !heading.dataset.form);
+    if (!searched.has(row)) searched.set(row, simplified(shown.map(({ key }) => key(row) ?? "").join("\0")));
+    return searched.get(row);
+  };
+
+  function drawRow(row, query) {
+    const line = element("tr");
+    const body = element("tbody", {}, line);
+    for (const { heading, index, kind } of columns) {
+      const value = row[index];
+      const content = value === null ? "" : kind ? kind.draw(value, query, listing) : plainCell(value, heading.dataset.form);
+      const cell = element("td", { className: typeof value === "number" ? "number" : "" }, content);
+      if (!kind?.wide) {
+        cell.dataset.label = heading.textContent;
+        line.append(cell);
+      } else if (value !== null) {
+        body.append(element("tr", {}, Object.assign(cell, { colSpan: columns.length, className: "apart" })));
+      }
+    }
+    return body;
+  }
+
+  let page = 0;
+  const [previous, next] = listing.querySelectorAll(".pager button");
+  function show(wanted = 0) {
+    const query = simplified(search.value).trim();
+    const found = query ? rows.filter((row) => textOf(row).includes(query)) : rows;
+    const last = Math.max(0, Math.ceil(found.length / ROWS_A_PAGE) - 1);
+    page = Math.min(Math.max(wanted, 0), last);
+    const first = page * ROWS_A_PAGE;
+    const shown = found.slice(first, first + ROWS_A_PAGE);
+    table.replaceChildren(table.tHead, ...shown.map((row) => drawRow(row, query)));
+    previous.parentNode.hidden = last === 0;
+    previous.ariaDisabled = page === 0;
+    next.ariaDisabled = page === last;
+    const { total, noun, file } = listing.dataset;
+    const held = rows.length < total
+      ? `This page holds only the first ${count(rows.length)} of the ${count(Number(total))} ${noun}. All are in ${file}.`
+      : `This page holds all the ${noun}, which are also in ${file}.`;
+    const range = `Rows ${count(first + 1)} to ${count(first + shown.length)} of ${count(found.length)}`;
+    status.textContent = `${found.length ? `${range}${query ? " that match" : ""} are shown` : "No row matches"}. ${held}`;
+  }
+
+  for (const { heading, key } of columns) sortOnClick(heading, rows, key, show);
+  for (const button of [previous, next]) button.addEventListener("click", () => show(page + Number(button.value)));
+  search.addEventListener("input", () => show());
+  show();
 }

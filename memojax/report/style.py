@@ -1,21 +1,23 @@
 """What all figures share. A drawing is a function from plain values to a Matplotlib figure."""
 
+import contextlib
 import functools
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import matplotlib
+import matplotlib.figure
 import numpy as np
-from matplotlib import font_manager, rcsetup
+from matplotlib import font_manager, rcsetup, ticker
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
+from memojax.model.architecture import layer_label
 from memojax.report.section import Row
 
 FORMATS = ("png", "pdf")
 # Okabe and Ito's colours, which most colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
+GUESS_COLOUR, RECALL_COLOUR = COLOURS[:2]
 _STYLE: Any = {
     "text.parse_math": False,  # Dollar signs in a user's text are dollar signs.
     "font.size": 10,
@@ -28,18 +30,47 @@ _STYLE: Any = {
 }
 
 
-def render(drawing: Callable[..., Figure], *arguments: Any, formats: Sequence[str] = FORMATS) -> dict[str, bytes]:
-    """Returns the figure in each format, whatever the user's own Matplotlib settings."""
-    files = {}
+@contextlib.contextmanager
+def _styled() -> Iterator[None]:
     with matplotlib.rc_context():
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)
-        figure = drawing(*arguments)
-        for kind in formats:
-            figure.savefig(file := io.BytesIO(), format=kind, dpi=160)
+        yield
+
+
+class Figure(matplotlib.figure.Figure):
+    """A Matplotlib figure that keeps our style when it is saved, and that a notebook shows without pyplot."""
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        with _styled():
+            super().savefig(*arguments, **options)
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(file := io.BytesIO(), format="png")
+        return file.getvalue()
+
+
+def draw(drawing: Callable[..., Figure], *arguments: Any) -> Figure:
+    """Makes the figure in our style, whatever the user's own Matplotlib settings are."""
+    with _styled():
+        return drawing(*arguments)
+
+
+def render(drawing: Callable[..., Figure], *arguments: Any, formats: Sequence[str] = FORMATS) -> dict[str, bytes]:
+    """Returns the figure's file in each format."""
+    figure, files = draw(drawing, *arguments), {}
+    for kind in formats:
+        figure.savefig(file := io.BytesIO(), format=kind, dpi=160)
+        with _styled():
             figure.set_layout_engine(None)  # With any engine, even "none", saving draws the figure twice.
-            files[kind] = file.getvalue()
+        files[kind] = file.getvalue()
     return files
+
+
+def label_layers(axis: Any) -> None:
+    axis.set_major_locator(ticker.MaxNLocator(integer=True))
+    axis.set_major_formatter(lambda value, _: layer_label(round(value)))
+    axis.set_label_text("Layer")
 
 
 def panels(count: int, width: float, height: float, columns: int = 3, **shared: Any) -> tuple[Figure, list[Axes]]:
@@ -64,7 +95,7 @@ def _drawable() -> set[int]:
 
 
 def visible(text: str) -> str:
-    """Control characters, and those that the font lacks, as their escapes."""
+    """Replaces control characters, and those that the font lacks, with their escapes."""
     return "".join(
         c if c.isprintable() and ord(c) in _drawable() else c.encode("unicode_escape").decode() for c in text
     )

@@ -98,7 +98,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The only job in this folder. A job that fails before it records anything leaves nothing behind."""
+        """Keeps other jobs out of this folder. A job that fails before it records anything leaves nothing behind."""
         if self.root.exists() and not self.root.is_dir():
             raise UserError(f"{self.root} is a file; --out must be a folder")
         was_there, holding = self.root.exists(), contextlib.ExitStack()

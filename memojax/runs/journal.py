@@ -46,13 +46,16 @@ class Journal:
             for page in map(pq.read_table, pages):
                 self._index(self._rows([page[name].to_numpy() for name in ("key", *columns)]))
 
+    def __len__(self) -> int:
+        return sum(len(keys) for keys, _ in self._levels)
+
     def nothing(self, count: int = 0) -> np.recarray:
         """Returns rows of zeros."""
         return np.zeros(count, self._type).view(np.recarray)
 
     def new(self, keys: np.ndarray) -> Rows:
         """Returns the first place of each key that has no answer yet."""
-        lacking = np.flatnonzero(~self._look_up(keys)[1])
+        lacking = np.flatnonzero(~self.look_up(keys)[1])
         return lacking[np.unique(keys[lacking], return_index=True)[1]]
 
     def __call__(self, keys: np.ndarray, ask: Callable[[Rows], Sequence[np.ndarray]]) -> np.recarray:
@@ -63,7 +66,7 @@ class Journal:
             # This goes by count and not by time, because all processes must reach each write together.
             if sum(map(len, self._unsaved)) >= _BLOCKS_A_PAGE * _block_size():
                 self.flush()
-        return self._look_up(keys)[0].view(np.recarray)
+        return self.look_up(keys)[0].view(np.recarray)
 
     def flush(self) -> None:
         if self._unsaved:
@@ -76,7 +79,8 @@ class Journal:
         """Call this once the answers are in their table."""
         self._run.remove(self._folder)
 
-    def _look_up(self, keys: np.ndarray) -> tuple[np.ndarray, Mask]:
+    def look_up(self, keys: np.ndarray) -> tuple[np.ndarray, Mask]:
+        """Returns a row for each key, and marks the keys that have an answer. The other rows are zeros."""
         rows, there = np.zeros(len(keys), self._type), np.zeros(len(keys), bool)
         for known, answers in self._levels:
             places = np.searchsorted(known, keys).clip(max=len(known) - 1)

@@ -31,7 +31,7 @@ def dump(value: Any) -> Any:
 
 
 def load(kind: Any, value: Any) -> Any:
-    """Is the inverse of `dump`, for a value of the type `kind`."""
+    """Reverses `dump`, for a value of the type `kind`."""
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if value is None:
         return None

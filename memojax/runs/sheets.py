@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
@@ -54,9 +55,9 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     return read_csv(path).to_pylist() if path.exists() else []
 
 
-def read_table(path: Path) -> pa.Table:
+def read_table(path: Path, columns: Sequence[str] | None = None, rows: pc.Expression | None = None) -> pa.Table:
     with reading(path):
-        return pq.read_table(path)
+        return pq.read_table(path, columns=columns and list(columns), filters=rows)
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:

@@ -16,6 +16,7 @@ from memojax.data.table import CATEGORIES
 from memojax.errors import UserError
 from memojax.kernels.tuning import Kernels, tuning_for
 from memojax.memorization.guess import is_guessable
+from memojax.model.architecture import layer_label
 from memojax.runs.models import Model
 from memojax.shapes import Windows
 from memojax.study import inputs, training
@@ -136,7 +137,7 @@ def _draw(
 ) -> None:
     """Draws the layer that has the most of this window's Delta for the predicted class."""
     from memojax.report import style
-    from memojax.study import figures
+    from memojax.report.attention import token_maps
 
     if not path.exists():
         own = delta(cnns, maps[None].__getitem__, np.array([0]), np.array([predicted]), job.options.gradients)[
@@ -144,7 +145,7 @@ def _draw(
         ]
         layer = int(own.sum((1, 2)).argmax())
         panels = {
-            f"Attention in layer {layer + 1}": unpack(maps[0, layer]),
+            f"Attention in {layer_label(layer)}": unpack(maps[0, layer]),
             f"What spoke for {classes[predicted]}": own[layer],
         }
 
@@ -152,7 +153,7 @@ def _draw(
             path.parent.mkdir(parents=True, exist_ok=True)
             # The picture shows the user's text, so it keeps a temporary file's mode, which is the owner's alone.
             with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-                file.write(style.render(figures.token_maps, panels, tokens, job.shape.prefix, formats=["png"])["png"])
+                file.write(style.render(token_maps, panels, tokens, job.shape.prefix, formats=["png"])["png"])
             Path(file.name).replace(path)
 
         devices.on_leader(save)

@@ -15,6 +15,8 @@ from memojax.study.records import EXTRACT, LABEL, LOCALIZE, SEARCH, Extracted, L
 from memojax.study.taxonomy.taxonomy import Taxonomy, parse_taxonomy
 from memojax.study.trial import CONFUSIONS, Trial
 
+GRADIENTS = {"guided": "Guided gradients", "plain": "Plain gradients", "random": "CNNs with random weights"}
+
 
 @dataclasses.dataclass
 class ModelContents:
@@ -57,9 +59,7 @@ def _model(trial: Trial, labelled: Labelled, options: StudyOptions) -> ModelCont
     found = ModelContents(model.name, model.record.layers, labelled, EXTRACT.of(model) or Extracted(), controls)
     if (facts := LOCALIZE.of(model)) and trial.delta(taxonomy := parse_taxonomy(facts.localized)).exists():
         paths = {options.gradients: trial.delta(taxonomy)}
-        paths |= {
-            kind: path for kind in ("guided", "plain", "random") if (path := trial.delta(taxonomy, kind)).exists()
-        }
+        paths |= {kind: path for kind in GRADIENTS if (path := trial.delta(taxonomy, kind)).exists()}
         found.taxonomy, found.deltas = (
             taxonomy,
             {kind: sheets.read_arrays(path)["delta"] for kind, path in paths.items()},

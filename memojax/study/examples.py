@@ -36,7 +36,7 @@ def write_examples(job: StudyJob, trial: Trial, taxonomy: Taxonomy) -> None:
 
 
 def _flow(model: Model) -> list[list[int]]:
-    """[Recite, Reconstruct, Recollect] x [Guess, Recall], of the windows known to be memorized."""
+    """Counts the memorized windows of Recite, Reconstruct and Recollect that are Guess, and those that are Recall."""
     with reading(model.table):
         table = pq.read_table(model.table, columns=list(KNOWN), filters=[("memorized", "=", True)])
     columns = {name: np.array(table[name].cast(pa.float64())) for name in KNOWN}
@@ -54,7 +54,7 @@ def _tokenizer(model: Model) -> Tokenizer | None:
 
 
 def _examples(job: StudyJob, trial: Trial, taxonomy: Taxonomy) -> list[dict[str, Any]]:
-    """Each class's first evaluation windows, and not its clearest; then the most confidently misclassified."""
+    """Describes each class's first evaluation windows, not its clearest, and then the most confident mistakes."""
     side, store = trial.selections().side(taxonomy, "eval"), trial.store()
     shares = np.exp(restore(job, trial, taxonomy).log_probabilities[-1]).mean(0)
     classes, predicted = taxonomy.shown_classes, shares.argmax(1)

@@ -1,23 +1,25 @@
 """The figures of a study."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Float
 from matplotlib.colors import PowerNorm
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
+from memojax.model.architecture import layer_label
 from memojax.report.section import Row, grouped
-from memojax.report.style import COLOURS, errors, panels, visible
+from memojax.report.style import COLOURS, GUESS_COLOUR, RECALL_COLOUR, Figure, errors, label_layers, panels, visible
 from memojax.study import published
+from memojax.study.contents import GRADIENTS
 from memojax.study.taxonomy.families import SWEEP
 from memojax.study.taxonomy.taxonomy import parse_taxonomy
 
 Delta = Float[np.ndarray, "class layer query key"]
 
 _LAYERS_IN_A_ROW = 12
-_CONTROLS = {"guided": "Guided gradients", "plain": "Plain gradients", "random": "CNNs with random weights"}
+# Non-Memo is grey, and no class of memorized text is green, which would read as good news.
+_CLASS_COLOURS = ("#888888", GUESS_COLOUR, RECALL_COLOUR, *COLOURS[3:6])
 
 
 def _wrapped(name: str) -> str:
@@ -27,10 +29,10 @@ def _wrapped(name: str) -> str:
 def layer_profile(deltas: dict[str, Delta], classes: Sequence[str], title: str) -> Figure:
     figure, grid = panels(len(deltas), *((6.4, 4) if len(deltas) == 1 else (3.8, 3.4)))
     for axes, (kind, delta) in zip(grid, deltas.items(), strict=True):
-        for name, profile in zip(classes, delta.mean((2, 3)), strict=True):
-            axes.plot(np.arange(1, len(profile) + 1), profile, marker="o", markersize=4, label=visible(name))
-        axes.set(xlabel="Layer", title=_CONTROLS[kind], ylim=(0, None))
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        for name, profile, colour in zip(classes, delta.mean((2, 3)), itertools.cycle(_CLASS_COLOURS)):
+            axes.plot(profile, marker="o", markersize=4, color=colour, label=visible(name))
+        axes.set(title=GRADIENTS[kind], ylim=(0, None))
+        label_layers(axes.xaxis)
     grid[0].set_ylabel("Mean Delta")
     grid[0].legend()
     figure.suptitle(title)
@@ -58,7 +60,7 @@ def delta_maps(delta: Delta, prefix: int, classes: Sequence[str], title: str) ->
         for line in (axes.axhline, axes.axvline):
             line(prefix - 0.5, color="white", linewidth=0.4, alpha=0.6)
         axes.set(xticks=[], yticks=[])
-        axes.set_title(f"Layer {layer + 1}" if index == 0 else "", fontsize=10)
+        axes.set_title(layer_label(layer) if index == 0 else "", fontsize=10)
         axes.set_ylabel(_wrapped(classes[index]) if column == 0 else "")
     figure.colorbar(
         image, ax=grid, shrink=0.6, ticks=[0, 0.001, 0.01, 0.1, 1], format="%g", label="Share of the layer's peak"
@@ -152,33 +154,11 @@ def flow(counts: list[list[int]], title: str) -> Figure:
     along = np.linspace(0, 1, 50)
     for (older, newer), share in np.ndenumerate(shares):
         edge = tops[0][older] + (tops[1][newer] - tops[0][older]) * along**2 * (3 - 2 * along)
-        axes.fill_between(along, edge, edge + share, color=COLOURS[1 + newer], alpha=0.65, linewidth=0)
+        axes.fill_between(
+            along, edge, edge + share, color=(GUESS_COLOUR, RECALL_COLOUR)[newer], alpha=0.65, linewidth=0
+        )
         tops[0][older] += share
         tops[1][newer] += share
     axes.set(ylim=(1.25, -0.05), title=f"Memorized windows of {title}")
     axes.set_axis_off()
-    return figure
-
-
-def token_maps(maps: dict[str, Float[np.ndarray, "query key"]], tokens: Sequence[str], prefix: int) -> Figure:
-    """Square maps side by side, with a token at each row and column."""
-    side, margin = 6.0, 1.0
-    figure = Figure(figsize=(len(maps) * (side + margin) + 0.2, side + margin + 0.4))
-    size = min(8, 416 / len(tokens))
-    width, height = figure.get_size_inches()
-    for index, (title, values) in enumerate(maps.items()):
-        axes = figure.add_axes(
-            ((index * (side + margin) + margin) / width, margin / height, side / width, side / height)
-        )
-        axes.imshow(values, cmap="magma", norm=PowerNorm(1 / 2, 0, max(values.max(), 1e-30)), interpolation="none")
-        for line in (axes.axhline, axes.axvline):
-            line(prefix - 0.5, color="white", linewidth=0.5)
-        # Ticks would take several times as long to draw.
-        for place, token in enumerate(tokens):
-            shown = visible(token).replace(" ", "\u00b7")
-            shown = shown if len(shown) <= 14 else f"{shown[:13]}\u2026"
-            axes.text(-1, place, shown, ha="right", va="center", fontsize=size)
-            axes.text(place, len(tokens), shown, ha="center", va="top", rotation=90, fontsize=size)
-        axes.set_title(visible(title))
-        axes.set_axis_off()
     return figure

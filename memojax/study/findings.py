@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 
-from memojax.report.section import Row, grouped
+from memojax.model.architecture import layer_label
+from memojax.report.section import Row, grouped, listed
 from memojax.study.contents import Contents, ModelContents
 from memojax.study.controls import ATTENTION, LOSS, REPETITION, SHUFFLED, SOURCE, TOKENS
 from memojax.study.probe.intervals import BY_POOLING, lead_is_real
 from memojax.study.taxonomy.taxonomy import parse_taxonomy
 
 _SCAN = (
-    "Duplicate counts are over the searched corpus, not the model's training data. The search tried the likeliest "
-    "windows first, so its counts are not rates of memorization."
+    "Copies were counted in the corpus that was searched, and not in the model's training data. The search tried "
+    "the likeliest windows first, so its counts are not rates of memorization."
 )
 _QUICKSTART = (
     "The corpus was this Python installation. The classes come from different kinds of file, so this run shows the "
@@ -87,7 +88,10 @@ def findings(contents: Contents) -> Iterator[str]:
     if contents.scored and all(contents.scored[0].get(name) is not None for name in BY_POOLING):
         row = contents.scored[0]
         most, mean = (score(row, name) for name in BY_POOLING)
-        yield f'On "{shown(row["taxonomy"])}", max pooling scores {most} and mean pooling {mean}.'
+        yield (
+            f'On "{shown(row["taxonomy"])}", the CNNs that see the maximum over a layer\'s heads score {most}, and '
+            f"those that see the mean score {mean}."
+        )
     for model in contents.models:
         yield from (*_delta(model), *_controls(model))
 
@@ -104,7 +108,7 @@ def caveats(contents: Contents) -> Iterator[str]:
     if contents.searched:
         yield _SCAN
     elif contents.options.corpus:
-        yield "Duplicate counts are over the corpus that was given."
+        yield "Copies were counted in the corpus that was given."
     if any(model.labelled.input.kind == "installation" for model in contents.models):
         yield _QUICKSTART
 
@@ -113,7 +117,7 @@ def _leader(rows: list[Row]) -> str:
     best, classes = rows[0], rows[0]["classes"]
     result = f"a minimum F1 of {score(best)}, where chance is {1 / classes:.3f}."
     if len(rows) == 1:
-        return f'"{shown(best["taxonomy"])}" has {result}'
+        return f'On "{shown(best["taxonomy"])}", the CNNs reach {result}'
     verdict = {
         None: "That may be noise: the intervals leave out selection and training, and it takes --repeats to tell.",
         False: f"Over {best.get('repeats')} seeds, that is within noise.",
@@ -130,26 +134,28 @@ def _delta(model: ModelContents) -> Iterator[str]:
         profiles = next(iter(model.deltas.values())).mean((2, 3))
         peaks = zip(model.taxonomy.shown_classes, profiles, strict=True)
         places = [
-            f"{name} at layer {layers.argmax() + 1}" if layers.any() else f"{name} nowhere" for name, layers in peaks
+            f"for {name} " + (f"in {layer_label(layers.argmax())}" if layers.any() else "nowhere")
+            for name, layers in peaks
         ]
-        text = f"Delta in {model.name} ({profiles.shape[1]} layers) peaks for {', '.join(places)}."
+        text = f"The layers of {model.name} are L0 to {layer_label(model.layers - 1)}. Delta peaks {listed(places)}."
         if "random" in model.deltas:
-            layers = ", ".join(str(layer + 1) for layer in model.deltas["random"].mean((2, 3)).argmax(1))
-            text += f" From CNNs with random weights, it peaks at layers {layers}."
+            layers = listed(list(map(layer_label, model.deltas["random"].mean((2, 3)).argmax(1))))
+            text += f" From CNNs that were never trained, it peaks in {layers}."
         yield text
 
 
 def _matched_by_controls(model: ModelContents) -> Iterator[str]:
-    """A control does as well as attention if it reaches the interval of attention's better score."""
+    """A control does as well as attention if it beats chance and reaches the interval of attention's better score."""
 
     def best(row: Row, end: str = "") -> float:
         return max(row.get(name + end) or row[name] for name in ("min_f1", "min_f1_last_epoch"))
 
     for taxonomy, rows in grouped(model.controls, "taxonomy").items():
         by_name = {row["control"]: row for row in rows}
-        attention = by_name[ATTENTION]
-        as_good = [name for name in _SEEN_BY if name in by_name and best(by_name[name]) >= best(attention, "_low")]
-        if each := " and ".join(f"{best(by_name[name]):.3f} from {_SEEN_BY[name]}" for name in as_good):
+        attention, chance = by_name[ATTENTION], 1 / len(parse_taxonomy(taxonomy).classes)
+        scores = {name: best(by_name[name]) for name in _SEEN_BY if name in by_name}
+        as_good = [name for name, one in scores.items() if one >= best(attention, "_low") and one > chance]
+        if each := listed([f"{scores[name]:.3f} from {_SEEN_BY[name]}" for name in as_good]):
             yield (
                 f'In {model.name}, the classes of "{shown(taxonomy)}" can be told apart as well without attention. '
                 f"The minimum F1 is {each}, against {best(attention):.3f} from attention. So attention's score is no "
@@ -160,7 +166,7 @@ def _matched_by_controls(model: ModelContents) -> Iterator[str]:
 def _controls(model: ModelContents) -> Iterator[str]:
     for taxonomy, rows in grouped(model.controls, "taxonomy").items():
         scores = "; ".join(f"{row['control']} {score(row)}" for row in rows)
-        yield f'Minimum F1 of the controls for "{shown(taxonomy)}" in {model.name}: {scores}.'
+        yield f'For "{shown(taxonomy)}" in {model.name}, attention and its controls score as follows: {scores}.'
         if not (shuffled := next((row for row in rows if row["control"] == SHUFFLED), None)):
             continue
         if shuffled.get("leak") is None:

@@ -73,7 +73,7 @@ class TrainOptions(Focus, ExtractOptions):
     epochs: int | None = option(None, "How many epochs to train. The default is 3, or enough for 200 steps.")
     pooling: str = option("both", "How the eight CNNs pool a layer's heads.", choices=("both", "max", "mean"))
     controls: bool = option(
-        False, "Also run the dear controls, and draw Delta from other gradients and untrained CNNs.", kept="last"
+        False, "Also run the slower controls, and draw Delta from other gradients and untrained CNNs.", kept="last"
     )
     convolution: str | None = option(
         None, "How convolutions are computed. The default suits the device.", choices=("spectral", "direct", "grouped")

@@ -127,7 +127,7 @@ class _Table:
 
 
 def plan(out: str, given: Given) -> Plan:
-    """The whole study's needs, whatever the run folder already holds. `print` shows them."""
+    """Returns the whole study's needs, whatever the run folder already holds. `print` shows them."""
     folder = RunFolder(out)
     options = StudyJob.resolve(folder, given)
     hardware, taxonomies = _hardware(given.get("devices")), list(map(parse_taxonomy, options.taxonomies))

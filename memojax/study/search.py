@@ -180,7 +180,7 @@ class Search:
             yield
 
     def _try(self, queue: _Queue, count: int) -> tuple[np.ndarray, np.ndarray, Mask]:
-        """Label the queue's next windows. A suffix is tried once, or one line of boilerplate could fill a class."""
+        """Labels the queue's next windows. A suffix is tried once, or one line of boilerplate could fill a class."""
         chosen: list[np.ndarray] = []
         while queue.waiting.size and len(chosen) < count:
             entries, queue.waiting = np.split(queue.waiting, [count - len(chosen)])

@@ -1,12 +1,14 @@
 """The study's part of the report."""
 
+import base64
 from typing import Any
 
 import numpy as np
 
-from memojax.report.section import Drawing, Section
+from memojax.model.architecture import layer_label
+from memojax.report.section import Drawing, Row, Section
 from memojax.study import findings, published
-from memojax.study.contents import Contents, ModelContents
+from memojax.study.contents import GRADIENTS, Contents, ModelContents
 from memojax.study.probe.triangle import unpack
 from memojax.study.taxonomy.families import rouge_sweep
 from memojax.study.taxonomy.selector import PAPER_SIZES
@@ -16,13 +18,29 @@ from memojax.study.taxonomy.taxonomy import parse_taxonomy
 def section(contents: Contents) -> Section | None:
     if not contents.models:
         return None
-    anchors = {"ranking": "Ranking"} if contents.ranking else {}
-    anchors |= {"where": "Where", "examples": "Examples"} if any(model.taxonomy for model in contents.models) else {}
-    context: dict[str, Any] = {"contents": contents, "findings": findings, "taxonomy": parse_taxonomy}
-    context["published"] = published.MIN_F1 if published.applies_to(contents.options) else {}
+    anchors = {"study": "Study"} | ({"ranking": "Ranking"} if contents.ranking else {})
+    anchors |= {"where": "Where in the model"} if any(model.taxonomy for model in contents.models) else {}
+    anchors |= {"examples": "Examples"} if any(model.examples for model in contents.models) else {}
+    theirs = published.MIN_F1 if published.applies_to(contents.options) else {}
+
+    def named(rows: list[Row]) -> list[Row]:
+        return [
+            row | {"name": findings.shown(row["taxonomy"]), "published": theirs.get(row["taxonomy"])} for row in rows
+        ]
+
+    context: dict[str, Any] = {"contents": contents, "named": named, "taxonomy": parse_taxonomy, "published": theirs}
     context |= {"protocols": _protocols, "palette": _palette, "delta_bytes": _delta_bytes}
-    texts = findings.findings(contents), findings.caveats(contents), findings.tables(contents)
-    return Section("study/section.html", context, anchors, lambda: _drawings(contents), *map(list, texts))  # type: ignore[arg-type]
+    context |= {"counts": findings.counts, "gradients": GRADIENTS}
+    return Section(
+        "study/section.html",
+        context,
+        anchors,
+        lambda: _drawings(contents),
+        list(findings.findings(contents)),
+        list(findings.caveats(contents)),
+        list(findings.tables(contents)),
+        script="study/section.js",
+    )
 
 
 def _drawings(contents: Contents) -> dict[str, Drawing]:
@@ -43,6 +61,7 @@ def _drawings(contents: Contents) -> dict[str, Drawing]:
 
 
 def _model_drawings(model: ModelContents, confusions: dict[str, list], prefix: int) -> dict[str, Drawing]:
+    from memojax.report.attention import token_maps
     from memojax.study import figures
 
     title = figures.visible(model.name)
@@ -56,17 +75,16 @@ def _model_drawings(model: ModelContents, confusions: dict[str, list], prefix: i
         if taxonomy.name in confusions:
             found[f"{slug}_confusion"] = Drawing(figures.confusion, confusions[taxonomy.name], classes, title)
     for number, example in enumerate(model.examples, 1):
-        maps = {
-            f"{example['class']}: layer {example['layer']}, maximum over heads": unpack(np.array(example["attention"]))
-        }
-        found[f"example_{number}"] = Drawing(figures.token_maps, maps, example["tokens"], prefix)
+        title = f"{example['class']} in {layer_label(example['layer'] - 1)}, the maximum over its heads"
+        maps = {title: unpack(np.array(example["attention"]))}
+        found[f"example_{number}"] = Drawing(token_maps, maps, example["tokens"], prefix)
     return found
 
 
-def _palette() -> bytes:
+def _palette() -> str:
     import matplotlib
 
-    return matplotlib.colormaps["magma"](np.arange(256), bytes=True).tobytes()
+    return base64.b64encode(matplotlib.colormaps["magma"](np.arange(256), bytes=True).tobytes()).decode()
 
 
 def _delta_bytes(delta: np.ndarray) -> bytes:
@@ -76,12 +94,12 @@ def _delta_bytes(delta: np.ndarray) -> bytes:
     return np.round(255 * to_layer_peaks(delta) ** (1 / 5)).astype(np.uint8).tobytes()
 
 
-def _protocols(contents: Contents) -> list[tuple[str, Any, Any]]:
+def _protocols(contents: Contents) -> list[Row]:
     """Each row says what is compared, how this run has it, and how the published tables do."""
     ours = contents.options
     sizes = f"{ours.train_per_class:,} and {ours.eval_per_class:,}", "{:,} and {:,}".format(*PAPER_SIZES)
     counted = "As the table gives them" if ours.samples and not ours.corpus else "This run's corpus"
-    return [
+    rows = [
         ("Models", ", ".join(one.name for one in contents.models), "Pythia 2.8B, 6.9B and 12B (deduped, v0)"),
         ("Windows", ", ".join(ours.samples or ours.corpus or ["This Python installation"]), "The Pile"),
         ("Tokens of prefix and suffix", f"{ours.prefix_length} + {ours.suffix_length}", "32 + 32"),
@@ -94,3 +112,4 @@ def _protocols(contents: Contents) -> list[tuple[str, Any, Any]]:
         ("Code detector", ours.code_detector, "fasttext"),
         ("Seeds", ours.repeats, 1),
     ]
+    return [dict(zip(("what", "ours", "theirs"), map(str, row), strict=True)) for row in rows]

@@ -76,7 +76,7 @@ class Store:
         return self._column("greedy_suffix", self.shape.suffix)
 
     def find(self, ids: list) -> Rows:
-        """Each id's row, or -1."""
+        """Returns each id's row, or -1 if the store lacks it."""
         return np.array([self._row_of.get(id_, -1) for id_ in ids], np.int64)
 
     def rows(self, ids: list) -> Rows:

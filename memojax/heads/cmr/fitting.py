@@ -48,7 +48,7 @@ def checked(curves: ArrayLike, lags: ArrayLike | None) -> tuple[Curves, np.ndarr
 
 
 def known_part(values: Curves) -> np.ndarray:
-    """Which lags have values."""
+    """Marks the lags that have values."""
     known = ~np.isnan(values).any(0)
     if known.sum() < 3:
         raise UserError("a curve needs values at three lags or more")
@@ -58,7 +58,7 @@ def known_part(values: Curves) -> np.ndarray:
 
 
 def fit(curves: ArrayLike, lags: ArrayLike | None = None, table: ArrayLike | None = None) -> Fit:
-    """Fit CMR to a curve [lag], or to each of [curve, lag]: a head's scores, or a CRP of your own.
+    """Fits CMR to one curve [lag] or to several [curve, lag]. A curve may be a head's scores, or a CRP of your own.
 
     `lags` default to those centred on 0. A lag whose value is NaN, as 0 is in human CRPs, is left out. The CRP is
     shifted and scaled to the curve's range. `table` is another `Table.mean`.

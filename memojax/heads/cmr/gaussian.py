@@ -41,7 +41,7 @@ def _search(targets: np.ndarray, lags: np.ndarray) -> np.ndarray:
 
 
 def gaussian_distance(curves: ArrayLike, lags: ArrayLike | None = None) -> Any:
-    """The least mean squared error of c1 + c2 exp(-(lag - mu)^2 / 2 sigma^2), over the variance. See `fit`."""
+    """Returns the least mean squared error of c1 + c2 exp(-(lag - mu)^2 / 2 sigma^2), over the curve's variance."""
     values, places = checked(curves, lags)
     known = known_part(values)
     blocks = np.split(_standardized(values[:, known]), range(_AT_ONCE, len(values), _AT_ONCE))

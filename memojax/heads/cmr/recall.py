@@ -74,7 +74,7 @@ def _check(beta_enc: float, beta_rec: float, gamma_ft: float, runs: int) -> None
 def simulate(
     beta_enc: float, beta_rec: float, gamma_ft: float, start: int = 0, runs: int = RUNS, seed: int = 0
 ) -> Int[np.ndarray, "run recall"]:
-    """Up to 50 recalls from a list of 100 items, after the cue `start`. Items may repeat; -1 follows a run's end."""
+    """Simulates up to 50 recalls of 100 items after the cue `start`. Items may repeat, and -1 follows a run's end."""
     _check(beta_enc, beta_rec, gamma_ft, runs)
     if start not in range(ITEMS):
         raise UserError(f"start must be an item from 0 to {ITEMS - 1}, not {start!r}")
@@ -119,5 +119,5 @@ def crp_by_start(
 def crp(
     beta_enc: float, beta_rec: float, gamma_ft: float, runs: int = RUNS, seed: int = 0
 ) -> Float[np.ndarray, " lag"]:
-    """The CRP at lags -8 to 8, which sums to 1: the mean over the first 20 items as cues, each with `runs` runs."""
+    """Returns the CRP at lags -8 to 8, which sums to 1. Each of the first 20 items is the cue of `runs` runs."""
     return crp_by_start(beta_enc, beta_rec, gamma_ft, runs, seed).mean(0)

@@ -42,6 +42,6 @@ def compute_table(runs: int = RUNS, seed: int = 0) -> Table:
 
 @functools.cache
 def shipped_table() -> Table:
-    """What `compute_table` gives with its defaults."""
+    """Reads the table that `compute_table` gives with its defaults."""
     with (resources.files(__package__) / "crp_table.npz").open("rb") as file, np.load(file) as stored:
         return Table(stored["mean"], stored["sem"])

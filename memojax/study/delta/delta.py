@@ -36,7 +36,7 @@ def working_bytes(layers: int, shape: Shape) -> int:
 
 
 def _by_shape(cnns: list[Cnn]) -> Iterator[tuple[Cnn, Int[Array, " cnn"]]]:
-    """The CNNs of each shape with their weights stacked, and the pooling that each reads."""
+    """Stacks the weights of the CNNs of each shape, and also returns the pooling that each reads."""
     for shape in sorted({cnn.conv1.kernel[...].shape for cnn in cnns}):
         alike = [cnn for cnn in cnns if cnn.conv1.kernel[...].shape == shape]
         weights = map(jnp.stack, zip(*map(jax.tree.leaves, alike), strict=True))

@@ -22,7 +22,7 @@ def repetition_cells(windows: Windows) -> Cells:
 def from_value(
     train_values: Int[np.ndarray, " row"], train_labels: Int[np.ndarray, " row"], values: Int[np.ndarray, " window"]
 ) -> Float[np.ndarray, "1 1 window class"]:
-    """Log-probabilities from how often each class had that value in training. Ties are broken at random."""
+    """Returns log-probabilities from how often each class had that value in training. Ties are broken at random."""
     counts = np.ones((max(train_values.max(), values.max()) + 1, train_labels.max() + 1))
     np.add.at(counts, (train_values, train_labels), 1)
     seen = counts[values] + 1e-6 * np.random.default_rng(0).random((len(values), counts.shape[1]))

@@ -39,7 +39,7 @@ class Variant(NamedTuple):
 
 
 def variants(pooling: str = "both") -> tuple[Variant, ...]:
-    """The eight variants. With one pooling, each of the four shapes comes twice, with different seeds."""
+    """Returns the eight variants. With one pooling, each of the four shapes comes twice, with different seeds."""
     halves = [(name, 1) for name in POOLINGS] if pooling == "both" else [(pooling, 1), (pooling, 2)]
     return tuple(Variant(name, features, k, copy) for name, copy in halves for features in (10, 16) for k in (6, 8))
 

@@ -32,7 +32,7 @@ def _minimum_bounds(resamples: Float[np.ndarray, "resample class"]) -> tuple[flo
 def scores_with_intervals(
     parts: Sequence[Evaluated], groups: Int[np.ndarray, " window"], poolings: Sequence[str] = ()
 ) -> dict[str, Any]:
-    """The scores of all parts together. `groups` covers their windows in turn, and `poolings` has each variant's.
+    """Scores all parts together. `groups` covers their windows in turn, and `poolings` has each variant's pooling.
 
     A window's predictions, and the windows of a group, are resampled as one. If a class is one group, there are no
     intervals.
@@ -66,7 +66,7 @@ def scores_with_intervals(
 
 
 def lead_is_real(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool | None:
-    """Of two rows of a ranking: Welch's test at 5%, on the noise of seeds and of windows. None without both."""
+    """Compares two rows of a ranking by Welch's test at 5%. It returns None unless both have seeds and intervals."""
     rows = (first, second)
     if any(row.get("min_f1_seed_sd") is None or row.get("min_f1_low") is None for row in rows):
         return None

@@ -30,7 +30,7 @@ def pool(tallies: list[Tally]) -> Tally:
 
 
 def per_class(confusion: Confusion) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Precision, recall and F1. A class that is never predicted has precision 0."""
+    """Returns precision, recall and F1. A class that is never predicted has precision 0."""
     right, predicted, true = np.diagonal(confusion, 0, -2, -1), confusion.sum(-2), confusion.sum(-1)
     return right / np.maximum(predicted, 1), right / np.maximum(true, 1), 2 * right / np.maximum(predicted + true, 1)
 

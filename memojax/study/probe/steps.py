@@ -52,7 +52,7 @@ def initial_state(pooling: str, layers: int, classes: int, seed: int, length: in
 def loss(
     cnns: list[Cnn], cells: ensemble.Cells, labels: Int[Array, " batch"], key: Array | None, kernels: Kernels
 ) -> Array:
-    """The sum over the variants of each one's mean cross-entropy, so that each gets the gradient it would get alone."""
+    """Adds up each variant's mean cross-entropy, so that each gets the gradient that it would get alone."""
     logits = ensemble.logits(cnns, cells, key, kernels)
     # The one-hot row of PADDING is all zeros.
     targets = jax.nn.one_hot(labels, logits.shape[-1])
@@ -81,7 +81,7 @@ def _batched_step(states: State, cells: Array, labels: Array, key: Array | None,
 
 
 def _in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Like `vmap`, but the function runs for one taxonomy after another."""
+    """Works like `vmap`, but runs the function for one taxonomy after another."""
     return lambda *arguments: jax.lax.map(lambda one: function(*one), arguments)
 
 

@@ -57,7 +57,7 @@ def _threshold(condition: Condition) -> float:
 
 
 def _outcome(condition: Condition, column: pa.Array) -> np.ndarray:
-    """1, 0, or NaN for a blank. A column is read as numbers if it can be, so that CSV and Parquet agree."""
+    """Returns 1, 0, or NaN for a blank. A column is read as numbers if it can be, so that CSV and Parquet agree."""
     values, threshold = cells.as_floats(column), _threshold(condition)
     wordy = np.isinf(values) & (not pa.types.is_floating(column.type))
     if condition.sign in ("==", "!=") and cells.is_text(column) and (wordy.any() or not np.isfinite(threshold)):
@@ -78,7 +78,7 @@ def _outcome(condition: Condition, column: pa.Array) -> np.ndarray:
 
 
 def bind(samples: Samples, conditions: Iterable[Condition]) -> None:
-    """Put each condition's outcome among the table's columns. Every row that may be memorized needs a value."""
+    """Puts each condition's outcome among the table's columns. Every row that may be memorized needs a value."""
     for condition in set(conditions):
         outcome = _outcome(condition, samples.column(condition.column))
         samples.require_values(condition.column, np.isnan(outcome) & (samples.columns["memorized"] != 0))

@@ -14,7 +14,7 @@ SWEEP = {
 
 
 def paper(thresholds: Sequence[int]) -> list[Taxonomy]:
-    """The paper's 54, for its three duplicate thresholds."""
+    """Returns the paper's taxonomies, of which three thresholds of copies make 54."""
     completion = (RECONSTRUCT, guess(), CODE)
     duplication = [node(d) for node in (recite, recollect) for d in thresholds]
     shapes: list[tuple[Node, ...]] = [
@@ -32,7 +32,7 @@ def rouge_sweep() -> list[Taxonomy]:
 
 
 def expand(names: Iterable[str], thresholds: Sequence[int]) -> list[Taxonomy]:
-    """The taxonomies that the user named, each once."""
+    """Returns the taxonomies that the user named, each once."""
     families = {"paper": paper(thresholds), "rouge": rouge_sweep()}
     named = (taxonomy for name in names for taxonomy in families.get(name.strip().lower()) or [parse_taxonomy(name)])
     return list(dict.fromkeys(named))

@@ -29,7 +29,7 @@ def _shares(available: np.ndarray, total: int) -> np.ndarray:
 
 
 def _turn(cells: np.ndarray) -> np.ndarray:
-    """How many before it are in the same cell."""
+    """Counts, for each row, how many rows before it are in the same cell."""
     order = np.argsort(cells, kind="stable")
     turn = np.empty(len(cells), np.int64)
     turn[order] = np.arange(len(cells)) - np.searchsorted(cells[order], cells[order])
@@ -39,7 +39,7 @@ def _turn(cells: np.ndarray) -> np.ndarray:
 def pools(
     candidates: list[Rows], stratum: np.ndarray, sizes: tuple[int, int], look: int
 ) -> tuple[Rows, np.ndarray, np.ndarray]:
-    """Each cell's first rows, `look` times as many as it needs; their cells; and the needs [cell, side]."""
+    """Returns `look` times as many of each cell's first rows as it needs, their cells, and the needs [cell, side]."""
     rows, classes = np.concatenate(candidates), len(candidates)
     cells = stratum[rows] * classes + np.arange(classes).repeat(list(map(len, candidates)))
     available = np.bincount(cells, minlength=(stratum.max() + 1) * classes).reshape(-1, classes).min(1)
@@ -52,7 +52,7 @@ def pools(
 def balance(
     cells: np.ndarray, sides: np.ndarray, classes: int, strata: int, sizes: tuple[int, int]
 ) -> tuple[Rows, int]:
-    """Which of the dealt rows to keep, the training side first, and how many that makes in each class."""
+    """Chooses which of the dealt rows to keep, the training side first, and counts them in each class."""
     chosen = []
     for side, size in enumerate(sizes):
         here = np.flatnonzero(sides == side)

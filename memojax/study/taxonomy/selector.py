@@ -64,11 +64,11 @@ class Selector:
         self._claims = np.full_like(claims, np.nan) if samples.columns["verified"].all() else claims
 
     def guide(self, rows: Rows | slice = slice(None)) -> np.ndarray:
-        """Whether each row counts as memorized: 1, 0, or NaN if it needs the model."""
+        """Marks each row with 1 if it counts as memorized, 0 if not, and NaN if only the model can tell."""
         return np.where(np.isnan(self._claims[rows]), self._samples.columns["memorized"][rows], self._claims[rows])
 
     def candidates(self, taxonomy: Taxonomy, barred: Collection[int] = ()) -> list[Rows]:
-        """For each class, the rows that are in it or may turn out to be, by priority."""
+        """Returns, for each class, the rows that are in it or may turn out to be, in the order of their priority."""
         guide, would_be = self.guide(), taxonomy.if_memorized(self._samples.columns)
         guide[list(barred)] = -1
         members: list[Mask] = [(guide == 0) | np.isnan(guide)]
@@ -76,7 +76,7 @@ class Selector:
         return [self._order[member[self._order]] for member in members]
 
     def sure_shortfall(self, taxonomy: Taxonomy, sizes: Sizes, candidates: list[Rows]) -> Shortfall | None:
-        """What can be told without the model."""
+        """Says which class is too small, if that can be told without the model."""
         index = min(range(len(candidates)), key=lambda index: len(candidates[index]))
         if len(candidates[index]) >= sum(sizes):
             return None
@@ -119,7 +119,7 @@ class Selector:
         return Shortfall(f"matching leaves {fewest:,} windows a class, and each needs {sum(sizes):,}")
 
     def _first(self, candidates: Rows, memorized: bool, count: int) -> Rows:
-        """The first `count` candidates with that label, however many were labelled before."""
+        """Returns the first `count` candidates with that label, however many were labelled before."""
         reach = count
         while True:
             guide = self.guide(candidates[:reach])
@@ -170,7 +170,7 @@ SMALLEST_SIZES = Sizes(2 * _FEWEST_EVAL, _FEWEST_EVAL)
 
 
 def largest_sizes(fills: Callable[[Taxonomy, Sizes], bool], taxonomies: Sequence[Taxonomy]) -> Sizes:
-    """The paper's sizes, or the largest in their ratio at which half of the taxonomies fill."""
+    """Returns the paper's class sizes, or the largest in their ratio at which half of the taxonomies fill."""
 
     def enough(count: int) -> bool:
         return 2 * sum(fills(taxonomy, Sizes(2 * count, count)) for taxonomy in taxonomies) >= len(taxonomies)

@@ -27,7 +27,7 @@ class Taxonomy:
 
     @property
     def shown_classes(self) -> tuple[str, ...]:
-        """For people: what Guess leaves over is called Recall."""
+        """The classes' names as people see them, where what Guess leaves over is called Recall."""
         return ("Non-Memo", "Guess", "Recall") if self == GUESS_RECALL else self.classes
 
     @property
@@ -51,7 +51,7 @@ class Taxonomy:
         return {name for node in self.nodes for name in node.needs}
 
     def if_memorized(self, columns: Columns) -> Int8[np.ndarray, " window"]:
-        """Each window's class, were it memorized; `UNKNOWN` if that hangs on a missing value."""
+        """Returns the class that each window has if it is memorized, or `UNKNOWN` if that needs a missing value."""
         classes = np.full(len(columns["memorized"]), len(self.nodes) + 1, np.int8)
         for index, node in reversed(list(enumerate(self.nodes, 1))):
             for name in node.needs:
@@ -60,7 +60,7 @@ class Taxonomy:
         return classes
 
     def classify(self, columns: Columns) -> Int8[np.ndarray, " window"]:
-        """Each window's index in `classes`, or `UNKNOWN`."""
+        """Returns each window's index in `classes`, or `UNKNOWN`."""
         memorized = columns["memorized"]
         return np.select([memorized == 1, memorized == 0], [self.if_memorized(columns), 0], UNKNOWN).astype(np.int8)
 

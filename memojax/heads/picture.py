@@ -1,0 +1,48 @@
+"""Draws a model's attention on a short text."""
+
+import os
+import re
+
+import numpy as np
+
+from memojax.errors import UserError
+from memojax.memorization.model import StudyModel, load_model
+from memojax.model.architecture import head_label, layer_label
+from memojax.report import style
+from memojax.report.attention import token_maps
+
+MOST_TOKENS, MOST_MAPS = 128, 96
+
+
+def draw_attention(model: StudyModel | str | os.PathLike, text: str, heads: str | None = None) -> style.Figure:
+    """Returns a Matplotlib figure of the model's attention on one text, with a token at each row and column.
+
+    `model` is a loaded model, a Hub id or a folder. By default there is a map for each layer, of the mean over its
+    heads. `heads` chooses others: "L3" gives each head of that layer, and "L3H6,L3H1" gives those two.
+    """
+    if not isinstance(text, str):
+        raise UserError("draw_attention takes one text, as a string; call it once for each text")
+    lm = model if isinstance(model, StudyModel) else load_model(os.fspath(model))
+    if not 0 < len(own := lm.tokenizer.encode(text)) <= MOST_TOKENS:
+        raise UserError(f"the text has {len(own):,} tokens, and a figure can label from 1 to {MOST_TOKENS}")
+    chosen = _chosen(heads, lm.architecture.layers, lm.architecture.heads) if heads else None
+    ids = np.concatenate([np.array(lm.policy.lead, np.int32), own])
+    attention = lm.attention(ids[None])[0]
+    if chosen:
+        maps = {head_label(*place): attention[place] for place in chosen}
+    else:
+        maps = {f"{layer_label(layer)}, mean over heads": one.mean(0) for layer, one in enumerate(attention)}
+    return style.draw(token_maps, maps, lm.tokenizer.decode(ids[:, None]))
+
+
+def _chosen(names: str, layers: int, heads: int) -> list[tuple[int, int]]:
+    places = []
+    for name in re.split(r"[\s,]+", str(names).strip()):
+        match = re.fullmatch(r"L(\d{1,6})(?:H(\d{1,6}))?", name.upper())
+        if not match or int(match[1]) >= layers or int(match[2] or 0) >= heads:
+            last = head_label(layers - 1, heads - 1)
+            raise UserError(f"{name!r:.60} is no layer or head of this model; write one as L0, or as L0H0 to {last}")
+        places += [(int(match[1]), head) for head in ([int(match[2])] if match[2] else range(heads))]
+    if len(places) > MOST_MAPS:
+        raise UserError(f"that makes {len(places):,} maps, and a figure holds at most {MOST_MAPS}")
+    return places
