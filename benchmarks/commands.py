@@ -23,7 +23,7 @@ from benchmarks.process import memojax_usage, python_usage
 ONLY = flags.DEFINE_string("only", "", "Time only the rows whose name matches this regular expression.")
 ARTICLES = flags.DEFINE_string("articles", None, "A .jsonl.gz file of 200 texts. The default is Python's library.")
 AGAINST = flags.DEFINE_string("against", None, "A checkout of an older version of memojax, which is timed too.")
-PYTHON = flags.DEFINE_boolean("python", True, "Also time the call in Python, without importing memojax.")
+COMPARED = flags.DEFINE_string("compared", "scan.*article|paragraph|ablate", "The rows in which it is timed.")
 
 # It prints how long the call took, as in a notebook that has imported memojax already.
 _CALL = """
@@ -75,7 +75,7 @@ class Inputs:
 
 
 def rows(inputs: Inputs) -> dict[str, Callable[[], dict[str, Any]]]:
-    """A row's name starts with its verb."""
+    """A row's name starts with its verb. Each large input follows a small one, which warms the caches for it."""
     small_study = {"taxonomies": "Non-Memo, Others", "train_per_class": 16, "eval_per_class": 16, "epochs": 3}
     return {
         "scan of 1 article": lambda: inputs.articles(1),
@@ -95,31 +95,34 @@ def rows(inputs: Inputs) -> dict[str, Callable[[], dict[str, Any]]]:
     }
 
 
-def _time(inputs: Inputs, verb: str, options: dict[str, Any]) -> str:
+def _time(inputs: Inputs, verb: str, options: dict[str, Any], warms: bool, compared: bool) -> str:
+    """A row that `warms` the caches runs once more than the others, and that first run is shown apart."""
+
     def anew() -> dict[str, Any]:
         if verb in ("classify", "ablate"):
             return options | {"run": inputs.study()}
         return options | {"out": tempfile.mkdtemp(dir=inputs.work)}
 
-    first, second = (memojax_usage(verb, **anew()) for _ in range(2))
-    line = f"{first.seconds:9.1f} s{second.seconds:9.1f} s{second.peak_bytes / 1e9:7.2f} GB"
-    if PYTHON.value:
-        line += f"{float(python_usage(['-c', _CALL, verb, json.dumps(anew(), default=str)]).output):9.1f} s"
-    if other := AGAINST.value:
-        _, theirs = (memojax_usage(verb, other, **anew()).seconds for _ in range(2))
-        line += f"    the other version: {theirs:.1f} s, or {theirs / second.seconds:.2f} times as long"
+    first = f"{memojax_usage(verb, **anew()).seconds:9.1f} s" if warms else ""
+    call = float(python_usage(["-c", _CALL, verb, json.dumps(anew(), default=str)]).output)
+    usage = memojax_usage(verb, **anew())
+    line = f"{first:11}{usage.seconds:9.1f} s{usage.peak_bytes / 1e9:7.2f} GB{call:9.1f} s"
+    if compared:
+        theirs = [memojax_usage(verb, AGAINST.value, **anew()).seconds for _ in range(1 + warms)][-1]
+        line += f"    the other version: {theirs:.1f} s, or {theirs / usage.seconds:.2f} times as long"
     return line
 
 
 def main(_: list[str]) -> None:
-    print(f"{'':30}{'first run':>11}{'again':>11}{'peak':>10}" + f"{'Python':>11}" * PYTHON.value)
+    print(f"{'':30}{'first run':>11}{'command':>11}{'peak':>10}{'Python':>11}")
     with tempfile.TemporaryDirectory() as work:
         os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
         os.environ |= {"HF_HOME": constants.HF_HOME, "XDG_CACHE_HOME": str(Path(work, "cache"))}
         inputs = Inputs(Path(work))
-        for name, options in rows(inputs).items():
+        for number, (name, options) in enumerate(rows(inputs).items()):
             if re.search(ONLY.value, name):
-                print(f"{name:30}{_time(inputs, name.split()[0], options())}", flush=True)
+                compared = bool(AGAINST.value and re.search(COMPARED.value, name))
+                print(f"{name:30}{_time(inputs, name.split()[0], options(), number % 2 == 0, compared)}", flush=True)
 
 
 if __name__ == "__main__":

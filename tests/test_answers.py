@@ -309,9 +309,7 @@ def test_knock_outs_work_on_an_audits_hits(scan, lm, pairs):
     assert sum(row["token_accuracy"] * row["windows"] for row in rows if row["target"] == "head L1H2") == pytest.approx(
         kept
     )
-    assert "Of 3 memorized texts in chatty, most are removed by knocking out one head" in " ".join(
-        study.summary().split()
-    )
+    assert "We knocked out one head of chatty at a time. Of 3 memorized texts, L" in " ".join(study.summary().split())
 
 
 def test_a_study_of_an_audit_uses_the_classes_that_it_has(scan, model, lm):
