@@ -52,8 +52,8 @@ def measure(layers: int) -> harness.Result:
 
     layouts = (torch.contiguous_format, torch.channels_last)
     with torch.no_grad():
-        net, _, batches = prepare(layouts[0])
-        theirs_first = net.eval()(batches[0]).log_softmax(2).cpu().numpy()
+        net, _, their_batches = prepare(layouts[0])
+        theirs_first = net.eval()(their_batches[0]).log_softmax(2).cpu().numpy()
     baseline(layouts[1])
     best = harness.fastest(layouts, baseline)
     # The two sides draw different dropout masks, so we compare their outputs without it. tests/parity compares steps.

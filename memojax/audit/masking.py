@@ -7,7 +7,7 @@ import numpy as np
 from memojax.audit.detectors import RUN, built_in, code_points, places_of
 from memojax.data.hashing import run_hashes
 
-_BULLET = ord("\u2022")
+BULLET = "\u2022"
 
 
 class Masker:
@@ -27,7 +27,7 @@ class Masker:
         """Without `detect` only known secrets are hidden, which suits names and ids, since many look like keys."""
         characters = code_points(text).copy()
         for length, hashes in self._runs.items():
-            characters[places_of(hashes, text, length)[:, None] + np.arange(length)] = _BULLET
+            characters[places_of(hashes, text, length)[:, None] + np.arange(length)] = ord(BULLET)
         for start, end, _ in built_in(text) if detect else ():
-            characters[start:end] = _BULLET
+            characters[start:end] = ord(BULLET)
         return characters.tobytes().decode("utf-32-le", "surrogatepass")

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from memojax.audit import shading
 from memojax.audit.checkpoints import FIRST_LEAKS
+from memojax.audit.masking import BULLET
 from memojax.audit.records import table_path
 from memojax.audit.verdict import One
 from memojax.report.listing import MOST_ROWS, Column, Listing
@@ -186,11 +189,17 @@ def _quote(row: Row, text: str) -> list[Any]:
     token's length and its probability in percent, and the numbers of those that are not the greedy ones.
     """
     prompt = len(row.get("prompt") or "")
-    given, ends = prompt + (row.get("given") or 0), prompt + np.array(row.get("token_ends") or [], int)
-    given = min(given, len(text))
-    most = given + MOST_QUOTED
-    lengths = np.diff(ends[ends <= most].clip(given), prepend=given).tolist()
-    probabilities, greedy = ((row.get(name) or [])[: len(lengths)] for name in ("token_probabilities", "token_greedy"))
-    percents = [None if one is None else round(100 * one) for one in probabilities]
-    wrong = [number for number, one in enumerate(greedy) if one is False]
+    given = min(prompt + (row.get("given") or 0), len(text))
+    most, lengths, percents, wrong = given + MOST_QUOTED, list[int](), list[int | None](), list[int]()
+    start, chance, right = given, 1.0, True
+    for own_end, probability, greedy in zip(*(row.get(name) or () for name in shading.COLUMNS), strict=True):
+        if (end := max(given, prompt + own_end)) > most:
+            break
+        chance, right = chance * (math.nan if probability is None else probability), right and greedy is not False
+        # The lengths of a masked secret's tokens would give hints of it, so they are shown as one.
+        if text[end - 1 : end + 1] != 2 * BULLET:
+            wrong += [] if right else [len(lengths)]
+            lengths.append(end - start)
+            percents.append(None if math.isnan(chance) else round(100 * chance))
+            start, chance, right = end, 1.0, True
     return [text[:most], given, max(0, len(text) - most), lengths, percents, wrong]

@@ -128,8 +128,7 @@ class Audits:
         text = (
             f"Of {tested} {facts.windows:,} windows, {model.name} has memorized {rates['memorized'].count:,}, or "
             f"{_split(rates)}. The audit lists {counted(facts.passages, 'memorized passage')}, and "
-            f"{counted(rates['near misses'].count, 'window')} with at least {facts.shape.near} of "
-            f"{facts.shape.suffix} tokens right but not all."
+            f"{counted(rates['near misses'].count, 'window')} with only a few wrong tokens (near misses)."
         )
         changes = ", ".join(f"{rates[kind].count:,} {kind}" for kind in rates if kind.endswith(" memorized"))
         yield text + f" Compared with {facts.reference_model}, the windows are: {changes}." * bool(
