@@ -2,6 +2,7 @@
 
 import sysconfig
 from collections.abc import Sequence
+from math import ceil
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,7 @@ def natural_windows(tokenizer: Tokenizer, count: int) -> np.ndarray:
 
 def partly_memorized(lm: StudyModel, count: int, share: float = 0.03) -> np.ndarray:
     """Returns natural windows, of which this share, evenly spread, are given the model's own suffix."""
-    windows, rows = natural_windows(lm.tokenizer, count), np.linspace(0, count - 1, round(share * count)).astype(int)
+    windows, rows = natural_windows(lm.tokenizer, count), np.linspace(0, count - 1, ceil(share * count), dtype=int)
     windows[rows, PAPER.prefix :] = lm.greedy(windows[rows, : PAPER.prefix])
     return windows
 
