@@ -28,6 +28,8 @@ $(CUDA)/.installed: constraints.txt | $(VENV)/.installed
 quickstart: install
 	$(BIN)/memojax run
 
+# These tests compile hundreds of tiny programs, which the flags make twice as quick. The parity tests go without them.
+test: export XLA_FLAGS = --xla_backend_optimization_level=1 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1
 test: install
 	$(BIN)/python -m pytest --ignore=tests/parity --numprocesses=2 --dist=loadfile
 

@@ -53,8 +53,8 @@ def compare_labels(study: memojax.Study, model: str) -> Iterator[str]:
     yield f"{moved.size} margins move by {median:.4f} at the median, {high:.3f} at 99.9%, and {most:.3f} at most."
     flipped = np.abs(rough)[(true > 0) != (rough > 0)]
     yield f"{flipped.size} change sign, and the farthest of them then lies {flipped.max(initial=0):.3f} from zero."
-    close = np.abs(rough.min(1))[expected[::_EVERY]] <= narrow.doubt
-    yield f"{close.sum()} of {close.size} memorized windows are close calls, within {narrow.doubt}."
+    close = np.abs(rough.min(1))[expected[::_EVERY]] <= narrow.doubt.limit
+    yield f"{close.sum()} of {close.size} memorized windows are close calls, within {narrow.doubt.limit}."
 
 
 def compare_scores(study: memojax.Study, layers: int, seeds: int) -> Iterator[str]:

@@ -1,5 +1,5 @@
 import sys
 
-from memojax.cli import main
+from memojax.cli import command
 
-sys.exit(main())
+sys.exit(command())

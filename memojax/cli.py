@@ -1,5 +1,6 @@
 """The `memojax` command: flags in, one library call out."""
 
+import gc
 import io
 import json
 import logging
@@ -21,6 +22,7 @@ from memojax.options import Machine, Option, declared
 
 _STOPPED = "memojax: stopped. Finished work is kept, and the same command goes on from there."
 _GRACE_SECONDS = 2  # This lets the signal reach all processes of a job before one of them leaves.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def _listing(items: dict[str, str]) -> str:
@@ -145,3 +147,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(_STOPPED, file=sys.stderr)
         return 130
     return int(failed)
+
+
+def command() -> int:
+    """Runs `main` as a process of its own, where looking for garbage among the libraries' objects would take seconds."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        return main()
+    finally:
+        gc.freeze()

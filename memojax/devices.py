@@ -9,6 +9,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -80,6 +81,11 @@ def _backend_fault(gpu_expected: bool) -> str | None:
     finally:
         logger.removeFilter(keep)
     return (*faults, "JAX's CUDA build is installed, but no NVIDIA GPU is visible")[0] if missing else None
+
+
+def cpu_has_bfloat16() -> bool:
+    """Tells whether the processor has instructions that multiply in bfloat16. Only Linux says so."""
+    return (info := Path("/proc/cpuinfo")).exists() and "avx512_bf16" in info.read_text()
 
 
 def describe() -> str:

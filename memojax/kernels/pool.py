@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt8
 
+from memojax.kernels import fence
+
 Maps = Float[Array, "y x channel batch"]
 # One byte for each 2 x 2 cell: bit i is set if dropout keeps the cell's element i. None means no dropout.
 Keep = UInt8[Array, "y x channel batch"] | None
@@ -65,9 +67,8 @@ def _spread_behind_a_fence(winner: Array, gradient: Maps) -> Array:
         shape = (*winner.shape[:2], -1)
         return _spread(winner.reshape(shape), gradient.reshape(shape))
 
-    # The conditional is a fence. Without it XLA's CPU compiler fuses the next reshape into this loop, which then
-    # divides to find each index and is not vectorised; `optimization_barrier` does not stop that.
-    return jax.lax.cond(winner[0, 0, 0, 0] == 0, spread, spread)
+    # If the next reshape were fused into this loop, that would divide to find each index and not be vectorised.
+    return fence.fenced(spread, winner)
 
 
 def _backward(spread: Callable[[Array, Maps], Array], saved: tuple[Array, float], gradient: Maps) -> tuple:

@@ -12,11 +12,15 @@ Outputs = Float[Array, "... output"]
 Product = Callable[[Inputs, Matrix], Outputs]
 
 _FLOAT32_DIGITS = 22  # Pieces that hold this many binary digits lose less than a float32 sum of them does.
+_FEW_ROWS = 128
 _FLOAT16_TOP = 14  # A row is scaled to just under 2 to this power, which float16 can hold.
 
 
 def _multiply(inputs: Inputs, matrix: Matrix, precision: str) -> Outputs:
-    return jnp.einsum("...i,oi->...o", inputs, matrix, precision=precision, preferred_element_type=jnp.float32)
+    """The inputs go in as a matrix. With more axes, XLA would transpose the weights at every call."""
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    outputs = jnp.einsum("ri,oi->ro", rows, matrix, precision=precision, preferred_element_type=jnp.float32)
+    return outputs.reshape(*inputs.shape[:-1], -1)
 
 
 def narrow(inputs: Inputs, matrix: Matrix) -> Outputs:
@@ -27,6 +31,14 @@ def narrow(inputs: Inputs, matrix: Matrix) -> Outputs:
 def widened(inputs: Inputs, matrix: Matrix) -> Outputs:
     """Computes the float32 product. Weights are widened on their way into it, and no wide copy is kept."""
     return _multiply(inputs, matrix.astype(jnp.float32), "highest")
+
+
+def on_a_cpu(inputs: Inputs, matrix: Matrix) -> Outputs:
+    """Gives what `widened` does. XLA repacks a product's right side at every call, so a few rows are put there."""
+    if inputs.size > _FEW_ROWS * inputs.shape[-1]:
+        return widened(inputs, matrix)
+    turned = widened(matrix.astype(jnp.float32), inputs.reshape(-1, inputs.shape[-1]))
+    return jax.lax.optimization_barrier(turned).T.reshape(*inputs.shape[:-1], -1)
 
 
 def pieces(dtype: jnp.dtype) -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jax.sharding import Mesh
 
 from memojax import devices
-from memojax.kernels import dense, direct, pool, products, rows, spectral
+from memojax.kernels import dense, direct, fence, pool, products, rows, spectral
 from memojax.kernels.pool import Bias, Keep, Maps
 from memojax.kernels.unembedding import CpuUnembedding, Unembedding
 
@@ -33,6 +33,8 @@ class Tuning(NamedTuple):
     precision: str  # the default of `--precision`
     stacked: bool  # The layers are one array and one loop, so the time to compile does not grow with depth.
     exact_product: products.Product
+    fence: fence.Fence
+    rough_tries: bool  # whether labelling in float32 first rules windows out with weights rounded to bfloat16
     unembedding: Unembedding
     scoring_tokens: int  # in one teacher-forced pass on one device; more would be no faster
     decoding_rows: int  # A decoding step has one token a row, so it needs many rows to pay for reading the weights.
@@ -72,13 +74,15 @@ def _convolutions(precision: str, pool: pool.Pool, product: Product, small_cache
 CPU = Tuning(
     precision="float32",
     stacked=False,
-    exact_product=products.widened,
+    exact_product=products.on_a_cpu,
+    fence=fence.fenced,
+    rough_tries=devices.cpu_has_bfloat16(),
     unembedding=CpuUnembedding(band=1 << 18),
     scoring_tokens=1024,
-    decoding_rows=256,
+    decoding_rows=128,
     decoding_tokens=8192,
     compile_flops=1e11,
-    prefill_rows=16,
+    prefill_rows=32,
     block_scale=1,
     feeders=1,
     convolutions=_convolutions(FLOAT32, pool.fenced, dense.product_in_short_sums, small_cache=True),
@@ -97,6 +101,8 @@ GPU = Tuning(
     precision="mixed",
     stacked=True,
     exact_product=products.in_pieces,
+    fence=fence.unfenced,
+    rough_tries=False,
     unembedding=Unembedding(band=1 << 26),
     scoring_tokens=8192,
     decoding_rows=256,

@@ -176,6 +176,10 @@ class CpuUnembedding(Unembedding):
     def logits(self, table: Table, hidden: Hidden) -> Logits:
         return jnp.matmul(table.astype(jnp.float32), hidden.T, precision="highest")
 
+    def band_size(self, vocab: int, rows: int) -> int:
+        """A band is copied out of the table, which for a few rows would take longer than their product."""
+        return vocab if rows * vocab <= 16 * self.band else super().band_size(vocab, rows)
+
     def margins(self, table: Table, hidden: Hidden, targets: Targets, barred: Barred) -> ByRow:
         """A usual batch needs no bands. For a long row, XLA may set aside room for all the logits."""
         if len(hidden) > _UNBANDED_ROWS:

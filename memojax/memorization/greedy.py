@@ -41,39 +41,52 @@ def memorized(
 ) -> Mask:
     """Returns whether greedy decoding from each context gives exactly its continuation."""
     contexts, continuations = lm.sequences(contexts), lm.sequences(continuations)
-    alive = _first_try(lm, contexts, continuations, barred)
-    if (rows := np.flatnonzero(alive)).size:
+    rough, (count, width) = lm.rough(contexts.lengths.sum()), continuations.ids.shape
+    sample = rough.doubt.sample(count) & (rough is not lm)
+    rivals, bounds = _commonest(lm, contexts, continuations), np.full((count, width), np.inf, np.float32)
+
+    def unrefuted() -> Mask:
+        return ~(bounds.min(1) < -_CLEAR - rough.doubt.limit) | sample
+
+    # A rough copy is so much faster that it pays to let it try whole rows too.
+    for places in sorted({min(FIRST_TRY, width), *[width] * (rough is not lm)}):
+        starts = Sequences(continuations.ids[:, :places], continuations.lengths.clip(0, places), continuations.uniform)
+        rows, thin = np.flatnonzero(unrefuted()), 1 if places <= FIRST_TRY else SECOND_TRY_THIN
+        bounds[rows, :places], pays = _tried(rough, contexts.take(rows), starts.take(rows), rivals, barred, thin)
+        if not pays:
+            break
+    verdicts, done = np.zeros(count, bool), np.zeros(count, bool)
+    while (rows := np.flatnonzero(unrefuted() & ~done)).size:  # If the doubt grows, more rows are open again.
         pairs = contexts.take(rows), continuations.take(rows)
-        margins = lm.score(*pairs, barred=barred, thin=SECOND_TRY_THIN).margins
-        alive[rows] = (settled(lm, *pairs, margins, barred=barred) > 0).all(1)
-    return alive
+        margins = settled(lm, *pairs, lm.score(*pairs, barred=barred, thin=SECOND_TRY_THIN).margins, barred=barred)
+        verdicts[rows], done[rows] = (margins > 0).all(1), True
+        if rough is not lm:
+            rough.doubt.observe(margins, bounds[rows], either_way=False)
+    return verdicts
 
 
-def _first_try(lm: LanguageModel, contexts: Sequences, continuations: Sequences, barred: tuple[int, ...]) -> Mask:
-    """Marks the rows that their first few tokens do not refute.
+def _tried(
+    lm: LanguageModel, contexts: Sequences, starts: Sequences, rivals: np.ndarray, barred: tuple[int, ...], thin: int
+) -> tuple[Float[np.ndarray, "row place"], bool]:
+    """Returns upper bounds on the margins, and whether this try pays. If it does not, most bounds are infinite.
 
     One better token refutes a row, and one is nearly always among the text's own commonest. So this skips the rest of
-    the vocabulary. It passes on every close call, so that the choice of rivals never decides one.
+    the vocabulary. The caller passes on every close call, so that the choice of rivals never decides one.
     """
-    rivals, count = _commonest(lm, contexts, continuations), len(contexts.lengths)
-    starts = Sequences(
-        continuations.ids[:, :FIRST_TRY], continuations.lengths.clip(0, FIRST_TRY), continuations.uniform
-    )
-    alive, rest = np.ones(count, bool), np.arange(count)
+    bounds, (count, places) = np.full(starts.ids.shape, np.inf, np.float32), starts.ids.shape
 
     def try_(rows: np.ndarray) -> None:
-        margins = lm.score(contexts.take(rows), starts.take(rows), barred=barred, rivals=rivals).margins
-        alive[rows] = ~(margins.min(1) < -_CLEAR - lm.doubt)
+        bounds[rows] = lm.score(contexts.take(rows), starts.take(rows), barred=barred, rivals=rivals, thin=thin).margins
 
-    # One batch from all over the rows shows whether the first try pays.
-    batch = lm.runner.full_batch(Score(contexts.ids.shape[1] + starts.ids.shape[1], starts.ids.shape[1]))
+    # One batch from all over the rows shows whether the try pays.
+    batch, rest = lm.runner.full_batch(Score(contexts.ids.shape[1] + places, places, thin=thin)), np.arange(count)
     if count >= 2 * batch:
-        try_(sample := np.arange(batch) * count // batch)
-        if alive[sample].mean() > _NOT_WORTH_TRYING:
-            return alive
-        rest = np.delete(rest, sample)
+        try_(probe := np.arange(batch) * count // batch)
+        if (bounds[probe].min(1) >= -_CLEAR - lm.doubt.limit).mean() > _NOT_WORTH_TRYING:
+            return bounds, False
+        rest = np.delete(rest, probe)
     try_(rest)
-    return alive
+    return bounds, True
 
 
 def settled(
@@ -81,11 +94,16 @@ def settled(
 ) -> Float[np.ndarray, "row place"]:
     """Returns the margins that `lm.score` gave with these options, with float32's for the rows that are close calls.
 
-    A row is a close call if its least margin is near zero, or if narrow arithmetic overflowed on it.
+    A row is a close call if its least margin is near zero, or if narrow arithmetic overflowed on it. Each row that is
+    scored again also shows how far that arithmetic moves a margin, and so what must count as near.
     """
-    if lm.doubt and (rows := np.flatnonzero(~(np.abs(margins.min(1)) > lm.doubt))).size:
-        margins, pairs = margins.copy(), (contexts.take(rows), continuations.take(rows))
-        margins[rows] = lm.score(*pairs, exact=True, thin=RECHECK_THIN, **options).margins
+    margins, sample, done = margins.copy(), lm.doubt.sample(len(margins)), np.full(len(margins), not lm.doubt.limit)
+    while (rows := np.flatnonzero((sample | ~(np.abs(margins.min(1)) > lm.doubt.limit)) & ~done)).size:
+        exact = lm.score(
+            contexts.take(rows), continuations.take(rows), exact=True, thin=RECHECK_THIN, **options
+        ).margins
+        lm.doubt.observe(exact, margins[rows])
+        margins[rows], done[rows] = exact, True
     lm.require_finite(not np.isnan(margins).any(), exact=True)
     return margins
 

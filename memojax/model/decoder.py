@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int
 
 from memojax.devices import MODEL
+from memojax.kernels.fence import Fence
 from memojax.kernels.products import Product
 from memojax.model import rotary
 from memojax.model.architecture import Architecture
@@ -30,8 +31,8 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 Stream = Float[Array, "batch position width"]
-# The keys and values of one stack of layers.
-Cache = tuple[Float[Array, "layer batch group slot size"], Float[Array, "layer batch group slot size"]]
+# The keys and values of one stack of layers. With an axis of its own for the layer, a CPU would copy them at each step.
+Cache = tuple[Float[Array, "layer*batch group slot size"], Float[Array, "layer*batch group slot size"]]
 
 
 class Knockout(NamedTuple):
@@ -47,6 +48,7 @@ class Reading(NamedTuple):
     """How one pass reads its tokens. It is the same for every layer."""
 
     product: Product
+    fence: Fence
     start: int | Array = 0  # the slot in the cache of the first token
     # The slot at which each token's own text starts. Before it stands padding, or another text.
     starts: Int[Any, "#batch #position"] = np.zeros((1, 1), np.int32)
@@ -138,16 +140,17 @@ class Block(nnx.Module):
         parts = self.by_group(self.qkv(stream, reading.product)).transpose(0, 2, 3, 1, 4)
         positions = reading.positions(length)
         together = positions[:, -1] + 1 if reading.together is None else reading.together
-
-        def turn(vectors: Array, norm: HeadNorm | None) -> Array:
-            return rotary.rotate(_normed(norm, vectors), positions, together, layer.rotary, self.architecture)
-
-        queries = turn(parts[:, :, :-2], self.query_norm)
-        keys, values = turn(parts[:, :, -2:-1], self.key_norm)[:, :, 0], parts[:, :, -1]
+        queries, keys = _normed(self.query_norm, parts[:, :, :-2]), _normed(self.key_norm, parts[:, :, -2:-1])
+        if self.architecture.rotary_size:
+            # Without the fence, a CPU would compute the same sines again for each row and head.
+            waves = reading.fence(lambda: rotary.waves(positions, together, layer.rotary, self.architecture), stream)
+            queries, keys = rotary.rotate(queries, waves), rotary.rotate(keys, waves)
+        keys, values = keys[:, :, 0], parts[:, :, -1]
         if cache is not None:
-            store = functools.partial(jax.lax.dynamic_update_slice, start_indices=(layer.place, 0, 0, reading.start, 0))
-            cache = store(cache[0], keys[None]), store(cache[1], values[None])
-            keys, values = cache[0][layer.place], cache[1][layer.place]
+            first = layer.place * len(stream)
+            store = functools.partial(jax.lax.dynamic_update_slice, start_indices=(first, 0, reading.start, 0))
+            cache = store(cache[0], keys), store(cache[1], values)
+            keys, values = (jax.lax.dynamic_slice_in_dim(part, first, len(stream)) for part in cache)
         slots = reading.slots(length)
         mixed, inner = attend(queries, keys, values, slots, reading.starts, layer.reach, self.architecture)
         return mixed, cache, inner

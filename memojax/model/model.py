@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from memojax.errors import UserError
 from memojax.kernels.unembedding import NOT_FINITE, Odds, Sampling
 from memojax.model.decoder import Knockout
+from memojax.model.doubt import Doubt
 from memojax.model.packing import packed, packs
 from memojax.model.passes import Generate, GenerateAndTry, Generated, Inspect, Read, Score, Scores, Weigh
 from memojax.model.runner import Runner
@@ -18,8 +19,10 @@ from memojax.model.sequences import Sequences, SequencesLike, as_sequences, buck
 from memojax.model.source import Source
 from memojax.model.tokenizer import Tokenizer
 
-# How far narrow arithmetic is taken to move a margin at most. docs/method.md gives what was measured.
-_DOUBT, _BFLOAT16_DOUBT = 0.5, 1.5
+# The least doubt about a margin in narrow arithmetic, by the type of the blocks' matrices.
+_LEAST_DOUBT, _LEAST_BFLOAT16_DOUBT = 0.5, 1.5
+_HOPELESS = 6  # Under more doubt than this, a rough copy would rule out too few rows.
+_ROUGH_PROGRAMS = 10  # Setting up a rough copy and measuring it costs about as much as so many programs.
 _BATCHES_AT_ONCE = 16
 
 
@@ -35,17 +38,24 @@ class LanguageModel:
     def __init__(self, source: Source, runner: Runner, precision: str) -> None:
         self.source, self.runner, self.precision = source, runner, precision
         self.decoder, self.mesh, self.architecture = runner.decoder, runner.mesh, runner.decoder.architecture
+        floor = _LEAST_BFLOAT16_DOUBT if self.decoder.blocks[0].up.kernel.dtype == jnp.bfloat16 else _LEAST_DOUBT
+        # A margin within this limit of zero may have another sign in float32, unless it was scored as `exact`.
+        self.doubt = Doubt(0 if precision == "float32" else floor)
+        self._rough: LanguageModel | None = None
 
     @property
     def tokenizer(self) -> Tokenizer:
         return self.source.need_tokenizer("read or write text")
 
-    @property
-    def doubt(self) -> float:
-        """A margin within this distance of zero may have another sign in float32, unless it was scored as `exact`."""
-        if self.precision == "float32":
-            return 0
-        return _BFLOAT16_DOUBT if self.decoder.embedding.dtype == jnp.bfloat16 else _DOUBT
+    def rough(self, tokens: int) -> "LanguageModel":
+        """Returns the fastest model that may rule out rows for this one: a copy in bfloat16, or else the model itself.
+
+        The copy is made once a call has so many `tokens` that it pays for the copy's programs.
+        """
+        wanted = self.precision == "float32" and self.runner.tuning.rough_tries
+        if wanted and not self._rough and self.runner.outweighs_compiling(tokens / _ROUGH_PROGRAMS):
+            self._rough = (runner := self.runner.rounded()) and LanguageModel(self.source, runner, "mixed")
+        return self._rough if self._rough and self._rough.doubt.limit < _HOPELESS else self
 
     def score(self, contexts: SequencesLike, continuations: SequencesLike, **options: Any) -> Scores:
         """Judges each continuation token, given its context and the true tokens before it. Rows may have any lengths.
@@ -220,7 +230,7 @@ class LanguageModel:
 
     def require_finite(self, finite: bool | np.bool_, exact: bool = False) -> None:
         if not finite:
-            advice = "its weights may be damaged" if exact or not self.doubt else "try --precision=float32"
+            advice = "its weights may be damaged" if exact or not self.doubt.limit else "try --precision=float32"
             raise UserError(f"{self.source.name} gives values that are not finite; {advice}")
 
     def _inspect(self, tokens: ArrayLike, what: str) -> np.ndarray:

@@ -43,6 +43,10 @@ def _ids(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, np.int32)
 
 
+def _reading(tuning: Tuning, exact: bool = True, **fields: Any) -> Reading:
+    return Reading(tuning.exact_product if exact else products.narrow, tuning.fence, **fields)
+
+
 def _unembedding(decoder: Decoder, tuning: Tuning) -> Unembedding:
     return dataclasses.replace(tuning.unembedding, cap=decoder.architecture.logit_cap)
 
@@ -92,7 +96,7 @@ class Score:
         self, decoder: Decoder, tuning: Tuning, tokens: Tokens, places: Tokens, rivals: Any, knockout: Knockout | None
     ) -> Scores:
         first, heads = self.attention_from, decoder.architecture.heads
-        reading = Reading(tuning.exact_product if self.exact else products.narrow, knockout=knockout)
+        reading = _reading(tuning, self.exact, knockout=knockout)
         if first is None:
             trace, attention = decoder.predict(tokens[:, :-1], reading, places), None
         else:
@@ -153,7 +157,7 @@ class Generate:
         def step(index: Array, carry: Any) -> Any:
             hidden, caches, maps, tokens = carry
             token, slot = choose(hidden), self.length + index
-            trace = decoder(token[:, None], Reading(tuning.exact_product, slot, padding[:, None]), None, keep, caches)
+            trace = decoder(token[:, None], _reading(tuning, start=slot, starts=padding[:, None]), None, keep, caches)
             if maps is not None:
                 maps = jax.lax.dynamic_update_slice_in_dim(maps, _by_layer(trace.kept, 2), slot, axis=3)
             return trace.hidden, trace.caches, maps, tokens.at[:, index].set(token)
@@ -177,18 +181,19 @@ class Generate:
 
         def read(rows: Tokens, padding: Array) -> Any:
             last = jnp.full((len(rows), 1), self.length - 1)
-            trace = decoder(rows, Reading(tuning.exact_product, starts=padding[:, None]), last, keep_more)
+            trace = decoder(rows, _reading(tuning, starts=padding[:, None]), last, keep_more)
             caches, pooled = map(list, zip(*trace.kept, strict=True))
             maps = None if pooled[0] is None else jnp.pad(_by_layer(pooled, 2), (none, none, none, more, more))
             return trace.hidden, caches, maps
 
         if tuning.prefill_rows is None:
-            return read(contexts, padding)
+            hidden, caches, maps = read(contexts, padding)
+            return hidden, jax.tree.map(lambda part: jax.lax.collapse(part, 0, 2), caches), maps
         size = math.gcd(len(contexts), tuning.prefill_rows)
         parts = contexts.reshape(-1, size, self.length), padding.reshape(-1, size)
         hidden, caches, maps = jax.lax.map(lambda part: read(*part), parts)
         hidden, maps = jax.tree.map(lambda part: jax.lax.collapse(part, 0, 2), (hidden, maps))
-        return hidden, jax.tree.map(lambda part: jax.lax.collapse(part.swapaxes(0, 1), 1, 3), caches), maps
+        return hidden, jax.tree.map(lambda part: jax.lax.collapse(part.swapaxes(0, 1), 0, 3), caches), maps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,7 +210,7 @@ class GenerateAndTry(Generate):
         (steps, tried, rivals), read = more, self._prefill(decoder, tuning, contexts, padding)
         hidden = read[0]
         if self.room > 1:
-            reading = Reading(tuning.exact_product, self.length, padding[:, None])
+            reading = _reading(tuning, start=self.length, starts=padding[:, None])
             hidden = jnp.hstack([hidden, decoder(tried[:, :-1], reading, caches=read[1]).hidden])
         question = decoder.unembedding, jax.lax.collapse(hidden, 0, 2), tried.ravel(), self.sampling, False, rivals
         ceilings = _unembedding(decoder, tuning).odds(*question).log_probabilities.reshape(tried.shape)
@@ -229,7 +234,7 @@ class Read:
         return (_ids(rows, self.length),) * 3, ()
 
     def __call__(self, decoder: Decoder, tuning: Tuning, tokens: Tokens, starts: Tokens, places: Tokens) -> Array:
-        return decoder.predict(tokens, Reading(tuning.exact_product, starts=starts), places).hidden
+        return decoder.predict(tokens, _reading(tuning, starts=starts), places).hidden
 
 
 @dataclasses.dataclass(frozen=True)
@@ -268,7 +273,7 @@ class Inspect:
         return (_ids(rows, self.length),), ()
 
     def __call__(self, decoder: Decoder, tuning: Tuning, tokens: Tokens) -> Array:
-        reading = Reading(tuning.exact_product if self.exact else products.narrow)
+        reading = _reading(tuning, self.exact)
         if self.what == "logits":
             logits = tuning.exact_product(decoder(tokens, reading).hidden, decoder.unembedding)
             return _unembedding(decoder, tuning).capped(logits)

@@ -8,6 +8,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from memojax.model.architecture import Architecture
 
+# The cosine and the sine of each angle.
+Waves = tuple[Float[Array, "#batch 1 1 position pair"], Float[Array, "#batch 1 1 position pair"]]
+
 
 class Rotary(NamedTuple):
     """One layer's settings."""
@@ -42,26 +45,21 @@ def _long_rates(a: Architecture, rates: Array, lengths: Int[Array, "#batch posit
     return rates * stretch ** -np.linspace(0, 1, len(rates), dtype=np.float32)
 
 
-def rotate(
-    vectors: Float[Array, "batch group head position size"],
-    positions: Int[Array, "#batch position"],
-    together: Int[Array, "#batch"],
-    rotary: Rotary,
-    architecture: Architecture,
-) -> Array:
+def waves(
+    positions: Int[Array, "#batch position"], together: Int[Array, "#batch"], rotary: Rotary, architecture: Architecture
+) -> Waves:
     """The first `together` tokens of a row are read at once, and each later one when it is the last of the text."""
-    a, pairs, rates = architecture, len(rotary.rates), rotary.rates
-    if not pairs:
-        return vectors
+    a, rates = architecture, rotary.rates
     if a.original_context:
         lengths = jnp.maximum(positions + 1, together[:, None])[..., None]
         long = rotary.scaled & (lengths > a.original_context)
         rates = jnp.where(long, _long_rates(a, rates, lengths), rates)[:, None, None]
-    angles = positions[:, None, None, :, None] * rates
+    angles, gain = positions[:, None, None, :, None] * rates, jnp.where(rotary.scaled, a.rotary_gain, 1)
+    return gain * jnp.cos(angles), gain * jnp.sin(angles)
+
+
+def rotate(vectors: Float[Array, "batch group head position size"], by: Waves) -> Array:
+    (cos, sin), pairs = by, by[0].shape[-1]
     first, second, rest = jnp.split(vectors, [pairs, 2 * pairs], axis=-1)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    if a.rotary_gain != 1:
-        gain = jnp.where(rotary.scaled, a.rotary_gain, 1)
-        cos, sin = gain * cos, gain * sin
     # Writing the turned part back with `.at[].set` gave wrong values on a CPU with jax 0.10.2.
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)

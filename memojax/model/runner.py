@@ -49,6 +49,16 @@ class Runner:
         if form(self) == form(other):
             self._programs = other._programs
 
+    def rounded(self) -> "Runner | None":
+        """Returns a runner with a copy of the blocks' matrices in bfloat16, if there is ample room for it.
+
+        Several processes get none, since their processors may differ and all must run the same programs.
+        """
+        if jax.process_count() > 1 or 3 * self._weight_bytes > self._memory:
+            return None
+        decoder = jax.tree.map(lambda weight: weight.astype("bfloat16") if weight.ndim == 3 else weight, self.decoder)
+        return Runner(decoder, self.mesh, self._memory - self._weight_bytes, self._batch_size)
+
     def full_batch(self, pass_: Pass) -> int:
         """Returns the rows that all devices together take at once, where memory allows."""
         return sizing.wanted_batch(pass_, self.tuning, self._batch_size) * self.replicas
@@ -88,10 +98,12 @@ class Runner:
     def _fitted(self, pass_: Pass, rows: int) -> Pass:
         """A few rows get smaller batches, if filling up a whole one would cost more than another program does."""
         spare = (self.full_batch(pass_) - rows) / self.replicas
-        thinner = (
-            spare * self.replicas >= rows and 2 * spare * pass_.length * self._parameters > self.tuning.compile_flops
-        )
+        thinner = spare * self.replicas >= rows and self.outweighs_compiling(spare * pass_.length)
         return dataclasses.replace(pass_, thin=_THINNER * pass_.thin) if thinner else pass_
+
+    def outweighs_compiling(self, tokens: float) -> bool:
+        """Tells whether one device takes longer to read so many tokens than to get one more program."""
+        return 2 * tokens * self._parameters > self.tuning.compile_flops
 
     def _batches(self, program: Program, by_row: tuple[np.ndarray, ...], shared: tuple) -> Iterator[Any]:
         """The last batch is filled up with copies of its last row, so that every batch has the compiled shape."""
