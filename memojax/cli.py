@@ -150,7 +150,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def command() -> int:
-    """Runs `main` as a process of its own, where looking for garbage among the libraries' objects would take seconds."""
+    """Runs `main` in a process of its own. Searching the libraries' many objects for garbage would take seconds."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         return main()

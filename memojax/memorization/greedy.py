@@ -19,6 +19,7 @@ from memojax.shapes import Mask
 
 # The first try takes this many tokens of a continuation, against this many rivals. Few rows get past them.
 FIRST_TRY, RIVALS = 5, 2048
+_ROUGH_TRY = 8  # A rough copy takes more, since it needs a wider margin. It then tries the whole of what is left.
 # This margin is not rounding. Between float32 passes of two lengths, Pythia-70m's margins move by up to 0.08.
 _CLEAR = 0.25
 _NOT_WORTH_TRYING = 0.6  # The first try costs a third to a half of the second, so it must refute about as many rows.
@@ -48,10 +49,9 @@ def memorized(
     def unrefuted() -> Mask:
         return ~(bounds.min(1) < -_CLEAR - rough.doubt.limit) | sample
 
-    # A rough copy is so much faster that it pays to let it try whole rows too.
-    for places in sorted({min(FIRST_TRY, width), *[width] * (rough is not lm)}):
+    for places in sorted({min(FIRST_TRY, width)} if rough is lm else {min(_ROUGH_TRY, width), width}):
         starts = Sequences(continuations.ids[:, :places], continuations.lengths.clip(0, places), continuations.uniform)
-        rows, thin = np.flatnonzero(unrefuted()), 1 if places <= FIRST_TRY else SECOND_TRY_THIN
+        rows, thin = np.flatnonzero(unrefuted()), 1 if places <= _ROUGH_TRY else SECOND_TRY_THIN
         bounds[rows, :places], pays = _tried(rough, contexts.take(rows), starts.take(rows), rivals, barred, thin)
         if not pays:
             break

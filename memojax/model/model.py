@@ -19,8 +19,8 @@ from memojax.model.sequences import Sequences, SequencesLike, as_sequences, buck
 from memojax.model.source import Source
 from memojax.model.tokenizer import Tokenizer
 
-# The least doubt about a margin in narrow arithmetic, by the type of the blocks' matrices.
-_LEAST_DOUBT, _LEAST_BFLOAT16_DOUBT = 0.5, 1.5
+# The least doubt about a margin: in mixed precision by the type of the weights, and for a rough copy.
+_LEAST_DOUBT, _LEAST_BFLOAT16_DOUBT, _LEAST_ROUGH_DOUBT = 0.5, 1.5, 0.75
 _HOPELESS = 6  # Under more doubt than this, a rough copy would rule out too few rows.
 _ROUGH_PROGRAMS = 10  # Setting up a rough copy and measuring it costs about as much as so many programs.
 _BATCHES_AT_ONCE = 16
@@ -38,7 +38,7 @@ class LanguageModel:
     def __init__(self, source: Source, runner: Runner, precision: str) -> None:
         self.source, self.runner, self.precision = source, runner, precision
         self.decoder, self.mesh, self.architecture = runner.decoder, runner.mesh, runner.decoder.architecture
-        floor = _LEAST_BFLOAT16_DOUBT if self.decoder.blocks[0].up.kernel.dtype == jnp.bfloat16 else _LEAST_DOUBT
+        floor = _LEAST_BFLOAT16_DOUBT if self.decoder.embedding.dtype == jnp.bfloat16 else _LEAST_DOUBT
         # A margin within this limit of zero may have another sign in float32, unless it was scored as `exact`.
         self.doubt = Doubt(0 if precision == "float32" else floor)
         self._rough: LanguageModel | None = None
@@ -53,8 +53,10 @@ class LanguageModel:
         The copy is made once a call has so many `tokens` that it pays for the copy's programs.
         """
         wanted = self.precision == "float32" and self.runner.tuning.rough_tries
-        if wanted and not self._rough and self.runner.outweighs_compiling(tokens / _ROUGH_PROGRAMS):
-            self._rough = (runner := self.runner.rounded()) and LanguageModel(self.source, runner, "mixed")
+        pays = wanted and not self._rough and self.runner.outweighs_compiling(tokens / _ROUGH_PROGRAMS)
+        if pays and (runner := self.runner.rounded()):
+            self._rough = LanguageModel(self.source, runner, "mixed")
+            self._rough.doubt = Doubt(_LEAST_ROUGH_DOUBT)
         return self._rough if self._rough and self._rough.doubt.limit < _HOPELESS else self
 
     def score(self, contexts: SequencesLike, continuations: SequencesLike, **options: Any) -> Scores:
