@@ -14,7 +14,8 @@ from benchmarks import hlo, projection
 from benchmarks.cards import Card, absent_mesh
 from memojax.devices import DATA
 from memojax.kernels import dense, direct, pool
-from memojax.kernels.tuning import FLOAT32, GPU, Kernels, tuning_for
+from memojax.kernels.products import FLOAT32
+from memojax.kernels.tuning import GPU, Kernels, tuning_for
 from memojax.memorization.programs import abstract_programs, size_study
 from memojax.model.architecture import Architecture
 from memojax.model.passes import Generate

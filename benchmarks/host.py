@@ -1,7 +1,6 @@
 """Shows whether the host keeps up with a card whose work is replaced by waits: python -m benchmarks.host PROJECTION"""
 
 import argparse
-import functools
 import json
 import os
 import sys
@@ -9,69 +8,20 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from benchmarks import models, projection
+from benchmarks import models, rehearsal
 from benchmarks.cards import CARDS, Card
+from benchmarks.rehearsal import WAVE, Sizes
 from benchmarks.waiting import Device, WaitingRunner, waiting_grid
 from memojax.kernels.tuning import GPU
-from memojax.memorization.policy import Policy
 from memojax.model.architecture import Architecture
 from memojax.model.model import LanguageModel
 from memojax.model.source import Source
 from memojax.runs.folder import RunFolder
-from memojax.shapes import PAPER
-from memojax.study.extraction import extract
-from memojax.study.probe import grid
-from memojax.study.probe.capacity import capacity
-from memojax.study.probe.checkpoints import save_checkpoint
-from memojax.study.store import Store, part_name, write_part
 
 LIMIT = 0.2  # The host may add this share to the waits.
-_WAVE = len(projection.CLASSES) // 2
-
-
-class Sizes(NamedTuple):
-    taxonomies: int  # with each number of classes
-    windows: int
-    train: int = projection.TRAIN
-    eval: int = projection.EVAL
-    epochs: int = projection.EPOCHS
-
-
-def _extract(folder: RunFolder, architecture: Architecture, sizes: Sizes, device: Device) -> None:
-    lm = LanguageModel(Source("a waiting model", Path(os.devnull)), WaitingRunner(architecture, device), GPU.precision)
-    windows = np.random.default_rng(0).integers(architecture.vocab, size=(sizes.windows, PAPER.length), dtype=np.int32)
-    memorized = np.arange(sizes.windows) >= sizes.windows * projection.NOT_MEMORIZED / projection.WINDOWS
-    for number, (rows, suffixes, cells) in enumerate(extract(lm, Policy(), windows, memorized)):
-        part = {"ids": pa.array(rows), "windows": windows[rows], "greedy_suffixes": suffixes, "cells": cells}
-        folder.write(folder.root / "attention" / part_name(number), functools.partial(write_part, **part))
-
-
-def _train(folder: RunFolder, layers: int, card: Card, sizes: Sizes, device: Device) -> None:
-    store, rng = Store(folder.root / "attention", layers), np.random.default_rng(0)
-
-    def task(number: int, classes: int) -> grid.Task:
-        train, evaluation = (rng.integers(len(store), size=classes * size) for size in (sizes.train, sizes.eval))
-        return grid.Task(f"{classes}-{number}", classes, train, train % classes, evaluation)
-
-    def save(done: grid.Task, trained: grid.Trained) -> None:
-        epoch, place = len(trained.log_probabilities), folder.root / "checkpoints" / done.name
-        writer = functools.partial(save_checkpoint, trained=trained, finished=epoch == sizes.epochs)
-        folder.write(place / f"epoch-{epoch}", writer, together=True)
-        folder.remove(place / f"epoch-{epoch - 1}")
-
-    def restore(task: grid.Task) -> grid.Trained:
-        raise AssertionError(f"{task.name} has no epochs done.")
-
-    tasks = [task(number, classes) for classes in set(projection.CLASSES) for number in range(sizes.taxonomies)]
-    room = capacity(layers, PAPER, GPU, 1, card.memory)
-    settings = grid.Settings(layers, sizes.epochs, 0, "both", GPU.kernels(), *room, GPU.saves_in_background)
-    with waiting_grid(device):
-        grid.train_grid(tasks, store.read, settings, restore, save)
 
 
 def measure(
@@ -84,12 +34,16 @@ def measure(
         work(device)
         return device.waited, time.perf_counter() - start, time.process_time() - used
 
-    folder = RunFolder(root)
-    with folder.locked():
-        return {
-            "extraction": stage(functools.partial(_extract, folder, architecture, sizes)),
-            "training": stage(functools.partial(_train, folder, architecture.layers, card, sizes)),
-        }
+    def extract(device: Device) -> None:
+        source = Source("a waiting model", Path(os.devnull))
+        rehearsal.extract(folder, LanguageModel(source, WaitingRunner(architecture, device), GPU.precision), sizes)
+
+    def train(device: Device) -> None:
+        with waiting_grid(device):
+            rehearsal.train(folder, architecture.layers, card.memory, sizes)
+
+    with (folder := RunFolder(root)).locked():
+        return {"extraction": stage(extract), "training": stage(train)}
 
 
 def main() -> None:
@@ -100,13 +54,13 @@ def main() -> None:
     parser.add_argument(
         "--taxonomies",
         type=int,
-        choices=range(1, _WAVE + 1),
-        default=_WAVE,
-        metavar=f"1..{_WAVE}",
+        choices=range(1, WAVE + 1),
+        default=WAVE,
+        metavar=f"1..{WAVE}",
         help="Taxonomies in each of the two waves. The store shrinks with them, from the paper's 16 to 19 GB.",
     )
     given = parser.parse_args()
-    sizes = Sizes(given.taxonomies, projection.WINDOWS * given.taxonomies // _WAVE)
+    sizes = Sizes.of(given.taxonomies)
     architecture = models.architecture(models.CONFIGS[given.model])
     unit_seconds = json.loads(given.projection.read_text())[given.card][given.model]
     with tempfile.TemporaryDirectory() as work:

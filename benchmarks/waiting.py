@@ -12,7 +12,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from benchmarks import projection
+from benchmarks.rehearsal import assumed_margins
 from memojax import devices
 from memojax.kernels.tuning import GPU
 from memojax.model.architecture import Architecture
@@ -58,7 +58,7 @@ class Device:
 
 
 class WaitingRunner(Runner):
-    """It batches as on a GPU. Every window that it scores is memorized, and the projected share are close calls."""
+    """It batches as on a GPU."""
 
     def __init__(self, architecture: Architecture, device: Device) -> None:
         super().__init__(abstract_decoder(architecture, architecture.weight_type, devices.mesh()), devices.mesh(), 0)
@@ -69,11 +69,10 @@ class WaitingRunner(Runner):
         shape = (rows, len(POOLINGS), self.decoder.architecture.layers, PAPER.cells)
         cells = rng.random(shape, np.float32).astype(np.float16)
 
-        def call(*_: Any) -> Any:
+        def call(_: Any, tokens: jax.Array, *rest: Any) -> Any:
             if isinstance(pass_, Generate):
                 return self._device.queue("decoding", rows, Generated(np.ones((rows, PAPER.suffix), np.int32), cells))
-            close = rng.random((rows, 1)) < projection.CLOSE_CALLS
-            margins = np.where(close, np.float32(0.1), np.full(PAPER.suffix, 5, np.float32))
+            margins = assumed_margins(np.asarray(tokens))
             if isinstance(pass_, Score) and pass_.exact:
                 return self._device.queue("recheck", rows, Scores(margins))
             return self._device.queue("extraction", rows, Scores(margins, None, cells))

@@ -24,7 +24,7 @@ from tests import tiny
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-# Every way to compute the CNNs. A CPU runs those for a GPU too, though without TF32's rounding.
+# Every way to compute the CNNs. A CPU runs those for a GPU too. Of TF32's rounding it has only that of `patches`.
 KERNELS = {
     f"{device} {name}": kernels
     for device, tuning in {"cpu": CPU, "gpu": GPU}.items()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
-from memojax.kernels.tuning import CPU, GPU
+from memojax.kernels.tuning import CPU
 from memojax.shapes import POOLINGS
 from memojax.study.probe import ensemble, metrics, steps
 from memojax.study.probe.cnn import Cnn, Variant, parameter_count, variants
@@ -64,7 +64,7 @@ def element_masks(variant):
     return list(zip(*map(expand, cells), np.asarray(dense).T & 1, strict=True))
 
 
-@pytest.mark.parametrize("convolution", ["cpu spectral", "cpu direct", "gpu spectral", "gpu direct"])
+@pytest.mark.parametrize("convolution", ["cpu spectral", "cpu direct", "cpu patches", "gpu spectral", "gpu direct"])
 @pytest.mark.parametrize("dropout", [False, True])
 def test_the_fused_logits_equal_the_literal_network(convolution, dropout):
     cnns = make(variants())
@@ -92,15 +92,16 @@ def test_the_hand_written_gradients_equal_those_of_the_plain_network():
     assert_close(gradients(cnns, CELLS, LABELS, None, CPU.kernels()), jax.jit(jax.grad(plain))(cnns), 1e-4)
 
 
-def test_both_convolutions_give_the_same_gradients_under_dropout():
+@pytest.mark.parametrize("convolution", ["gpu direct", "cpu patches"])
+def test_the_convolutions_give_the_same_gradients_under_dropout(convolution):
     cnns = make(variants()[2:6])
-    assert_close(*(gradients(cnns, CELLS, LABELS, KEY, one) for one in (CPU.kernels(), GPU.kernels())), 1e-4)
+    assert_close(*(gradients(cnns, CELLS, LABELS, KEY, one) for one in (CPU.kernels(), KERNELS[convolution])), 1e-4)
 
 
 def test_dropout_gradients_are_the_slope_of_the_loss():
-    cnns = make(variants()[:1])
-    slope = gradients(cnns, CELLS, LABELS, KEY, GPU.kernels())
-    loss = jax.jit(functools.partial(steps.loss, cells=CELLS, labels=LABELS, key=KEY, kernels=GPU.kernels()))
+    cnns, kernels = make(variants()[:1]), KERNELS["cpu patches"]
+    slope = gradients(cnns, CELLS, LABELS, KEY, kernels)
+    loss = jax.jit(functools.partial(steps.loss, cells=CELLS, labels=LABELS, key=KEY, kernels=kernels))
     up, down = (loss(jax.tree.map(lambda w, g, h=h: w + h * g, cnns, slope)) for h in (1e-3, -1e-3))
     assert float(up - down) / 2e-3 == pytest.approx(
         sum(float((leaf**2).sum()) for leaf in jax.tree.leaves(slope)), rel=0.03

@@ -1,9 +1,11 @@
 import dataclasses
 
+import numpy as np
 import pytest
 
-from benchmarks import host, models
+from benchmarks import host, models, rehearsal
 from benchmarks.cards import A100
+from memojax.model.doubt import Doubt
 from memojax.study.store import Store
 
 SECONDS = {"extraction": 1e-4, "recheck": 0, "decoding": 2e-4, "training": 1e-3, "evaluation": 2e-3}
@@ -19,3 +21,9 @@ def test_the_host_does_all_its_work_and_waits_for_every_unit(tmp_path):
     assert all(took >= waited for waited, took, _ in found.values())
     assert len(Store(tmp_path / "run/attention", layers=1)) == 280
     assert len(list(tmp_path.glob("run/checkpoints/*/epoch-1"))) == 2
+
+
+def test_the_assumed_close_calls_do_not_raise_the_doubt():
+    tokens, doubt = np.arange(1000)[:, None], Doubt(0.5)
+    doubt.observe(rehearsal.assumed_margins(tokens), rehearsal.assumed_margins(tokens))
+    assert (rehearsal.assumed_margins(tokens).min(1) < doubt.limit).mean() == pytest.approx(0.27, abs=0.011)

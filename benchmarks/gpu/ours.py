@@ -14,7 +14,8 @@ from benchmarks import models, workloads
 from benchmarks.gpu.sizes import CLASSES, Sizes
 from benchmarks.gpu.timing import Figures, timed
 from memojax import devices
-from memojax.kernels.tuning import FLOAT32, GPU, TF32
+from memojax.kernels.products import FLOAT32, TF32
+from memojax.kernels.tuning import GPU
 from memojax.memorization import greedy
 from memojax.memorization.model import random_model
 from memojax.shapes import PAPER, POOLINGS

@@ -11,6 +11,9 @@ Matrix = Float[Array, "output input"]
 Outputs = Float[Array, "... output"]
 Product = Callable[[Inputs, Matrix], Outputs]
 
+# JAX's names for the precision of a product. A GPU's tensor cores round the operands to TF32 and sum in float32.
+FLOAT32, TF32 = "highest", "tensorfloat32"
+
 _FLOAT32_DIGITS = 22  # Pieces that hold this many binary digits lose less than a float32 sum of them does.
 _FEW_ROWS = 128
 _FLOAT16_TOP = 14  # A row is scaled to just under 2 to this power, which float16 can hold.
@@ -30,7 +33,7 @@ def narrow(inputs: Inputs, matrix: Matrix) -> Outputs:
 
 def widened(inputs: Inputs, matrix: Matrix) -> Outputs:
     """Computes the float32 product. Weights are widened on their way into it, and no wide copy is kept."""
-    return _multiply(inputs, matrix.astype(jnp.float32), "highest")
+    return _multiply(inputs, matrix.astype(jnp.float32), FLOAT32)
 
 
 def on_a_cpu(inputs: Inputs, matrix: Matrix) -> Outputs:
@@ -54,15 +57,18 @@ def in_pieces(inputs: Inputs, matrix: Matrix) -> Outputs:
     """
     if matrix.dtype == jnp.float32:
         return widened(inputs, matrix)
-    kind = jnp.finfo(matrix.dtype)
-    # Scaling by a power of two is exact, and it keeps every piece within float16's short range.
-    exponent = jnp.maximum(jnp.frexp(jnp.abs(inputs).max(-1, keepdims=True))[1] - _FLOAT16_TOP, -100)
-    rest, parts = inputs * _power_of_two(-exponent), []
+    kind, (rest, scale), parts = jnp.finfo(matrix.dtype), in_float16_range(inputs, axis=-1), []
     for _ in range(pieces(matrix.dtype)):
         # The compiler may drop a cast to 16 bits and back, but it must keep this rounding.
         parts.append(jax.lax.reduce_precision(rest, kind.nexp, kind.nmant))
         rest -= parts[-1]
-    return narrow(jnp.stack(parts), matrix).sum(0) * _power_of_two(exponent)
+    return narrow(jnp.stack(parts), matrix).sum(0) * scale
+
+
+def in_float16_range(array: Array, axis: int | None) -> tuple[Array, Array]:
+    """Returns the array scaled to the top of float16's short range, and the power of two that undoes that exactly."""
+    exponent = jnp.maximum(jnp.frexp(jnp.abs(array).max(axis, keepdims=True))[1] - _FLOAT16_TOP, -100)
+    return array * _power_of_two(-exponent), _power_of_two(exponent)
 
 
 def _power_of_two(exponent: Array) -> Array:

@@ -7,17 +7,15 @@ from typing import NamedTuple
 from jax.sharding import Mesh
 
 from memojax import devices
-from memojax.kernels import dense, direct, fence, pool, products, rows, spectral
+from memojax.kernels import dense, direct, fence, patches, pool, products, rows, spectral
 from memojax.kernels.pool import Bias, Keep, Maps
+from memojax.kernels.products import FLOAT32, TF32
 from memojax.kernels.unembedding import CpuUnembedding, Unembedding
 
 # block(maps, kernel, bias, keep, causal) is pool(dropout(relu(convolve(maps, kernel) + bias))) on square maps.
-# With `causal`, the caller promises that the maps are zero above the diagonal.
+# With `causal`, the caller promises that the maps are stored attention: float16 numbers, zero above the diagonal.
 Block = Callable[[Maps, direct.Kernel, Bias, Keep, bool], Maps]
 Product = Callable[[dense.Weights, dense.Inputs], dense.Outputs]
-
-# JAX's names for the precision of a product. A GPU's tensor cores round the operands to TF32 and sum in float32.
-FLOAT32, TF32 = "highest", "tensorfloat32"
 
 
 class Kernels(NamedTuple):
@@ -59,13 +57,12 @@ class Tuning(NamedTuple):
 
 
 def _convolutions(precision: str, pool: pool.Pool, product: Product, small_cache: bool) -> dict[str, Kernels]:
-    standard = partial(direct.block, convolve=partial(direct.convolve, precision=precision), pool=pool)
-    transform = partial(spectral.block, precision=precision, pool=pool, small_cache=small_cache)
-    return {
-        "direct": Kernels(standard, product),
-        "grouped": Kernels(standard, product, batched=True),
-        "spectral": Kernels(transform, product, batched=not small_cache),
+    blocks: dict[str, Block] = {
+        "patches": partial(patches.block, precision=precision, pool=pool),
+        "direct": partial(direct.block, convolve=partial(direct.convolve, precision=precision), pool=pool),
+        "spectral": partial(spectral.block, precision=precision, pool=pool, small_cache=small_cache),
     }
+    return {name: Kernels(block, product, batched=not small_cache) for name, block in blocks.items()}
 
 
 # A CPU would copy each layer's weights out of a stack, and it wants activations and logits to stay in its cache.
@@ -95,8 +92,8 @@ CPU = Tuning(
     saves_in_background=False,
 )
 
-# The paper's authors train with TF32 convolutions, which are PyTorch's default. docs/performance.md compares the three
-# compiled programs from which the default was chosen.
+# The paper's authors train with TF32 convolutions, which are PyTorch's default. docs/performance.md has the times of
+# the three convolutions, from which the default was chosen.
 GPU = Tuning(
     precision="mixed",
     stacked=True,
@@ -112,13 +109,13 @@ GPU = Tuning(
     block_scale=16,
     feeders=2,
     convolutions=_convolutions(TF32, pool.plain, partial(dense.product, precision=TF32), small_cache=False),
-    convolution="grouped",
+    convolution="patches",
     exact=Kernels(
         partial(direct.block, convolve=rows.convolve_at_once, pool=pool.plain),
         partial(dense.product, precision=FLOAT32),
     ),
     many_at_once=True,
-    taxonomy_megabytes=(30, 1),
+    taxonomy_megabytes=(70, 2),
     lanes=1,
     data_share=0.4,
     saves_in_background=True,

@@ -20,7 +20,7 @@ from memojax.study.records import LABEL
 from memojax.study.store import Cells, part_name, window_bytes, write_part
 from memojax.study.trial import Trial
 
-_PART_BYTES, _PART_WINDOWS = 128 << 20, 512
+_PART_BYTES, _PART_WINDOWS = 256 << 20, 512
 # If more than this share of a label's windows fail the check, the labels are another model's.
 _MOST_REFUTED = 0.2
 _ENOUGH_TO_TELL = 10

@@ -76,7 +76,7 @@ class TrainOptions(Focus, ExtractOptions):
         False, "Also run the slower controls, and draw Delta from other gradients and untrained CNNs.", kept="last"
     )
     convolution: str | None = option(
-        None, "How convolutions are computed. The default suits the device.", choices=("spectral", "direct", "grouped")
+        None, "How convolutions are computed. The default suits the device.", choices=("spectral", "direct", "patches")
     )
     data_megabytes: int | None = option(None, "How much attention a device holds in training. The rest is streamed.")
 

@@ -52,7 +52,8 @@ def test_logits_gradients_and_adamw_steps(convolution):
 
 
 @pytest.mark.parametrize("index", [0, 7], ids=lambda index: variants()[index].name)
-def test_guided_gradients_match_hooks_on_relu_modules(index):
+def test_guided_gradients_match_hooks_on_relu_modules(index, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # Its Fourier transforms would break the pools' ties.
     cnn = STATE.cnns[index]
     maps, ours = as_images(CELLS[:, index // 4]), {}
     weights = baselines.tensor(np.where(np.eye(4)[LABELS], 1, -1 / 3)).float()

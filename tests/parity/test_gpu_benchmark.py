@@ -5,8 +5,10 @@ import sys
 
 import pytest
 
+from benchmarks import models, rehearsal
 from benchmarks.gpu import checks, sizes
 from memojax.kernels import tuning
+from memojax.study.store import Store
 
 
 def test_the_small_benchmark_runs_offline_without_optional_libraries(tmp_path):
@@ -19,9 +21,9 @@ def test_the_small_benchmark_runs_offline_without_optional_libraries(tmp_path):
     print(done.stdout)
     assert done.returncode == 0, done.stdout + done.stderr
     found = json.loads((tmp_path / "out.json").read_text())
-    assert found["parts"]["check: training, grouped"]["the gradients"] < 1e-3  # A CPU has no TF32.
+    assert found["parts"]["check: training, direct"]["the gradients"] < 1e-3  # A CPU has no TF32.
     stages = found["summary"]["stages"]
-    for name in ("training, direct", "training, grouped", "training, spectral", "toy, extraction", "toy, decoding"):
+    for name in ("training, direct", "training, patches", "training, spectral", "toy, extraction", "toy, decoding"):
         assert stages[name]["against_best_pytorch"] > 0
         assert stages[name]["share_of_rate"] > 0
     assert found["summary"]["study"]["missing"] == []
@@ -33,3 +35,15 @@ def test_the_check_notices_a_wrong_kernel(monkeypatch):
     monkeypatch.setitem(tuning.GPU.convolutions, "direct", flipped)
     with pytest.raises(AssertionError, match="memojax and PyTorch differ"):
         checks.training(sizes.SMALL, "direct")
+
+
+def test_the_rehearsal_stores_every_window_and_trains_every_taxonomy(tmp_path):
+    small = rehearsal.Sizes(taxonomies=1, windows=40, train=8, eval=4, epochs=1)
+    assert list(rehearsal.rehearse(models.architecture(models.TOY), small, tmp_path)) == [
+        "extraction",
+        "training",
+        "Delta",
+    ]
+    store = Store(tmp_path / "attention", layers=2)
+    assert (store.greedy_suffixes == store.windows[:, 32:]).all(1).tolist() == [True] * 36 + [False] * 4
+    assert len(list(tmp_path.glob("checkpoints/*/epoch-1"))) == 2
