@@ -1,4 +1,5 @@
 import dataclasses
+import threading
 
 import jax
 import numpy as np
@@ -113,6 +114,32 @@ def test_the_gpu_path_gives_the_same(convolution):
     )
     for key, trained in direct.items():
         np.testing.assert_allclose(trained.log_probabilities, spectral[key].log_probabilities, atol=1e-4)
+
+
+def test_training_does_not_wait_for_a_slow_disk_and_the_latest_epochs_are_saved():
+    saved, started, free = [], threading.Event(), threading.Event()
+
+    def save(task, epoch):
+        started.set()
+        assert free.wait(30)
+        saved.append((task.name, epoch))
+
+    with grid._Saver(save, in_background=True) as saver:
+        for name, epoch in [("a", 1), ("a", 2), ("a", 3), ("b", 1), ("b", 2)]:
+            saver.save([(task(name), epoch)])
+            assert started.wait(30)
+        free.set()
+    assert saved == [("a", 1), ("a", 3), ("b", 2)]
+
+
+def test_an_error_in_the_background_stops_the_training():
+    def save(*_):
+        raise UserError("the disk is full")
+
+    with grid._Saver(save, in_background=True) as saver, pytest.raises(UserError, match="full"):
+        saver.save([(task("a"), 1)])
+        saver.submit(int).result()
+        saver.save([])
 
 
 def test_streaming_equals_resident_data(alone, monkeypatch):

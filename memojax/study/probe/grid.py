@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import operator
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -82,7 +83,10 @@ def train_grid(
     restore: Callable[[Task], Trained],
     save: Callable[[Task, Trained], None],
 ) -> None:
-    """Gives each task to `save` after each epoch. It asks `restore` for the tasks that have epochs done."""
+    """Gives each task to `save` after each epoch. It asks `restore` for the tasks that have epochs done.
+
+    In the background, `save` may miss any epoch but the last.
+    """
     total = sum((settings.epochs - task.epochs_done) * _steps(len(task.train_rows)) for task in tasks)
     waves = [
         wave
@@ -114,26 +118,36 @@ def train_grid(
 
 
 class _Saver(ThreadPoolExecutor):
-    """Saves an epoch's tasks, at once or during the next epoch. Even after an error, a finished epoch is saved."""
+    """Saves an epoch's tasks, at once or while training goes on. Even after an error, a finished epoch is saved.
+
+    A GPU trains an epoch of a small study faster than it is saved, so a task's later epoch replaces one that waits.
+    """
 
     def __init__(self, save: Callable[[Task, Trained], None], in_background: bool) -> None:
         super().__init__(1)
         self._save, self._in_background = save, in_background
         self._pending: list[Future] = []
+        self._due: dict[str, tuple[Task, Trained]] = {}
+        self._lock = threading.Lock()
 
     def save(self, epoch: _Epoch) -> None:
-        self.wait()
+        with self._lock:
+            self._due |= {task.name: (task, trained) for task, trained in epoch}
         if self._in_background:
-            self._pending.append(self.submit(self._save_all, epoch))
+            self._pending.append(self.submit(self._save_due))
         else:
-            self._save_all(epoch)
+            self._save_due()
+        while self._pending and self._pending[0].done():
+            self._pending.pop(0).result()
 
     def wait(self) -> None:
         while self._pending:
-            self._pending.pop().result()
+            self._pending.pop(0).result()
 
-    def _save_all(self, epoch: _Epoch) -> None:
-        for task, trained in epoch:
+    def _save_due(self) -> None:
+        with self._lock:
+            due, self._due = self._due, {}
+        for task, trained in due.values():
             self._save(task, trained)
 
 
