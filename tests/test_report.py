@@ -180,3 +180,10 @@ def test_texts_of_unequal_length_get_a_clear_error(lm, call):
         getattr(lm, call)(lm.tokenizer.encode(["ab", "abcde"]))
     with pytest.raises(UserError, match="gives the ids of a text"):
         getattr(lm, call)(["ab", "abcde"])
+
+
+def test_a_near_tie_for_the_peak_of_delta_is_named(study):
+    (model,) = read_contents(RunFolder(study.path)).models
+    delta = np.array([[1, 0.95], [0.5, 1], [0, 0]])[..., None, None]
+    (text,) = findings._delta(dataclasses.replace(model, deltas={"guided": delta}))
+    assert text.endswith("nowhere. For Non-Memo, L0 and L1 lie within 10% of the peak, so any of them may be it.")

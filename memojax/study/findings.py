@@ -25,6 +25,7 @@ _SEEN_BY = {
 }
 _FEW_GROUPS = 10
 _BEST_SHOWN = 5
+_NEAR_PEAK = 0.1  # Training on another device has moved a layer's Delta by this share.
 
 
 def shown(taxonomy: str) -> str:
@@ -94,6 +95,8 @@ def findings(contents: Contents) -> Iterator[str]:
         )
     for model in contents.models:
         yield from (*_delta(model), *_controls(model))
+    if contents.options.repeats > 1 and any(model.controls for model in contents.models):
+        yield "The controls, and the scores of attention that they are compared with, are those of the first seed."
 
 
 def caveats(contents: Contents) -> Iterator[str]:
@@ -138,6 +141,10 @@ def _delta(model: ModelContents) -> Iterator[str]:
             for name, layers in peaks
         ]
         text = f"The layers of {model.name} are L0 to {layer_label(model.layers - 1)}. Delta peaks {listed(places)}."
+        for name, layers in zip(model.taxonomy.shown_classes, profiles, strict=True):
+            if len(near := (layers > (1 - _NEAR_PEAK) * layers.max()).nonzero()[0]) > 1:
+                labels = listed(list(map(layer_label, near)))
+                text += f" For {name}, {labels} lie within {_NEAR_PEAK:.0%} of the peak, so any of them may be it."
         if "random" in model.deltas:
             layers = listed(list(map(layer_label, model.deltas["random"].mean((2, 3)).argmax(1))))
             text += f" From CNNs that were never trained, it peaks in {layers}."
