@@ -14,7 +14,7 @@ SAMPLE, SAFETY = 32, 3
 class Doubt:
     def __init__(self, floor: float) -> None:
         """The limit never falls below `floor`. A floor of 0 stands for float32, about which there is no doubt."""
-        self.limit, self.movement, self._rows = floor, 0.0, 0 if floor else SAMPLE
+        self.limit, self._rows = floor, 0 if floor else SAMPLE
         self._lock = threading.Lock()
 
     def sample(self, count: int) -> Mask:
@@ -29,7 +29,7 @@ class Doubt:
         """
         known, reach = np.isfinite(exact) & np.isfinite(narrow), 2 * self.limit
         falls = exact[known].clip(-reach, reach) - narrow[known].clip(-reach, reach)
+        movement = float((np.abs(falls) if either_way else falls).max(initial=0))
         with self._lock:
-            self.movement = float((np.abs(falls) if either_way else falls).max(initial=self.movement))
-            self.limit = max(self.limit, SAFETY * self.movement)
+            self.limit = max(self.limit, SAFETY * movement)
             self._rows += int(known.any(1).sum())
