@@ -75,7 +75,8 @@ def train(folder: RunFolder, layers: int, memory: int, sizes: Sizes) -> None:
         epoch, place = len(trained.log_probabilities), folder.root / "checkpoints" / done.name
         writer = functools.partial(save_checkpoint, trained=trained, finished=epoch == sizes.epochs)
         folder.write(place / f"epoch-{epoch}", writer, together=True)
-        folder.remove(place / f"epoch-{epoch - 1}")
+        for earlier in range(1, epoch):
+            folder.remove(place / f"epoch-{earlier}")
 
     def restore(task: grid.Task) -> grid.Trained:
         raise AssertionError(f"{task.name} has no epochs done.")
