@@ -99,7 +99,7 @@ def test_the_convolutions_give_the_same_gradients_under_dropout(convolution):
 
 
 def test_dropout_gradients_are_the_slope_of_the_loss():
-    cnns, kernels = make(variants()[:1]), KERNELS["cpu patches"]
+    cnns, kernels = make(variants()[:1]), KERNELS["gpu direct"]
     slope = gradients(cnns, CELLS, LABELS, KEY, kernels)
     loss = jax.jit(functools.partial(steps.loss, cells=CELLS, labels=LABELS, key=KEY, kernels=kernels))
     up, down = (loss(jax.tree.map(lambda w, g, h=h: w + h * g, cnns, slope)) for h in (1e-3, -1e-3))
