@@ -83,7 +83,7 @@ def train(folder: RunFolder, layers: int, memory: int, sizes: Sizes) -> None:
 
     tasks = [task(number, classes) for classes in set(projection.CLASSES) for number in range(sizes.taxonomies)]
     room = capacity(layers, PAPER, GPU, 1, memory)
-    settings = grid.Settings(layers, sizes.epochs, 0, "both", GPU.kernels(), *room, GPU.saves_in_background)
+    settings = grid.Settings(layers, sizes.epochs, 0, "both", GPU.kernels(), *room, saves_in_background=True)
     grid.train_grid(tasks, store.read, settings, restore, save)
 
 

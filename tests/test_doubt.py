@@ -66,6 +66,39 @@ def test_where_no_margin_is_safe_float32_decides(tmp_path, monkeypatch):
     assert lm.rough(1000) is lm
 
 
+def test_the_doubt_is_measured_even_where_the_second_rough_try_is_given_up(tmp_path):
+    lm = memojax.load_model(tiny.write_model(tmp_path))
+    windows = tiny.random_windows(96)
+    windows[::2, 32:] = lm.greedy(windows[::2, :32])
+    windows[::3, 32:] = lm.greedy(windows[::3, :32])
+    lm.memorized(windows[np.random.default_rng(0).permutation(96)])
+    assert not lm.rough(1000).doubt.sample(96).any()
+
+
+def nearly_tied(tensors):
+    """Each odd token's logit is its neighbour's, but for less than bfloat16 can tell."""
+    table = tensors["embed_out.weight"] = tensors["embed_out.weight"].astype(np.float32)
+    table[1::2] = table[::2] * (1 + 1e-3 * np.random.default_rng(0).normal(size=table[::2].shape))
+    table += 3  # Like Pythia's, all rows have a large part in common.
+
+
+@pytest.mark.parametrize(("edit", "useful"), [(lambda _: None, True), (nearly_tied, True), (touchy, False)])
+def test_an_unembedding_in_bfloat16_changes_no_sign_and_no_attention(tmp_path, edit, useful):
+    lm = memojax.load_model(tiny.write_model(tmp_path, edit=edit))
+    pairs = np.hsplit(tiny.mixed_windows(lm, 64)[0], 2)
+    exact, screen = lm.score(*pairs, barred=(0,), attention_from=0), lm.screen(1000)
+    screened = lm.score(*pairs, barred=(0,), attention_from=0, signs_only=True)
+    assert screen.useful == useful == (lm.screen(1000) is screen)
+    assert (screened.attention == exact.attention).all()
+    clear = np.abs(exact.margins) > 1e-4
+    assert ((screened.margins > 0) == (exact.margins > 0))[clear].all()
+    near = np.abs(exact.margins) < screen.doubt.limit / 2
+    np.testing.assert_allclose(screened.margins[near], exact.margins[near], atol=1e-4 if useful else 0.1)
+    if useful:
+        np.testing.assert_allclose(screened.margins, exact.margins, atol=screen.doubt.limit / 2)
+        assert np.nanmax(np.abs(screened.margins - exact.margins)) > 1e-3  # So bfloat16 did decide some.
+
+
 def test_mixed_precision_measures_its_margin_too(tmp_path):
     def edit(tensors):
         touchy(tensors)
@@ -85,3 +118,9 @@ def test_the_sample_is_spread_over_the_rows_and_shrinks_as_rows_are_compared():
     assert measured.limit == doubt.SAFETY * 0.75
     assert measured.sample(100).sum() == doubt.SAMPLE - 1
     assert not Doubt(floor=0).sample(100).any()
+
+
+def test_a_sample_of_large_margins_still_shows_a_large_movement():
+    measured, margins = Doubt(floor=1), np.arange(100.0, 1100, 10).reshape(50, 2)
+    measured.observe(margins, margins - 40)
+    assert measured.limit == doubt.SAFETY * 40

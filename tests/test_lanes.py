@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memojax.study.probe.lanes import read_ahead, run_in_lanes
+from memojax.lanes import read_ahead, run_in_lanes
 
 
 @given(st.lists(st.integers(0, 4), max_size=6), st.integers(1, 3))

@@ -242,6 +242,13 @@ def test_a_batch_shrinks_until_the_compiler_says_that_it_fits(lm):
         Runner(lm.decoder, lm.mesh, 1000).program(pass_)
 
 
+def test_lanes_change_no_bit_of_a_pass(lm, monkeypatch):
+    windows = tiny.random_windows(70)
+    side_by_side = lm.score(*np.hsplit(windows, 2), losses=True).losses
+    monkeypatch.setattr(lm.runner, "_lanes", 1)
+    assert (lm.score(*np.hsplit(windows, 2), losses=True).losses == side_by_side).all()
+
+
 def test_a_program_for_a_gpu_does_not_grow_with_depth(lm, monkeypatch):
     monkeypatch.setattr(tuning, "CPU", AS_GPU)
 

@@ -27,12 +27,14 @@ class Kernels(NamedTuple):
 
 
 class Tuning(NamedTuple):
+    lanes: int  # how many batches of rows, or waves of taxonomies, run side by side, each in its own thread
+
     # The language model
     precision: str  # the default of `--precision`
     stacked: bool  # The layers are one array and one loop, so the time to compile does not grow with depth.
     exact_product: products.Product
     fence: fence.Fence
-    rough_tries: bool  # whether labelling in float32 first rules windows out with weights rounded to bfloat16
+    rough_tries: bool  # whether weights that are rounded to bfloat16 may rule out windows and rivals for float32
     unembedding: Unembedding
     scoring_tokens: int  # in one teacher-forced pass on one device; more would be no faster
     decoding_rows: int  # A decoding step has one token a row, so it needs many rows to pay for reading the weights.
@@ -48,9 +50,7 @@ class Tuning(NamedTuple):
     exact: Kernels  # for Delta: float32, and equal patches give equal outputs, so that the pools keep their ties
     many_at_once: bool  # whether a device trains as many taxonomies at once as fit, rather than one
     taxonomy_megabytes: tuple[float, float]  # for training at the paper's window: a fixed part, and one for each layer
-    lanes: int  # how many waves of taxonomies train side by side, each in its own thread
     data_share: float  # the share of a device's memory that holds attention
-    saves_in_background: bool  # whether training goes on while checkpoints are written
 
     def kernels(self, convolution: str | None = None) -> Kernels:
         return self.convolutions[convolution or self.convolution]
@@ -66,9 +66,10 @@ def _convolutions(precision: str, pool: pool.Pool, product: Product, small_cache
 
 
 # A CPU would copy each layer's weights out of a stack, and it wants activations and logits to stay in its cache.
-# One step's products are too small to keep a CPU's cores busy, so two lanes share them. A CPU also shares its memory
+# Many kernels are too small to keep a CPU's cores busy, so two lanes share them. A CPU also shares its memory
 # with other programs, and reads attention from disk faster than it trains on it.
 CPU = Tuning(
+    lanes=2,
     precision="float32",
     stacked=False,
     exact_product=products.on_a_cpu,
@@ -87,14 +88,13 @@ CPU = Tuning(
     exact=Kernels(rows.block, dense.product_in_short_sums),
     many_at_once=False,
     taxonomy_megabytes=(200, 6),
-    lanes=2,
     data_share=0.05,
-    saves_in_background=False,
 )
 
 # The paper's authors train with TF32 convolutions, which are PyTorch's default. docs/performance.md has the times of
 # the three convolutions, from which the default was chosen.
 GPU = Tuning(
+    lanes=1,
     precision="mixed",
     stacked=True,
     exact_product=products.in_pieces,
@@ -116,9 +116,7 @@ GPU = Tuning(
     ),
     many_at_once=True,
     taxonomy_megabytes=(70, 2),
-    lanes=1,
     data_share=0.4,
-    saves_in_background=True,
 )
 
 

@@ -1,4 +1,4 @@
-"""From hidden states to tokens, margins and losses, always as exactly as float32 gives them.
+"""From hidden states to tokens, margins and losses, as exactly as float32 gives them unless they are called rough.
 
 Logits are the largest array of a pass, so they are made for one band of the vocabulary at a time. A token's *margin* is
 its logit less the best logit of the other tokens that decoding may choose. It is positive for the greedy token alone.
@@ -42,6 +42,18 @@ class Odds(NamedTuple):
     log_probabilities: Any  # under the sampling that was asked for
     losses: Any  # These are the negative log-probabilities at temperature 1, over the whole vocabulary.
     surprises: Any  # how many standard deviations the log-probability lies above its mean at that place, if asked
+
+
+class RoughTable(NamedTuple):
+    """A table in bfloat16. Its mean row is taken off first, since that is most of a logit and none of a margin."""
+
+    rounded: Float[Any, "vocab width"]
+    mean: Float[Any, " width"]
+
+
+@jax.jit
+def rough_table(table: Table) -> RoughTable:
+    return RoughTable((table - table.mean(0)).astype(jnp.bfloat16), table.mean(0))
 
 
 def _among(ids: Array, barred: Barred) -> Array:
@@ -109,6 +121,16 @@ class Unembedding:
             rival = self._best_other(self.logits(others, hidden), ids[:, None], targets, barred)
         # The cap keeps the order of logits, so only the best rival needs it.
         return _margins(self.capped((table[targets] * hidden).sum(1)), self.capped(rival), targets, barred)
+
+    def rough_margins(self, rough: RoughTable, table: Table, hidden: Hidden, targets: Targets, barred: Barred) -> ByRow:
+        """Returns the margins with the rivals' logits in bfloat16. The caller must measure how far that moves them."""
+        if len(hidden) > _UNBANDED_ROWS:  # A CPU would widen each band before it multiplies.
+            return self.margins(table, hidden, targets, barred)
+        with jax.named_scope("unembed"):
+            logits = products.narrow(rough.rounded, jax.lax.optimization_barrier(hidden.astype(jnp.bfloat16)))
+            rival = self._best_other(logits, jnp.arange(len(table))[:, None], targets, barred)
+        own, shift = (table[targets] * hidden).sum(1), (rough.mean * hidden).sum(1)
+        return _margins(self.capped(own), self.capped(rival + shift), targets, barred)
 
     def odds(
         self, table: Table, hidden: Hidden, targets: Targets, sampling: Sampling, moments: bool, rivals: Array | None

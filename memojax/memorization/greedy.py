@@ -20,9 +20,11 @@ from memojax.shapes import Mask
 # The first try takes this many tokens of a continuation, against this many rivals. Few rows get past them.
 FIRST_TRY, RIVALS = 5, 2048
 _ROUGH_TRY = 8  # A rough copy takes more, since it needs a wider margin. It then tries the whole of what is left.
+_ROUGH_THIN = 2  # It does so little arithmetic for each byte that its batches must stay in the cache.
 # This margin is not rounding. Between float32 passes of two lengths, Pythia-70m's margins move by up to 0.08.
 _CLEAR = 0.25
 _NOT_WORTH_TRYING = 0.6  # The first try costs a third to a half of the second, so it must refute about as many rows.
+_BATCHES_FOR_A_PROBE, _SMALL_PROBE = 8, 4  # With fewer batches, only so many rows tell whether a try pays.
 _FEW_FOR_A_ROUND = 8  # So few rows go from the first round of decoding straight to the last.
 # Few rows reach the second try and fewer are close calls, so their batches are this many times smaller.
 SECOND_TRY_THIN, RECHECK_THIN = 2, 4
@@ -51,14 +53,17 @@ def memorized(
 
     for places in sorted({min(FIRST_TRY, width)} if rough is lm else {min(_ROUGH_TRY, width), width}):
         starts = Sequences(continuations.ids[:, :places], continuations.lengths.clip(0, places), continuations.uniform)
-        rows, thin = np.flatnonzero(unrefuted()), 1 if places <= _ROUGH_TRY else SECOND_TRY_THIN
-        bounds[rows, :places], pays = _tried(rough, contexts.take(rows), starts.take(rows), rivals, barred, thin)
+        rows, thin = np.flatnonzero(unrefuted()), 1 if rough is lm else _ROUGH_THIN
+        found, pays = _tried(rough, contexts.take(rows), starts.take(rows), rivals, barred, thin)
+        # A try that is given up must not erase the one before, whose doubt is measured on these bounds.
+        bounds[rows, :places] = np.where(found == np.inf, bounds[rows, :places], found)
         if not pays:
             break
     verdicts, done = np.zeros(count, bool), np.zeros(count, bool)
     while (rows := np.flatnonzero(unrefuted() & ~done)).size:  # If the doubt grows, more rows are open again.
         pairs = contexts.take(rows), continuations.take(rows)
-        margins = settled(lm, *pairs, lm.score(*pairs, barred=barred, thin=SECOND_TRY_THIN).margins, barred=barred)
+        scores = lm.score(*pairs, barred=barred, thin=SECOND_TRY_THIN, signs_only=True)
+        margins = settled(lm, *pairs, scores.margins, barred=barred)
         verdicts[rows], done[rows] = (margins > 0).all(1), True
         if rough is not lm:
             rough.doubt.observe(margins, bounds[rows], either_way=False)
@@ -78,10 +83,11 @@ def _tried(
     def try_(rows: np.ndarray) -> None:
         bounds[rows] = lm.score(contexts.take(rows), starts.take(rows), barred=barred, rivals=rivals, thin=thin).margins
 
-    # One batch from all over the rows shows whether the try pays.
+    # A few rows from all over show whether the try pays.
     batch, rest = lm.runner.full_batch(Score(contexts.ids.shape[1] + places, places, thin=thin)), np.arange(count)
     if count >= 2 * batch:
-        try_(probe := np.arange(batch) * count // batch)
+        size = batch if count >= _BATCHES_FOR_A_PROBE * batch else min(batch, _SMALL_PROBE)
+        try_(probe := (2 * np.arange(size) + 1) * count // (2 * size))
         if (bounds[probe].min(1) >= -_CLEAR - lm.doubt.limit).mean() > _NOT_WORTH_TRYING:
             return bounds, False
         rest = np.delete(rest, probe)

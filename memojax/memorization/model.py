@@ -55,7 +55,7 @@ class StudyModel(LanguageModel):
             self._tensors = None
         for weight in jax.tree.leaves(self.decoder):
             weight.delete()
-        self._rough = None
+        self._rough = self._screen = None
 
     def _held_tensors(self) -> Tensors | None:
         if self._tensors and not self._tensors.holding:

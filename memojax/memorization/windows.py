@@ -58,7 +58,9 @@ def continued(lm: LanguageModel, policy: Policy, windows: Windows, likely_memori
         decode = ~likely_memorized[rows]
         if (likely := np.flatnonzero(~decode)).size:
             pairs = contexts.take(likely), rest.take(likely)
-            margins, _, cells[rows[likely]] = lm.score(*pairs, barred=policy.barred, attention_from=added)
+            margins, _, cells[rows[likely]] = lm.score(
+                *pairs, barred=policy.barred, attention_from=added, signs_only=True
+            )
             # After an overflow the attention is lost too, and decoding makes it again with float32's range.
             overflowed = np.isnan(margins).any(1) | np.isnan(cells[rows[likely], :, -1, -1]).any(1)
             decode[likely] = overflowed | (greedy.settled(lm, *pairs, margins, barred=policy.barred) <= 0).any(1)

@@ -25,9 +25,12 @@ class Doubt:
     def observe(self, exact: np.ndarray, narrow: np.ndarray, either_way: bool = True) -> None:
         """Takes the same margins [row, place] in both arithmetics. Unless `either_way`, only a fall counts.
 
-        Large margins move most, which is harmless, so movement counts only within twice the limit of zero.
+        Large margins move most, which is harmless, so movement counts only within twice the limit of zero. In the
+        sample it also counts for the tenth of margins that are nearest to zero, since all may be large.
         """
         known, reach = np.isfinite(exact) & np.isfinite(narrow), 2 * self.limit
+        if self._rows < SAMPLE and known.any():
+            reach = max(reach, float(np.quantile(np.abs(exact[known]), 0.1, method="lower")))
         falls = exact[known].clip(-reach, reach) - narrow[known].clip(-reach, reach)
         movement = float((np.abs(falls) if either_way else falls).max(initial=0))
         with self._lock:

@@ -42,7 +42,7 @@ class Dense(nnx.Module):
 
     def __call__(self, inputs: Array, product: Product) -> Array:
         outputs = product(inputs, self.kernel[...])
-        if self.reduces:
+        if self.reduces and jax.lax.axis_size(MODEL) > 1:  # A CPU would copy the outputs to add up one part.
             outputs = jax.lax.psum(outputs, MODEL)
         return outputs if self.bias is None else outputs + self.bias[...]
 

@@ -15,6 +15,7 @@ from memojax.model.doubt import Doubt
 from memojax.model.packing import packed, packs
 from memojax.model.passes import Generate, GenerateAndTry, Generated, Inspect, Read, Score, Scores, Weigh
 from memojax.model.runner import Runner
+from memojax.model.screen import Screen
 from memojax.model.sequences import Sequences, SequencesLike, as_sequences, buckets, round_up
 from memojax.model.source import Source
 from memojax.model.tokenizer import Tokenizer
@@ -42,6 +43,7 @@ class LanguageModel:
         # A margin within this limit of zero may have another sign in float32, unless it was scored as `exact`.
         self.doubt = Doubt(0 if precision == "float32" else floor)
         self._rough: LanguageModel | None = None
+        self._screen: Screen | None = None
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -52,12 +54,20 @@ class LanguageModel:
 
         The copy is made once a call has so many `tokens` that it pays for the copy's programs.
         """
-        wanted = self.precision == "float32" and self.runner.tuning.rough_tries
-        pays = wanted and not self._rough and self.runner.outweighs_compiling(tokens / _ROUGH_PROGRAMS)
-        if pays and (runner := self.runner.rounded()):
-            self._rough = LanguageModel(self.source, runner, "mixed")
+        if not self._rough and self._rounding_pays(tokens):
+            self._rough = LanguageModel(self.source, self.runner.rounded(), "mixed")
             self._rough.doubt = Doubt(_LEAST_ROUGH_DOUBT)
         return self._rough if self._rough and self._rough.doubt.limit < _HOPELESS else self
+
+    def screen(self, tokens: int) -> Screen | None:
+        """Returns an unembedding in bfloat16 if one is of use. It is made on the same terms as the rough copy."""
+        if not self._screen and self._rounding_pays(tokens):
+            self._screen = Screen(self.runner)
+        return self._screen if self._screen and self._screen.useful else None
+
+    def _rounding_pays(self, tokens: int) -> bool:
+        wanted = self.precision == "float32" and self.runner.may_round()
+        return wanted and self.runner.outweighs_compiling(tokens / _ROUGH_PROGRAMS)
 
     def score(self, contexts: SequencesLike, continuations: SequencesLike, **options: Any) -> Scores:
         """Judges each continuation token, given its context and the true tokens before it. Rows may have any lengths.
@@ -99,21 +109,29 @@ class LanguageModel:
         knockout: Knockout | None = None,
         attention_from: int | None = None,
         thin: int = 1,
+        signs_only: bool = False,
     ) -> Scores:
-        """Judges the tokens at `places` of a `matrix` of ids. `passes.Score` says what the options mean."""
+        """Judges the tokens at `places` of a `matrix` of ids. `passes.Score` says what the options mean.
+
+        With `signs_only`, a margin that is far from zero may be a little off. It cannot go with losses or knock-outs.
+        """
         places = np.broadcast_to(places, (len(tokens), places.shape[-1]))
+        screen = self.screen(tokens.size) if signs_only else None
         pass_ = Score(
             tokens.shape[1],
             places.shape[1],
             barred,
             exact=exact or self.precision == "float32",
             rivals=0 if rivals is None else len(rivals),
+            rough=bool(screen),
             losses=losses,
             knockout=None if knockout is None else knockout.heads.shape,
             attention_from=attention_from,
             thin=thin,
         )
-        return self.runner.run(pass_, (tokens, places), (None if rivals is None else rivals.astype(np.int32), knockout))
+        shared = None if rivals is None else rivals.astype(np.int32), knockout, screen and screen.table
+        found = self.runner.run(pass_, (tokens, places), shared)
+        return screen.settled(found[0], found[1], np.take_along_axis(tokens, places, 1), barred) if screen else found
 
     def odds(
         self, rows: Sequence[np.ndarray], wanted: Sequence[np.ndarray], sampling: Sampling, moments: bool = False

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from memojax.devices import MODEL
 from memojax.kernels import products
 from memojax.kernels.tuning import Tuning
-from memojax.kernels.unembedding import Odds, Sampling, Unembedding
+from memojax.kernels.unembedding import Odds, RoughTable, Sampling, Unembedding
 from memojax.model.architecture import Architecture
 from memojax.model.attention import Inner
 from memojax.model.decoder import Decoder, Knockout, Reading
@@ -74,6 +74,7 @@ class Score:
     barred: tuple[int, ...] = ()  # Decoding may not choose these tokens.
     exact: bool = False  # The arithmetic is float32's even in mixed precision.
     rivals: int = 0  # If there are any, margins are taken over only this many tokens.
+    rough: bool = False  # The margins come from a `RoughTable`, and with them the hidden states for `Judge`.
     losses: bool = False
     knockout: tuple[int, ...] | None = None  # the shape of its mask of heads
     attention_from: int | None = None  # Pooled attention is kept from this position on.
@@ -87,15 +88,13 @@ class Score:
         """Returns the shapes of the arguments that have a row for each sequence, and of those that all rows share."""
         heads, keep_bias = (jax.ShapeDtypeStruct(shape, bool) for shape in (self.knockout or (), ()))
         knockout = Knockout(heads, keep_bias, _ids()) if self.knockout else None
-        return (_ids(rows, self.length), _ids(rows, self.places)), (
-            _ids(self.rivals) if self.rivals else None,
-            knockout,
-        )
+        table = jax.ShapeDtypeStruct((architecture.vocab, architecture.width), jnp.bfloat16)
+        rough = RoughTable(table, jax.ShapeDtypeStruct(table.shape[1:], np.float32)) if self.rough else None
+        rivals = _ids(self.rivals) if self.rivals else None
+        return (_ids(rows, self.length), _ids(rows, self.places)), (rivals, knockout, rough)
 
-    def __call__(
-        self, decoder: Decoder, tuning: Tuning, tokens: Tokens, places: Tokens, rivals: Any, knockout: Knockout | None
-    ) -> Scores:
-        first, heads = self.attention_from, decoder.architecture.heads
+    def __call__(self, decoder: Decoder, tuning: Tuning, tokens: Tokens, places: Tokens, *shared: Any) -> Any:
+        (rivals, knockout, rough), first, heads = shared, self.attention_from, decoder.architecture.heads
         reading = _reading(tuning, self.exact, knockout=knockout)
         if first is None:
             trace, attention = decoder.predict(tokens[:, :-1], reading, places), None
@@ -109,16 +108,34 @@ class Score:
             found: tuple[Array, Array | None]
             if self.losses:
                 found = unembedding.judge(*question)
+            elif self.rivals:
+                found = unembedding.margins_against(rivals, *question), None
             else:
-                found = (
-                    unembedding.margins_against(rivals, *question) if self.rivals else unembedding.margins(*question),
-                    None,
-                )
+                found = unembedding.rough_margins(rough, *question) if rough else unembedding.margins(*question), None
             return jax.tree.map(lambda part: part.reshape(places.shape), found)
 
         if trace.hidden.ndim == 3:
-            return Scores(*judge(trace.hidden), attention)
+            scores = Scores(*judge(trace.hidden), attention)
+            return (scores, trace.hidden) if rough else scores
         return Scores(*jax.tree.map(lambda part: part.swapaxes(0, 1), jax.lax.map(judge, trace.hidden)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Judge:
+    """Gives float32's margins of single tokens from their hidden states, one to a row."""
+
+    barred: tuple[int, ...]
+    length: int = 1
+    thin: int = 1
+
+    def full_batch(self, tuning: Tuning) -> int:
+        return tuning.scoring_tokens // 8
+
+    def arguments(self, rows: int, architecture: Architecture) -> tuple[tuple, tuple]:
+        return (jax.ShapeDtypeStruct((rows, architecture.width), np.float32), _ids(rows)), ()
+
+    def __call__(self, decoder: Decoder, tuning: Tuning, hidden: Array, targets: Array) -> Array:
+        return _unembedding(decoder, tuning).margins(decoder.unembedding, hidden, targets, self.barred)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,7 +228,9 @@ class GenerateAndTry(Generate):
         hidden = read[0]
         if self.room > 1:
             reading = _reading(tuning, start=self.length, starts=padding[:, None])
-            hidden = jnp.hstack([hidden, decoder(tried[:, :-1], reading, caches=read[1]).hidden])
+            trace = decoder(tried[:, :-1], reading, caches=read[1])
+            # Decoding overwrites each of these slots before it reads it, so the caches need no copy.
+            hidden, read = jnp.hstack([hidden, trace.hidden]), (read[0], trace.caches, read[2])
         question = decoder.unembedding, jax.lax.collapse(hidden, 0, 2), tried.ravel(), self.sampling, False, rivals
         ceilings = _unembedding(decoder, tuning).odds(*question).log_probabilities.reshape(tried.shape)
         return self._decode(decoder, tuning, read, padding, steps)._replace(ceilings=ceilings)
@@ -281,4 +300,4 @@ class Inspect:
         return jax.lax.all_gather(_by_layer(kept, 1), MODEL, axis=2, tiled=True)
 
 
-Pass = Score | Generate | Read | Weigh | Inspect
+Pass = Score | Judge | Generate | Read | Weigh | Inspect

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 from memojax import devices
 from memojax.errors import UserError
 from memojax.kernels.tuning import tuning_for
+from memojax.lanes import read_ahead
 from memojax.model import sizing
 from memojax.model.decoder import Decoder
 from memojax.model.passes import Pass
@@ -38,6 +39,7 @@ class Runner:
         self._memory, self._batch_size = memory, batch_size
         self._programs: dict[Pass, Program] = {}
         self._lock = threading.Lock()
+        self._lanes = self.tuning.lanes if mesh.size == 1 else 1  # Several devices must get their batches in order.
 
     def share_programs(self, other: "Runner") -> None:
         """Uses the other's compiled programs from now on, if the two differ only in the values of their weights."""
@@ -49,13 +51,15 @@ class Runner:
         if form(self) == form(other):
             self._programs = other._programs
 
-    def rounded(self) -> "Runner | None":
-        """Returns a runner with a copy of the blocks' matrices in bfloat16, if there is ample room for it.
+    def may_round(self) -> bool:
+        """Tells whether copies of the weights in bfloat16 would be faster, and whether there is ample room for them.
 
         Several processes get none, since their processors may differ and all must run the same programs.
         """
-        if jax.process_count() > 1 or 3 * self._weight_bytes > self._memory:
-            return None
+        return self.tuning.rough_tries and jax.process_count() == 1 and 3 * self._weight_bytes <= self._memory
+
+    def rounded(self) -> "Runner":
+        """Returns a runner with a copy of the blocks' matrices in bfloat16."""
         decoder = jax.tree.map(lambda weight: weight.astype("bfloat16") if weight.ndim == 3 else weight, self.decoder)
         return Runner(decoder, self.mesh, self._memory - self._weight_bytes, self._batch_size)
 
@@ -77,7 +81,7 @@ class Runner:
             compiled = function.lower(*arguments).compile()
             use: Any = compiled.memory_analysis()
             # The results of one batch are still on the device while the next one runs.
-            working = use.temp_size_in_bytes + 2 * use.output_size_in_bytes
+            working = self._lanes * use.temp_size_in_bytes + 2 * use.output_size_in_bytes
             room = sizing.usable(self._memory) - self._weight_bytes
             if working <= room:
                 total = use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes
@@ -92,7 +96,8 @@ class Runner:
     def run(self, pass_: Pass, by_row: tuple[np.ndarray, ...], shared: tuple = ()) -> Any:
         """Returns the pass's results for all the rows, as NumPy arrays."""
         program = self.program(self._fitted(pass_, len(by_row[0])))
-        results = list(self._batches(program, by_row, devices.put(shared, self.mesh, P())))
+        shared = jax.tree.map(lambda a: a if isinstance(a, jax.Array) else devices.put(a, self.mesh, P()), shared)
+        results = list(self._batches(program, by_row, shared))
         return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(by_row[0])], *results)
 
     def _fitted(self, pass_: Pass, rows: int) -> Pass:
@@ -107,17 +112,24 @@ class Runner:
 
     def _batches(self, program: Program, by_row: tuple[np.ndarray, ...], shared: tuple) -> Iterator[Any]:
         """The last batch is filled up with copies of its last row, so that every batch has the compiled shape."""
-        size, waiting = program.batch * self.replicas, None
-        for start in range(0, len(by_row[0]), size):
+        size = program.batch * self.replicas
+        starts = range(0, len(by_row[0]), size)
+
+        def queue(start: int) -> Any:
             part = [array.take(range(start, start + size), 0, mode="clip") for array in by_row]
             part = [
                 array.astype(shape.dtype, copy=False) for array, shape in zip(part, program.arguments[1:], strict=False)
             ]
-            # The next batch is queued before the last is fetched, so the device never waits for the host.
             with self._lock:  # Devices that share a model must get the programs of two threads in one order.
-                queued = program.compiled(self.decoder, *devices.put(part, self.mesh, P(devices.DATA)), *shared)
-            if waiting is not None:
-                yield devices.gather(waiting)
+                return program.compiled(self.decoder, *devices.put(part, self.mesh, P(devices.DATA)), *shared)
+
+        if self._lanes > 1:
+            yield from read_ahead(lambda start: devices.gather(queue(start)), starts, self._lanes)
+            return
+        waiting = queue(0)
+        for start in starts[1:]:  # The next batch is queued before the last is fetched, so the device never waits.
+            queued = queue(start)
+            yield devices.gather(waiting)
             waiting = queued
         yield devices.gather(waiting)
 

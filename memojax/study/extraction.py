@@ -8,6 +8,7 @@ import numpy as np
 
 from memojax import progress
 from memojax.errors import UserError
+from memojax.lanes import read_ahead
 from memojax.memorization.policy import Policy
 from memojax.memorization.windows import continued
 from memojax.model.model import LanguageModel
@@ -15,7 +16,6 @@ from memojax.model.passes import Generate
 from memojax.runs.folder import RunFolder
 from memojax.shapes import Mask, Rows, Suffixes, Windows
 from memojax.study.job import StudyJob, shape_of
-from memojax.study.probe.lanes import read_ahead
 from memojax.study.records import LABEL
 from memojax.study.store import Cells, part_name, window_bytes, write_part
 from memojax.study.trial import Trial

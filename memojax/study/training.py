@@ -49,7 +49,7 @@ def grid_settings(job: StudyJob, layers: int, repeat: int = 0) -> grid.Settings:
         options.pooling,
         tuning.kernels(options.convolution),
         *capacity(layers, job.shape, tuning, jax.device_count(), devices.memory(), options.data_megabytes),
-        tuning.saves_in_background and jax.process_count() == 1,  # Several processes must take their turns in order.
+        jax.process_count() == 1,  # Several processes must take their turns in order, so they save at once.
         job.shape.length,
     )
 

@@ -18,10 +18,10 @@ from jaxtyping import Array, Float, Int
 
 from memojax import devices, progress
 from memojax.kernels.tuning import Kernels, tuning_for
+from memojax.lanes import read_ahead
 from memojax.shapes import PAPER, POOLINGS, Rows, Shape
 from memojax.study.delta.contrast import contrast
 from memojax.study.probe.cnn import Cnn
-from memojax.study.probe.lanes import read_ahead
 from memojax.study.probe.triangle import as_images
 from memojax.study.store import Cells
 

@@ -14,8 +14,8 @@ from jaxtyping import Int
 
 from memojax import devices
 from memojax.devices import DATA
+from memojax.lanes import read_ahead
 from memojax.shapes import Rows
-from memojax.study.probe.lanes import read_ahead
 from memojax.study.probe.steps import BATCH
 from memojax.study.store import Cells
 
