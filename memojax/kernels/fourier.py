@@ -3,7 +3,10 @@
 import functools
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 
 class Transform(NamedTuple):
@@ -53,3 +56,18 @@ def matrices(inputs: int, side: int, transposed: bool = False) -> Transform:
         inverse_y=along_y(outputs).T * mirrored / n,
     )
     return Transform(*(matrix.astype(np.float32) for matrix in exact))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def matmul(left: Array, right: Array, precision: str) -> Array:
+    """Its gradient writes the left side's transpose out. XLA's fast kernels for a CPU cannot read one."""
+    return jnp.matmul(left, right, precision=precision)
+
+
+def _back(precision: str, operands: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    left, right = operands
+    turned = jax.lax.optimization_barrier(left.mT)
+    return jnp.matmul(gradient, right.mT, precision=precision), jnp.matmul(turned, gradient, precision=precision)
+
+
+matmul.defvjp(lambda left, right, precision: (matmul(left, right, precision), (left, right)), _back)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from memojax.kernels import fourier
+from memojax.kernels import bands, fourier
 from memojax.kernels.direct import Kernel
 from memojax.kernels.pool import Bias, Keep, Maps, Pool
 
@@ -18,11 +18,13 @@ from memojax.kernels.pool import Bias, Keep, Maps, Pool
 TILE = 20
 # Up to this side, a map is one tile.
 WHOLE = 24
+# Up to this many channels of attention, `bands` is faster on a CPU.
+FEW_INPUTS = 11
 
 
 def _convolve_tile(maps: Maps, kernel: Kernel, precision: str, by_frequency: bool) -> Maps:
     """With `by_frequency`, each y frequency is finished before the next, so that spectra stay in a CPU's cache."""
-    matmul = functools.partial(jnp.matmul, precision=precision)
+    matmul = functools.partial(fourier.matmul, precision=precision)
     n, _, inputs, batch = maps.shape
     side, _, _, channels = kernel.shape
     outputs, frequencies = n - side + 1, n // 2 + 1
@@ -64,6 +66,9 @@ def block(
     if 2 * pooled <= WHOLE:
         used = 2 * pooled + side - 1
         return pool(_convolve_tile(maps[:used, :used], kernel, precision, by_frequency=False), bias, keep)
+
+    if small_cache and causal and maps.shape[2] <= FEW_INPUTS:
+        return bands.block(maps, kernel, bias, keep, causal, precision, pool)
 
     count, half, reach = -(-2 * pooled // TILE), TILE // 2, TILE + side - 1
     grid = [(i, j) for i in range(count) for j in range(count)]
