@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -22,4 +23,10 @@ def product_in_short_sums(weights: Weights, inputs: Inputs) -> Outputs:
     """
     length = math.gcd(len(weights), 160)
     parts = weights.reshape(-1, length, weights.shape[1]), inputs.reshape(-1, length, inputs.shape[1])
-    return jnp.einsum("pio,pib->pob", *parts, precision="highest").sum(0)
+    return sum_in_order(jnp.einsum("pio,pib->pob", *parts, precision="highest"))
+
+
+def sum_in_order(parts: Float[Array, "part ..."]) -> Float[Array, "..."]:
+    """Sums over the first axis. As a product with ones, that is not split among threads as `sum` would be."""
+    totals = jnp.matmul(jnp.ones((2, len(parts))), parts.reshape(len(parts), -1), precision="highest")
+    return jax.lax.optimization_barrier(totals)[0].reshape(parts.shape[1:])

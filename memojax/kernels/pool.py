@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt8
 
-from memojax.kernels import fence
+from memojax.kernels import dense, fence
 
 Maps = Float[Array, "y x channel batch"]
 # One byte for each 2 x 2 cell: bit i is set if dropout keeps the cell's element i. None means no dropout.
@@ -71,14 +71,24 @@ def _spread_behind_a_fence(winner: Array, gradient: Maps) -> Array:
     return fence.fenced(spread, winner)
 
 
-def _backward(spread: Callable[[Array, Maps], Array], saved: tuple[Array, float], gradient: Maps) -> tuple:
+def _by_channel(gradient: Maps) -> Bias:
+    return gradient.sum((0, 1, 3))
+
+
+def _by_channel_in_order(gradient: Maps) -> Bias:
+    return dense.sum_in_order(jax.lax.collapse(gradient, 0, 2)).sum(1)
+
+
+def _backward(
+    spread: Callable[[Array, Maps], Array], total: Callable[[Maps], Bias], saved: tuple[Array, float], gradient: Maps
+) -> tuple:
     winner, scale = saved
     rows, columns, channels, batch = gradient.shape
     gradient = jnp.where(winner == _NOWHERE, 0, scale * gradient)
-    return spread(winner, gradient).reshape(2 * rows, 2 * columns, channels, batch), gradient.sum((0, 1, 3)), None
+    return spread(winner, gradient).reshape(2 * rows, 2 * columns, channels, batch), total(gradient), None
 
 
-def _pool(spread: Callable[[Array, Maps], Array], finish: Callable[[Any], Any]) -> Pool:
+def _pool(spread: Callable[[Array, Maps], Array], total: Callable[[Maps], Bias], finish: Callable[[Any], Any]) -> Pool:
     """`finish` is applied to the arrays that the way forward gives."""
 
     def forward(maps: Maps, bias: Array, keep: Keep) -> tuple[Maps, tuple[Array, float]]:
@@ -87,10 +97,10 @@ def _pool(spread: Callable[[Array, Maps], Array], finish: Callable[[Any], Any]) 
         return pooled, (winner, scale)
 
     pool = jax.custom_vjp(lambda maps, bias, keep: finish(_forward(maps, bias, keep)[0]))
-    pool.defvjp(forward, functools.partial(_backward, spread))
+    pool.defvjp(forward, functools.partial(_backward, spread, total))
     return pool
 
 
 # Without the barrier, XLA's GPU compiler repeats the pool, and reads all the maps again, for each CNN that shares it.
-plain = _pool(_spread, jax.lax.optimization_barrier)
-fenced = _pool(_spread_behind_a_fence, lambda arrays: arrays)  # for a CPU
+plain = _pool(_spread, _by_channel, jax.lax.optimization_barrier)
+fenced = _pool(_spread_behind_a_fence, _by_channel_in_order, lambda arrays: arrays)  # for a CPU
