@@ -163,12 +163,16 @@ def _waves(tasks: list[Task], most_per_device: int) -> list[list[Task]]:
 
 
 def _capacity(waves: list[list[Task]], settings: Settings, lanes: int) -> int:
-    """Returns the windows that a feed holds on a device: all that it needs if they fit, and at least one call's."""
+    """Returns the windows that a feed holds on a device: all that it needs if they fit, and at least one call's.
+
+    The number shapes the compiled programs, so it is rounded up for the next seed or run to use them again.
+    """
     rows = [np.stack([np.concatenate([task.train_rows, task.eval_rows]) for task in wave]) for wave in waves]
     by_device = zip(*(rows_by_device(one, jax.device_count()) for one in rows), strict=True)
     needed = max(len(np.unique(np.concatenate(parts))) for parts in by_device)
     one_call = max(map(len, waves)) // jax.device_count() * CALL_STEPS * BATCH
-    return min(needed, max(one_call, settings.data_bytes // lanes // (2 * math.prod(settings.window))))
+    rounded = -(-needed // (CALL_STEPS * BATCH)) * CALL_STEPS * BATCH
+    return min(rounded, max(one_call, settings.data_bytes // lanes // (2 * math.prod(settings.window))))
 
 
 def _starts(wave: list[Task], settings: Settings, restore: Callable[[Task], Trained]) -> list[Trained]:
