@@ -65,9 +65,9 @@ def test_conditions_that_share_the_lower_layers_equal_each_alone(lm, monkeypatch
         assert (np.ptp(together, axis=1).max() > 1e-2) == (lowest < 4)
 
 
-@pytest.mark.parametrize(("share", "tried"), [(0.1, 128), (0.9, 32)])
-def test_the_first_try_is_left_out_where_most_windows_pass_it(lm, monkeypatch, share, tried):
-    windows, memorized = tiny.random_windows(128), np.random.default_rng(0).random(128) < share
+@pytest.mark.parametrize(("count", "share", "tried"), [(128, 0.1, 128), (128, 0.9, 4), (256, 0.9, 32)])
+def test_the_first_try_is_left_out_where_most_windows_pass_it(lm, monkeypatch, count, share, tried):
+    windows, memorized = tiny.random_windows(count), np.random.default_rng(0).random(count) < share
     windows[memorized, 32:] = lm.greedy(windows[memorized, :32])
     counts, run = [], lm.runner.run
     monkeypatch.setattr(
