@@ -28,10 +28,14 @@ $(CUDA)/.installed: constraints.txt | $(VENV)/.installed
 quickstart: install
 	$(BIN)/memojax run
 
-# These tests compile hundreds of tiny programs, which the flags make twice as quick. The parity tests go without them.
+# These tests compile hundreds of tiny programs, which the flags and tests/quick.py make quicker. Each of the two
+# processes keeps to one thread, since idle ones spin and slow the other. The parity tests go without all this.
+test: export QUICK_TESTS = 1
+test: export PJRT_NPROC = 1
+test: export OPENBLAS_NUM_THREADS = 1
 test: export XLA_FLAGS = --xla_backend_optimization_level=1 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1
 test: install
-	$(BIN)/python -m pytest --ignore=tests/parity --numprocesses=2 --dist=loadfile
+	$(BIN)/python -m pytest --ignore=tests/parity --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 parity: $(VENV)/.parity
 	$(BIN)/python -m pytest tests/parity

@@ -19,7 +19,7 @@ from memojax.kernels.tuning import CPU, GPU
 from memojax.report import style
 from memojax.runs.folder import RunFolder
 from memojax.study.job import StudyJob
-from tests import tiny
+from tests import quick, tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -35,6 +35,12 @@ TEXTS = ("</script><img src=x onerror=alert(1)>", "$x_1^$", "=1+1")
 AWKWARD = "".join(TEXTS)
 
 
+def pytest_collection_modifyitems(items):
+    """Slow files go first, so that the two processes end together. Side by side, these compile different programs."""
+    slow = ["test_devices", "test_memorization", "test_grid", "test_shapes", "test_docs", "test_pages", "test_controls"]
+    items.sort(key=lambda item: [*slow, item.path.stem].index(item.path.stem))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     """Compiled programs are shared by the tests' processes, and stay out of the user's cache."""
@@ -45,6 +51,7 @@ def _own_cache(tmp_path_factory):
     own = tmp_path_factory.getbasetemp()
     os.environ["XDG_CACHE_HOME"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache")
     devices.start(None, None, None)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.03)
 
 
 @pytest.fixture(scope="session")
@@ -127,6 +134,14 @@ def compiled(caplog):
 
 
 @pytest.fixture
+def unoptimized():
+    """For a test that compiles CNNs of its own, and takes only a few steps with them."""
+    jax.config.update("jax_disable_most_optimizations", quick.WANTED)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
 def no_figures(monkeypatch):
     """Drawing takes most of a small job's time, and test_report.py covers it."""
     monkeypatch.setattr(style, "render", lambda *_, **__: dict.fromkeys(style.FORMATS, b"figure"))
@@ -143,8 +158,10 @@ def flags(**options):
     ]
 
 
-def launch(arguments, device_count=1, **environment):
-    """Python in a process of its own, with that many CPU devices."""
+def launch(arguments, device_count=1, plain=False, **environment):
+    """Starts Python with that many CPU devices. Unless it is `plain`, it compiles as this process does."""
+    if quick.WANTED and not plain:
+        arguments = ["-m", "tests.quick", *arguments]
     variables = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(device_count)} | environment
     root = Path(__file__).parent.parent
     return subprocess.Popen(

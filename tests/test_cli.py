@@ -20,7 +20,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def test_help_lists_the_verbs_and_imports_nothing_heavy():
-    text = finish(launch(["-X", "importtime", "-m", "memojax", "--help"]))
+    text = finish(launch(["-X", "importtime", "-m", "memojax", "--help"], plain=True))
     assert all(f"  {verb} " in text for verb in cli.VERBS)
     assert not {"jax", "numpy", "pyarrow", "transformers"} & {
         line.rpartition("|")[2].strip() for line in text.splitlines()

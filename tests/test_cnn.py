@@ -66,7 +66,7 @@ def element_masks(variant):
 
 @pytest.mark.parametrize("convolution", ["cpu spectral", "cpu direct", "cpu patches", "gpu spectral", "gpu direct"])
 @pytest.mark.parametrize("dropout", [False, True])
-def test_the_fused_logits_equal_the_literal_network(convolution, dropout):
+def test_the_fused_logits_equal_the_literal_network(convolution, dropout, unoptimized):
     cnns = make(variants())
     for cnn, ours in zip(cnns, logits(cnns, CELLS, KEY if dropout else None, KERNELS[convolution]), strict=True):
         maps = unpack(CELLS[:, POOLINGS.index(cnn.variant.pooling)]).astype(float)
@@ -108,14 +108,14 @@ def test_dropout_gradients_are_the_slope_of_the_loss():
     )
 
 
-def test_padding_in_the_last_batch_counts_for_nothing():
+def test_padding_in_the_last_batch_counts_for_nothing(unoptimized):
     cnns = make(variants()[2:6])
     padded = np.array([0, 1, steps.PADDING, steps.PADDING])
     doubled = gradients(cnns, CELLS[[0, 1, 0, 1]], LABELS[[0, 1, 0, 1]], None, CPU.kernels())
     assert_close(gradients(cnns, CELLS, padded, None, CPU.kernels()), doubled, 1e-4)
 
 
-def test_a_variant_trained_with_the_others_equals_that_variant_alone():
+def test_a_variant_trained_with_the_others_equals_that_variant_alone(unoptimized):
     def train(chosen):
         cnns = make(chosen)
         state, step = steps.State(cnns, steps.OPTIMIZER.init(cnns)), jax.jit(steps.step, static_argnums=4)

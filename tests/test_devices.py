@@ -30,7 +30,7 @@ def options(model, table):
 
 @pytest.fixture(scope="module")
 def one_device(options, tmp_path_factory):
-    return memojax.run(Config(out=tmp_path_factory.mktemp("one"), **options))
+    return memojax.run(Config(out=tmp_path_factory.mktemp("one"), **options), "localize")
 
 
 def weights(study):
@@ -64,7 +64,9 @@ def kill_when(process, condition):
     process.communicate()
 
 
-def test_four_devices_agree_with_one_and_their_checkpoints_restore_on_one_and_two(options, one_device, tmp_path):
+def test_four_devices_agree_with_one_and_their_checkpoints_restore_on_one_and_two(
+    options, one_device, tmp_path, no_figures
+):
     command = ["-m", "memojax", "train", *flags(**options)]
     stop_after_an_epoch = ["-m", "tests.stop_early", *command[2:], f"--out={tmp_path / 'four'}"]
     finish(launch(stop_after_an_epoch, device_count=4))
@@ -128,7 +130,7 @@ def test_a_model_split_over_devices_loses_the_same_heads(model, lm, tmp_path):
     np.testing.assert_allclose(np.load(tmp_path / "a.npy"), expected, atol=1e-5)
 
 
-def test_killed_in_extraction_and_in_training_it_ends_as_if_left_alone(options, one_device, tmp_path):
+def test_killed_in_extraction_and_in_training_it_ends_as_if_left_alone(options, one_device, tmp_path, no_figures):
     command = ["-m", "memojax", "run", *flags(out=tmp_path, **options)]
     kill_when(launch(command), (tmp_path / "tiny/attention/part-000000").exists)
     assert not (tmp_path / "tiny/selection.parquet").exists()

@@ -61,7 +61,7 @@ def stand_ins(model, lm, table, tmp_path, monkeypatch, no_figures):
         return str(model / filename)
 
     def small(cls, folder, given, resolve=Job.resolve.__func__):
-        sizes = {"train_per_class": 24, "eval_per_class": 12, "epochs": SMALL["epochs"], "draws": 2, "icl_draws": 1}
+        sizes = {"train_per_class": 4, "eval_per_class": 4, "epochs": SMALL["epochs"], "draws": 2, "icl_draws": 1}
         few = {name: min(2, given[name]) for name in given.keys() & {"repeats", "prompts"}}
         models = {"model": given["model"][:2]} if "model" in given else {}
         return resolve(cls, folder, given | sizes | few | models | {"code_detector": "builtin"})

@@ -122,7 +122,7 @@ def test_downloads_that_break_off_working_offline_and_the_token(hub, table, tmp_
 
     def start(verb, offline):
         arguments = ["-m", "memojax", verb, *flags(model="lab/tiny", samples=table, out=tmp_path / "run")]
-        return launch(arguments, HF_HUB_OFFLINE=str(int(offline)), **settings)
+        return launch(arguments, plain=True, HF_HUB_OFFLINE=str(int(offline)), **settings)
 
     logs = []
     for verb, offline, advice in (

@@ -10,8 +10,10 @@ import pytest
 import memojax
 from memojax import Config, cli
 from memojax.memorization import windows
+from memojax.model.runner import Runner
 from memojax.runs.folder import RunFolder
 from memojax.runs.record import FORMAT_VERSION, dump
+from tests import quick
 
 KEPT = Path(__file__).parent / "format_1"
 MIN_F1 = 16 / 55
@@ -83,6 +85,7 @@ def test_heads_with_documents_and_an_audit_with_a_reference_model_are_drawn_agai
 
 
 def test_a_study_that_was_killed_ends_as_one_that_was_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(Runner, "_jit", quick.OPTIMIZED)  # as when the stored attention was made
     monkeypatch.setattr(windows, "memorized", lambda *_: pytest.fail("a window in the journal was labelled again"))
     run, whole = shutil.copytree(KEPT / "killed", tmp_path / "run"), memojax.open_run(KEPT / "compared")
     study = memojax.run(Config(out=run, model=KEPT / "tiny", train_per_class=4, epochs=2), "localize")

@@ -101,7 +101,9 @@ def test_lanes_change_no_bit_and_compile_nothing_more(compiled):
 
 
 @pytest.mark.parametrize("convolution", GPU.convolutions)
-def test_the_gpu_path_gives_the_same(convolution):
+def test_the_gpu_path_gives_the_same(convolution, alone, request):
+    if convolution != "direct":  # Its gradient is a plain loop, which needs the optimizer.
+        request.getfixturevalue("unoptimized")
     tasks = [
         task("a", train=16)._replace(eval_rows=np.arange(3)),
         task("b", 10, train=16)._replace(eval_rows=np.arange(3)),

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,10 +14,11 @@ import memojax
 from memojax import Config
 from memojax.heads import cmr
 from memojax.heads.survey import curves_of
+from memojax.model.runner import Runner
 from memojax.report import listing, page
 from memojax.results import sections
 from memojax.runs.folder import RunFolder
-from tests import tiny
+from tests import quick, tiny
 from tests.conftest import AWKWARD
 from tests.test_audit import continued, write_lines
 
@@ -74,9 +76,12 @@ def browser(chromium):
 
 
 @pytest.fixture(scope="module")
-def audited(model, lm, tmp_path_factory):
+@mock.patch.object(Runner, "_jit", quick.OPTIMIZED)  # So many hits take longer to run than to compile.
+def audited(tmp_path_factory):
     """10,000 hits, then a long document whose second quarter is memorized, a near miss, and a hit after markup."""
     work, hits = tmp_path_factory.mktemp("hits"), tiny.random_windows(HITS + 3, seed=7)
+    model = tiny.write_model(work / "tiny", edit=tiny.only_letters, num_hidden_layers=1, num_attention_heads=1)
+    lm = memojax.load_model(model)
     hits[-1, :32] = lm.tokenizer.encode(AWKWARD)[:32]
     hits[:, 32:] = lm.greedy(hits[:, :32])
     hits[-2, 61] = hits[-2, 61] % 94 + 1

@@ -149,7 +149,7 @@ def test_each_secret_is_tested_on_its_own_and_none_is_shown(model, lm, tmp_path,
     assert all(shown())
 
 
-def test_a_study_of_an_audit_shows_no_secret_in_its_examples(model, lm, tmp_path):
+def test_a_study_of_an_audit_shows_no_secret_in_its_examples(model, lm, tmp_path, unoptimized):
     texts = lm.tokenizer.decode(tiny.mixed_windows(lm, 30)[0])
     (tmp_path / "secrets.txt").write_text("\n".join(text[26:38] for text in texts))
     corpus = write_lines(tmp_path / "a.jsonl", [{"text": text} for text in texts])

@@ -16,7 +16,7 @@ from tests import literal, tiny
 
 
 @pytest.mark.parametrize(("prefix", "suffix"), [(24, 24), (50, 50), (20, 7)])
-def test_a_study_runs_to_delta_and_the_report(model, tmp_path, prefix, suffix):
+def test_a_study_runs_to_delta_and_the_report(model, tmp_path, prefix, suffix, unoptimized):
     length, rows = prefix + suffix, np.arange(36)
     windows = np.random.default_rng(0).integers(1, 95, (36, length))
     windows[rows % 3 > 0, prefix:] = memojax.load_model(model, shape=(prefix, suffix)).greedy(

@@ -26,7 +26,7 @@ def test_a_gpu_build_that_cannot_start_stops_the_command(model, table, tmp_path,
     (info / "entry_points.txt").write_text("[jax_plugins]\nxla_cuda13 = stand_in\n")
     (tmp_path / "stand_in.py").write_text(f"def initialize():\n    {initialize}\n")
     command = ["-m", "memojax", "label", *flags(model=model, samples=table, out=tmp_path / "run")]
-    process = launch(command, PYTHONPATH=str(tmp_path), JAX_PLATFORMS="")
+    process = launch(command, plain=True, PYTHONPATH=str(tmp_path), JAX_PLATFORMS="")
     (line,) = process.communicate(timeout=100)[0].splitlines()
     assert (process.returncode, cause in line, "JAX_PLATFORMS=cpu" in line) == (2, True, True)
     assert not (tmp_path / "run").exists()

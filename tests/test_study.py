@@ -100,7 +100,7 @@ def test_stage_by_stage_equals_one_run(study, model, table, tmp_path):
     assert memojax.run(Config(out=tmp_path, epochs=2), "train").ranking == study.ranking
 
 
-def test_taxonomies_can_be_added_and_one_that_cannot_be_filled_is_skipped(study, copy):
+def test_taxonomies_can_be_added_and_one_that_cannot_be_filled_is_skipped(study, copy, no_figures):
     checkpoints = snapshot(copy / "tiny" / "checkpoints")
     rows = {
         row["taxonomy"]: row for row in memojax.run(Config(out=copy, taxonomies=[RECITE, HOPELESS])).ranking.to_pylist()
@@ -256,7 +256,7 @@ def test_labelling_goes_on_from_its_journal(model, table, tmp_path, monkeypatch)
     assert sum(asked[3:]) == 140
 
 
-def test_deleted_pieces_are_made_again(study, copy):
+def test_deleted_pieces_are_made_again(study, copy, no_figures):
     for piece in ("attention/part-000000", "checkpoints", "localization"):
         shutil.rmtree(copy / "tiny" / piece)
     again = memojax.run(Config(out=copy))

@@ -81,7 +81,9 @@ def test_a_second_command_needs_no_transformers(model, lm):
         "print(lm.tokenizer.encode('a b'), lm.architecture);"
         "assert not {'transformers', 'orbax', 'scipy.stats'} & sys.modules.keys()"
     )
-    assert finish(launch(["-c", program, model])).strip() == f"{lm.tokenizer.encode('a b')} {lm.architecture}"
+    assert (
+        finish(launch(["-c", program, model], plain=True)).strip() == f"{lm.tokenizer.encode('a b')} {lm.architecture}"
+    )
 
 
 def test_the_cache_follows_the_contents_of_the_files(model, tmp_path, monkeypatch):
