@@ -22,10 +22,12 @@ def measure(model: str) -> list[harness.Result]:
         return peer.label(theirs[setting[0]], windows, *setting[1:])
 
     results = []
-    for share, count, firsts in ((0.03, 512 if small else 128, (2, 4)), (0.97, 256 if small else 64, (PAPER.suffix,))):
+    for share, count, firsts in ((0.03, 1024 if small else 256, (2, 4)), (0.97, 256 if small else 64, (PAPER.suffix,))):
         windows = workloads.partly_memorized(lm, count, share)
         settings = itertools.product(theirs, (1024, 4096) if small else (2048,), firsts)
-        best = harness.fastest(settings, functools.partial(label, windows=windows[: count // 4]))
+        best = harness.fastest(
+            settings, functools.partial(label, windows=windows[: min(count // 4, 128 if small else 32)])
+        )
         name = f"Labelling, {share:.0%} memorized, {model.rpartition('/')[2]}"
         note = "{} windows; PyTorch with {}, {} tokens a batch, and {} suffix tokens first".format(count, *best)
         sides = functools.partial(lm.memorized, windows), functools.partial(label, best, windows)

@@ -31,6 +31,8 @@ def main() -> None:
     lowest = rough.score(contexts[expected], suffixes[expected], barred=barred).margins.min()
     print(f"{(labels != expected).sum()} of {len(labels):,} labels differ, and {expected.sum():,} are memorized.")
     print(f"Their lowest margin in bfloat16 is {lowest:.2f}, and the measured doubt is {rough.doubt.limit:.2f}.")
+    if screen := lm.screen(windows.size):
+        print(f"The doubt about the unembedding in bfloat16 is {screen.doubt.limit:.2f}.")
     raise SystemExit(int((labels != expected).any()))
 
 
