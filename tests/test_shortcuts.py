@@ -58,7 +58,7 @@ def test_conditions_that_share_the_lower_layers_equal_each_alone(lm, monkeypatch
     model, rng = four_layers(lm, **SETTINGS[settings]), np.random.default_rng(0)
     pairs = np.hsplit(tiny.random_windows(3), 2)
     for lowest in range(5):
-        heads = (rng.random((3, 4, 4)) < 0.4) & (np.arange(4)[:, None] >= lowest)
+        heads = (rng.random((3, 4, 4)) < 0.4) & (np.arange(4)[:, None] >= lowest + np.reshape([1, 2, 0], (3, 1, 1)))
         together = model.score(*pairs, losses=True, knockout=Knockout(heads, np.array(False))).losses
         alone = [model.score(*pairs, losses=True, knockout=Knockout(one, np.array(False))).losses for one in heads]
         np.testing.assert_allclose(together, np.stack(alone, axis=1), atol=1e-5)

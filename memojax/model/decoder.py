@@ -234,15 +234,21 @@ class Decoder(nnx.Module):
     def _under_each(
         self, stream: Stream, reading: Reading, knockout: Knockout, wanted: Array | None
     ) -> Float[Array, "condition batch position width"]:
-        """The layers below the lowest head of any condition are the same in all of them, so they run once."""
-        first = knockout.heads.any((0, 2)).argmax()
+        """Below its lowest head a condition changes nothing. So all share one stream, which each takes a bit further."""
+        firsts = knockout.heads.any(2).argmax(1)
+        order = firsts.argsort()
 
-        def through(stream: Stream, wanted: Array | None, runs: Callable[[Array], Array], heads: Array) -> Stream:
-            own = reading._replace(knockout=knockout._replace(heads=heads))
-            return self._through_blocks(stream, own, wanted, runs=runs).hidden
+        def one(carry: tuple[Stream, Array], index: Array) -> tuple[tuple[Stream, Array], Stream]:
+            (shared, reached), first = carry, firsts[index]
+            own = reading._replace(knockout=knockout._replace(heads=knockout.heads[index]))
+            shared = self._through_blocks(
+                shared, own, runs=lambda number: (reached <= number) & (number < first)
+            ).hidden
+            return (shared, first), self._through_blocks(
+                shared, own, wanted, runs=lambda number: number >= first
+            ).hidden
 
-        shared = through(stream, None, lambda number: number < first, knockout.heads[0])
-        return jax.lax.map(functools.partial(through, shared, wanted, lambda number: number >= first), knockout.heads)
+        return jax.lax.scan(one, (stream, jnp.zeros_like(firsts[0])), order)[1][order.argsort()]
 
     def _through_blocks(
         self,
