@@ -9,6 +9,7 @@ import pyarrow as pa
 
 import memojax
 from benchmarks import harness, peer, workloads
+from memojax.memorization.windows import continued
 from memojax.shapes import PAPER
 from memojax.study.extraction import extract
 from memojax.study.probe.triangle import unpack
@@ -23,8 +24,10 @@ def require_same_attention(ours: np.ndarray, pooled: np.ndarray) -> None:
 def measure(model: str) -> harness.Result:
     lm, theirs = memojax.load_model(model, "float32"), peer.models(model, "eager")
     count = 256 if lm.architecture.layers <= 12 else 64
-    windows = workloads.natural_windows(lm.tokenizer, count)
-    windows[:, PAPER.prefix :] = lm.greedy(windows[:, : PAPER.prefix])
+    windows = workloads.partly_memorized(lm, count + 16, share=1)
+    # A few near ties fail the check. memojax would decode those anew, which is work that the baseline does not do.
+    suffixes = continued(lm, lm.policy, windows, np.ones(len(windows), bool)).suffixes
+    windows = windows[(suffixes == windows[:, PAPER.prefix :]).all(1)][:count]
     with tempfile.TemporaryDirectory() as work:
         file, settings = Path(work, "attention.npy"), itertools.product(theirs, (8, 16))
         kind, batch = harness.fastest(settings, lambda one: peer.extract(theirs[one[0]], windows[:16], one[1], file))

@@ -5,6 +5,7 @@ mixing channels is a batched product over frequencies. Nothing is transposed. do
 """
 
 import functools
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,9 +23,8 @@ WHOLE = 24
 FEW_INPUTS = 11
 
 
-def _convolve_tile(maps: Maps, kernel: Kernel, precision: str, by_frequency: bool) -> Maps:
+def _convolve_tile(maps: Maps, kernel: Kernel, matmul: Callable[..., Array], by_frequency: bool) -> Maps:
     """With `by_frequency`, each y frequency is finished before the next, so that spectra stay in a CPU's cache."""
-    matmul = functools.partial(fourier.matmul, precision=precision)
     n, _, inputs, batch = maps.shape
     side, _, _, channels = kernel.shape
     outputs, frequencies = n - side + 1, n // 2 + 1
@@ -62,10 +62,11 @@ def block(
 ) -> Maps:
     """A `tuning.Block`. Tiles of a causal map that lie wholly above the diagonal are not transformed."""
     side, batch = len(kernel), maps.shape[-1]
+    matmul = functools.partial(fourier.matmul if small_cache else jnp.matmul, precision=precision)
     pooled = (len(maps) - side + 1) // 2
     if 2 * pooled <= WHOLE:
         used = 2 * pooled + side - 1
-        return pool(_convolve_tile(maps[:used, :used], kernel, precision, by_frequency=False), bias, keep)
+        return pool(_convolve_tile(maps[:used, :used], kernel, matmul, by_frequency=False), bias, keep)
 
     if small_cache and causal and maps.shape[2] <= FEW_INPUTS:
         return bands.block(maps, kernel, bias, keep, causal, precision, pool)
@@ -78,7 +79,7 @@ def block(
         tiles = pool(convolved, bias, None if keep is None else _cut(keep, places, half, half))
         return dict(zip(places, jnp.split(tiles, len(places), axis=-1), strict=True))
 
-    tiles = pool_tiles(_convolve_tile(_cut(maps, live, TILE, reach), kernel, precision, by_frequency=small_cache), live)
+    tiles = pool_tiles(_convolve_tile(_cut(maps, live, TILE, reach), kernel, matmul, by_frequency=small_cache), live)
     if empty := [place for place in grid if place not in live]:
         tiles |= pool_tiles(jnp.zeros((TILE, TILE, len(bias), len(empty) * batch)), empty)
     return _join(tiles, count)[:pooled, :pooled]

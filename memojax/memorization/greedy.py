@@ -51,6 +51,7 @@ def memorized(
     def unrefuted() -> Mask:
         return ~(bounds.min(1) < -_CLEAR - rough.doubt.limit) | sample
 
+    few = True  # whether few rows get past the tries
     for places in sorted({min(FIRST_TRY, width)} if rough is lm else {min(_ROUGH_TRY, width), width}):
         starts = Sequences(continuations.ids[:, :places], continuations.lengths.clip(0, places), continuations.uniform)
         rows, thin = np.flatnonzero(unrefuted()), 1 if rough is lm else _ROUGH_THIN
@@ -58,11 +59,12 @@ def memorized(
         # A try that is given up must not erase the one before, whose doubt is measured on these bounds.
         bounds[rows, :places] = np.where(found == np.inf, bounds[rows, :places], found)
         if not pays:
+            few = len(rows) < count
             break
     verdicts, done = np.zeros(count, bool), np.zeros(count, bool)
     while (rows := np.flatnonzero(unrefuted() & ~done)).size:  # If the doubt grows, more rows are open again.
         pairs = contexts.take(rows), continuations.take(rows)
-        scores = lm.score(*pairs, barred=barred, thin=SECOND_TRY_THIN, signs_only=True)
+        scores = lm.score(*pairs, barred=barred, thin=SECOND_TRY_THIN if few else 1, signs_only=True)
         margins = settled(lm, *pairs, scores.margins, barred=barred)
         verdicts[rows], done[rows] = (margins > 0).all(1), True
         if rough is not lm:
