@@ -234,7 +234,7 @@ class Decoder(nnx.Module):
     def _under_each(
         self, stream: Stream, reading: Reading, knockout: Knockout, wanted: Array | None
     ) -> Float[Array, "condition batch position width"]:
-        """Below its lowest head a condition changes nothing. So all share one stream, which each takes a bit further."""
+        """Below its lowest head a condition changes nothing, so all share one stream, which each takes further."""
         firsts = knockout.heads.any(2).argmax(1)
         order = firsts.argsort()
 
