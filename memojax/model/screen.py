@@ -9,7 +9,7 @@ from memojax.model.passes import Judge, Scores
 from memojax.model.runner import Runner
 
 _LEAST_DOUBT = 0.25
-_HOPELESS = 1.5  # `Doubt` gives this for any movement of 0.5 or more, so under it no rough margin is trusted.
+_HOPELESS = 1.5  # Any movement of 0.5 or more brings the doubt this far, and then no rough margin is trusted.
 
 
 class Screen:
