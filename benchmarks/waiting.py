@@ -62,7 +62,7 @@ class WaitingRunner(Runner):
 
     def __init__(self, architecture: Architecture, device: Device) -> None:
         super().__init__(abstract_decoder(architecture, architecture.weight_type, devices.mesh()), devices.mesh(), 0)
-        self.tuning, self._lanes, self._device = GPU, GPU.lanes, device
+        self.tuning, self._device = GPU, device
 
     def _compile(self, pass_: Pass) -> Program:
         rows, rng = self.full_batch(pass_), np.random.default_rng(0)

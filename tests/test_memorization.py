@@ -245,7 +245,7 @@ def test_a_batch_shrinks_until_the_compiler_says_that_it_fits(lm):
 def test_lanes_change_no_bit_of_a_pass(lm, monkeypatch):
     windows = tiny.random_windows(70)
     side_by_side = lm.score(*np.hsplit(windows, 2), losses=True).losses
-    monkeypatch.setattr(lm.runner, "_lanes", 1)
+    monkeypatch.setattr(lm.runner, "tuning", lm.runner.tuning._replace(lanes=1))
     assert (lm.score(*np.hsplit(windows, 2), losses=True).losses == side_by_side).all()
 
 

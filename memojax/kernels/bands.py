@@ -2,7 +2,7 @@
 
 A transform along x too would be undone for every output channel, which costs more than it saves. So each pair of
 output columns meets the kernel's taps directly, in one large product for each y frequency. The maps go in bands of
-rows, and a band of a causal map ends at the diagonal.
+rows, and each band ends at the diagonal.
 """
 
 import functools
@@ -29,8 +29,8 @@ def _spectrum(kernel: Kernel, along_y: np.ndarray, precision: str) -> Float[Arra
     return jnp.concatenate([part.reshape(len(real), 4 * kernel.shape[3], -1) for part in spectra], axis=2)
 
 
-def block(maps: Maps, kernel: Kernel, bias: Bias, keep: Keep, causal: bool, precision: str, pool: Pool) -> Maps:
-    """A `tuning.Block`."""
+def block(maps: Maps, kernel: Kernel, bias: Bias, keep: Keep, precision: str, pool: Pool) -> Maps:
+    """Does what a `tuning.Block` does for causal maps."""
     matmul = functools.partial(fourier.matmul, precision=precision)
     (length, _, inputs, batch), (side, _, _, channels) = maps.shape, kernel.shape
     pooled, reach = (length - side + 1) // 2, ROWS + side - 1
@@ -45,7 +45,7 @@ def block(maps: Maps, kernel: Kernel, bias: Bias, keep: Keep, causal: bool, prec
     masks = None if keep is None else keep.swapaxes(1, 2).reshape(pooled, 1, channels, -1)
 
     def band(top: int) -> Array:
-        rows, live = min(ROWS, 2 * pooled - top), batch * min(pooled, -(-(top + reach) // 2) if causal else pooled)
+        rows, live = min(ROWS, 2 * pooled - top), batch * min(pooled, -(-(top + reach) // 2))
         own = waves[top // ROWS]
         taps = jnp.hstack([own[:, tap % 2, :, tap // 2 * batch :][..., :live] for tap in range(side + 1)])
         product = matmul(spectrum, taps.reshape(len(spectrum), -1, live)).reshape(2 * len(spectrum), -1)

@@ -69,7 +69,7 @@ def block(
         return pool(_convolve_tile(maps[:used, :used], kernel, matmul, by_frequency=False), bias, keep)
 
     if small_cache and causal and maps.shape[2] <= FEW_INPUTS:
-        return bands.block(maps, kernel, bias, keep, causal, precision, pool)
+        return bands.block(maps, kernel, bias, keep, precision, pool)
 
     count, half, reach = -(-2 * pooled // TILE), TILE // 2, TILE + side - 1
     grid = [(i, j) for i in range(count) for j in range(count)]

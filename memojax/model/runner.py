@@ -39,7 +39,6 @@ class Runner:
         self._memory, self._batch_size = memory, batch_size
         self._programs: dict[Pass, Program] = {}
         self._lock = threading.Lock()
-        self._lanes = self.tuning.lanes if mesh.size == 1 else 1  # Several devices must get their batches in order.
 
     def share_programs(self, other: "Runner") -> None:
         """Uses the other's compiled programs from now on, if the two differ only in the values of their weights."""
@@ -132,6 +131,11 @@ class Runner:
             yield devices.gather(waiting)
             waiting = queued
         yield devices.gather(waiting)
+
+    @property
+    def _lanes(self) -> int:
+        """Several devices must get their batches in order."""
+        return self.tuning.lanes if self.mesh.size == 1 else 1
 
     @functools.cached_property
     def _parameters(self) -> int:
