@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -184,6 +185,12 @@ def finish(*processes, timeout=300):
             process.kill()
     assert [process.returncode for process in processes] == [0] * len(processes), "\n".join(outputs)[-5000:]
     return outputs[0]
+
+
+def assert_same_delta(found, expected):
+    """For runs that round differently. Each near tie that falls the other way moves a few cells, and those a little."""
+    apart = abs(found - expected) / expected.max()
+    assert (apart > 1e-3).mean() < 0.005 and apart.max() < 0.1
 
 
 def snapshot(folder):

@@ -106,9 +106,14 @@ def runs(windows):
 
 
 class Network:
-    """One CNN on one window, in float64, with its backward pass written out. Maps are [channel, y, x]."""
+    """One CNN on one window, in float64, with its backward pass written out. Maps are [channel, y, x].
 
-    def __init__(self, cnn):
+    A gradient takes one path or another by which element wins a pool, and by the sign of a ReLU's input. `lean` is
+    added to each such input, and favours a pool's later elements, so it decides the calls that are closer than it.
+    """
+
+    def __init__(self, cnn, lean=0):
+        self.lean = lean
         self.convs = [(np.float64(c.kernel[...]), np.float64(c.bias[...])) for c in (cnn.conv1, cnn.conv2)]
         self.denses = [(np.float64(d.kernel[...]), np.float64(d.bias[...])) for d in (cnn.dense1, cnn.dense2)]
 
@@ -121,7 +126,8 @@ class Network:
             side = before.shape[1] // 2
             after = np.maximum(before, 0)[:, : 2 * side, : 2 * side] * (1 if mask is None else 2 * mask)
             cells = after.reshape(-1, side, 2, side, 2).swapaxes(2, 3).reshape(-1, side, side, 4)
-            self.tape.append((maps.shape, before, cells.argmax(-1)))
+            first_equal = (cells[..., None] == cells[..., None, :]).argmax(-1)  # An exact tie goes to the first.
+            self.tape.append((maps.shape, before, (cells + self.lean * first_equal).argmax(-1)))
             maps = cells.max(-1)
         self.pooled_shape = maps.transpose(1, 2, 0).shape
         self.hidden = maps.transpose(1, 2, 0).ravel() @ self.denses[0][0] + self.denses[0][1]
@@ -131,7 +137,7 @@ class Network:
 
     def backward(self, logit, guided):
         def relu(gradient, before):
-            return gradient * (before > 0) * (gradient > 0 if guided else 1)
+            return gradient * (before + self.lean > 0) * (gradient > 0 if guided else 1)
 
         gradient = self.denses[0][0] @ relu(self.denses[1][0][:, logit], self.hidden)
         gradient = gradient.reshape(self.pooled_shape).transpose(2, 0, 1)
@@ -156,11 +162,11 @@ def direct_logits(cnn, maps):
     return cnn.dense2.kernel[...].T @ jax.nn.relu(hidden) + cnn.dense2.bias[...][:, None]
 
 
-def delta(cnns, attention, labels, classes, guided=True):
+def delta(cnns, attention, labels, classes, guided=True, lean=0):
     """The paper's Delta, head by head. `attention` is [window, layer, head, query, key]."""
     total = np.zeros((classes, attention.shape[1], *attention.shape[-2:]))
     for cnn in cnns:
-        network = Network(cnn)
+        network = Network(cnn, lean)
         for heads, label in zip(attention, labels, strict=True):
             if cnn.variant.pooling == "max":
                 network.forward(heads.max(1))
@@ -173,6 +179,15 @@ def delta(cnns, attention, labels, classes, guided=True):
             d = np.maximum(c, 0) / c.max() if c.max() > 0 else 0 * c
             total[label] += (d * heads).max(1) / len(cnns) / list(labels).count(label)
     return total
+
+
+def assert_delta(found, tolerance, *arguments, **options):
+    """Compares with `delta`. A cell that depends on a call within float32's rounding may be what either side gives."""
+    expected, *leaning = (delta(*arguments, **options, lean=lean) for lean in (0, 1e-7, -1e-7))
+    allowed = tolerance * expected.max()
+    undecided = sum(abs(one - expected) for one in leaning)
+    assert (undecided > allowed).mean() < 0.02
+    np.testing.assert_array_less(abs(found - expected), allowed + undecided)
 
 
 def random_attention(windows, layers, heads, seed=0):

@@ -16,7 +16,7 @@ from memojax import Config, devices
 from memojax.study.probe import steps
 from memojax.study.probe.checkpoints import load_checkpoint
 from tests import tiny
-from tests.conftest import SMALL, finish, flags, launch
+from tests.conftest import SMALL, assert_same_delta, finish, flags, launch
 
 ROOT = Path(__file__).parent.parent
 # Three do not divide among two devices, or among four.
@@ -49,7 +49,7 @@ def assert_same_study(folder, expected):
     np.testing.assert_allclose(weights(study), weights(expected), atol=1e-5)
     ours, theirs = ({row["taxonomy"]: row["min_f1"] for row in one.ranking.to_pylist()} for one in (study, expected))
     assert ours == pytest.approx(theirs, abs=0.02)
-    np.testing.assert_allclose(study.delta(), expected.delta(), atol=1e-3 * expected.delta().max())
+    assert_same_delta(study.delta(), expected.delta())
 
 
 def kill_when(process, condition):

@@ -14,6 +14,7 @@ from memojax.model.runner import Runner
 from memojax.runs.folder import RunFolder
 from memojax.runs.record import FORMAT_VERSION, dump
 from tests import quick
+from tests.conftest import assert_same_delta
 
 KEPT = Path(__file__).parent / "format_1"
 MIN_F1 = 16 / 55
@@ -44,7 +45,7 @@ def test_work_goes_on_in_a_study(tmp_path):
     rows = {row["taxonomy"]: row for row in study.ranking.to_pylist()}
     assert rows["Non-Memo, Guess, Others"]["min_f1"] == pytest.approx(MIN_F1)
     assert rows["Non-Memo, Recite[5], Others"]["skipped"] is None
-    np.testing.assert_allclose(study.delta(), before.delta(), atol=1e-3 * before.delta().max())
+    assert_same_delta(study.delta(), before.delta())
     assert len(memojax.classify(Config(run=run, text="a" * 64, pictures=0))) == 1
 
 
@@ -92,4 +93,4 @@ def test_a_study_that_was_killed_ends_as_one_that_was_not(tmp_path, monkeypatch)
     assert study.selection() == whole.selection()
     ours, theirs = (one.predictions()["probabilities"].to_pylist() for one in (study, whole))
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
-    np.testing.assert_allclose(study.delta(), whole.delta(), atol=1e-3 * whole.delta().max())
+    assert_same_delta(study.delta(), whole.delta())

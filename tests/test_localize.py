@@ -33,9 +33,8 @@ def test_delta_from_pooled_attention_equals_the_per_head_formulas(pooling):
     cnns = [Cnn(Variant(pooling, 10, 6), 2, 3, seed=1), Cnn(Variant(pooling, 16, 8), 2, 3, seed=1)]
     results = {}
     for gradients in ("guided", "plain"):
-        expected = literal.delta(cnns, ATTENTION, LABELS, 3, guided=gradients == "guided")
         results[gradients] = ours(cnns, gradients)
-        np.testing.assert_allclose(results[gradients], expected, atol=1e-4 * expected.max())
+        literal.assert_delta(results[gradients], 1e-4, cnns, ATTENTION, LABELS, 3, guided=gradients == "guided")
     assert np.abs(results["guided"] - results["plain"]).max() > 0.1 * results["guided"].max()
 
 
@@ -64,8 +63,7 @@ def test_the_transposed_convolution_spreads_each_gradient_over_its_patch(size, s
 
 def test_cnns_of_one_shape_keep_their_own_weights_and_pooling():
     cnns = [Cnn(Variant(pooling, 10, 6, copy), 2, 3, seed=1) for pooling, copy in (("mean", 1), ("max", 1), ("max", 2))]
-    expected = literal.delta(cnns, ATTENTION, LABELS, 3)
-    np.testing.assert_allclose(ours(cnns, "guided"), expected, atol=1e-4 * expected.max())
+    literal.assert_delta(ours(cnns, "guided"), 1e-4, cnns, ATTENTION, LABELS, 3)
 
 
 def test_a_network_without_gradient_gives_zero_and_not_nan():

@@ -48,8 +48,7 @@ def test_a_study_runs_to_delta_and_the_report(model, tmp_path, prefix, suffix, u
         np.testing.assert_allclose(stored, outputs - np.log(np.exp(outputs).sum(1, keepdims=True)), atol=1e-5)
     # Two heads that pool to exactly what the store holds. Its rounding would otherwise flip a few ties and ReLUs.
     most, mean = pooled.astype(float).swapaxes(0, 1)
-    expected = literal.delta(trained.state.cnns, np.stack([most, 2 * mean - most], axis=2), labels, 3)
-    np.testing.assert_allclose(study.delta(), expected, atol=1e-3 * expected.max())
+    literal.assert_delta(study.delta(), 1e-3, trained.state.cnns, np.stack([most, 2 * mean - most], axis=2), labels, 3)
     assert len(memojax.classify(Config(run=study.path, text="a" * length, pictures=0))) == 1
 
 
