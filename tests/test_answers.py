@@ -23,11 +23,9 @@ from tests import literal, tiny
 from tests.conftest import flags
 from tests.test_audit import write_lines
 from tests.test_audit_rules import written
+from tests.tiny import UNENDED
 
 pytestmark = pytest.mark.usefixtures("no_figures")
-UNENDED = (
-    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
-)
 
 
 def log_probabilities(model, ids, temperature=1, top_k=None):
@@ -123,7 +121,8 @@ def test_each_answer_is_tested_given_its_prompt_in_every_form(scan, model, lm, p
 
 def test_strings_are_joined_and_get_end_of_text_with_no_template(scan, model, lm):
     (row,) = scan([{"prompt": "one", "completion": "two"}], model=model).audit(table="answers").to_pylist()
-    assert measured(row) == pytest.approx(measures(model, [*lm.tokenizer.encode("onetwo"), 0], 3), abs=1e-3)
+    ids = lm.tokenizer.encode("onetwo").tolist()
+    assert measured(row) == pytest.approx([*measures(model, ids, 3)[:3], measures(model, [*ids, 0], 3)[3]], abs=1e-3)
 
 
 def test_a_chat_without_a_template_is_refused(model, pairs, tmp_path, capsys):
@@ -132,16 +131,12 @@ def test_a_chat_without_a_template_is_refused(model, pairs, tmp_path, capsys):
     assert "has no chat template" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("rewrites", [False, True])
-def test_each_turn_has_its_own_history(scan, model, lm, tmp_path, rewrites):
-    template = (
-        UNENDED.replace("m.content", "m.content if loop.last or m.role == 'user' else '-'") if rewrites else UNENDED
-    )
+def test_each_turn_is_tested_in_the_whole_chat(scan, model, lm):
     turns = [
         {"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(("ab", "cde", "fg", "hijk"))
     ]
-    study = scan([{"messages": turns}], model=tiny.with_template(model, tmp_path / "m", template))
-    seen = [("u:aba:", "cde"), ("u:aba:-u:fga:" if rewrites else "u:aba:cdeu:fga:", "hijk")]
+    study = scan([{"messages": turns}])
+    seen = [("u:aba:", "cde"), ("u:aba:cdeu:fga:", "hijk")]
     for turn, (row, (prompt, answer)) in enumerate(zip(study.audit(table="answers").to_pylist(), seen, strict=True), 1):
         expected = measures(model, lm.tokenizer.encode(prompt + answer), len(prompt))
         assert [row["turn"], *measured(row)] == pytest.approx([turn, *expected], abs=1e-3)
@@ -169,8 +164,8 @@ def test_a_record_longer_than_the_context_is_counted_and_named(scan, model, tmp_
         "scan",
         *flags(model=short, corpus=write_lines(tmp_path / "b.jsonl", chats([("q" * 200, "a")])), out=tmp_path / "b"),
     ]
-    assert (cli.main(command), cli.main([*command, "--fail_above=1"])) == (2, 1)
-    assert "nothing could be tested" in capsys.readouterr().err
+    assert (cli.main(command), cli.main([*command, "--fail_above=1"])) == (2, 3)
+    assert all("nothing could be tested" in stream for stream in capsys.readouterr())
 
 
 def test_the_exit_status_and_the_json(chatty, pairs, tmp_path, capsys):

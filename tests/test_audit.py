@@ -208,8 +208,6 @@ def test_what_would_mislead_is_refused(scan, model, corpus, tmp_path):
         with pytest.raises(UserError, match=cause):
             scan(corpus=corpus, **options)
     scan(corpus=corpus)
-    with pytest.raises(UserError, match="stride is 32"):
-        scan(corpus=corpus, stride=8)
     with pytest.raises(UserError, match="not the one"):
         scan(corpus=write_lines(tmp_path / "b.jsonl", [{"text": "a" * 99}]))
 

@@ -26,7 +26,7 @@ from transformers import AutoTokenizer
 
 import memojax
 from memojax import Config, UserError
-from memojax.data import arrays
+from memojax.data import arrays, formats
 from memojax.model.source import find_model
 from memojax.runs import inputs
 from memojax.study.inputs import signature
@@ -102,7 +102,7 @@ class Reader:
     def __call__(self, *paths, **options):
         counts = collections.Counter()
         how = study_options(corpus=paths, **options)
-        with inputs.open_corpus(how.corpus, how, self.source, counts) as corpus:
+        with inputs.open_corpus(how.corpus, inputs.reading(how, self.source), counts) as corpus:
             self.names, self.said = corpus.names, "; ".join(f"{count} {what}" for what, count in counts.items())
             return [corpus.read(*span).tolist() for span in zip(corpus.starts, corpus.lengths, strict=False)]
 
@@ -130,7 +130,11 @@ FORMS = {
     "words.jsonl": lines({"text": text, "tokens": text.split()} for text in TEXTS),
     **dict.fromkeys(("a.csv", "csv.txt", "a.csv.bak"), as_csv(RECORDS)),
     "a.csv.zst": zstd(as_csv(RECORDS, ";")),
-    "a.tsv": as_csv(RECORDS, "\t"),
+    **dict.fromkeys(("a.tsv", "tabs.txt"), as_csv(RECORDS, "\t")),
+    **dict.fromkeys(("wide.csv", "wide.txt"), as_csv(RECORDS, "\t").decode().encode("utf-16")),
+    "wide.jsonl": lines(RECORDS).decode().encode("utf-16"),
+    "big.json.gz": gzip.compress(f"\ufeff{json.dumps(RECORDS, ensure_ascii=False)}".encode("utf-16-be")),
+    "windows.csv": as_csv(RECORDS).decode().encode("cp1252"),
     "alone.tsv": as_csv([{"text": text} for text in TEXTS], "\t"),
     **dict.fromkeys(("a.parquet", "a.pq", "a.parquet.gzip"), parquet(RECORDS)),
     "a.parquet.gz": gzip.compress(parquet(RECORDS)),
@@ -145,6 +149,29 @@ def test_every_container_gives_the_same_tokens_named_or_found(read, ids, tmp_pat
     assert read(tmp_path / name) == read(tmp_path / "*") == read(tmp_path) == ids
     assert read.said == f"1 files that describe a data set, left out ({tmp_path.name}/README.md)"
     assert pa.array(read.names).to_pylist() == read.names
+
+
+@given(
+    st.text("ab \n\u00e9\u20ac\u2019\u4f60\x97\U0001f600", min_size=1, max_size=30),
+    st.sampled_from([0, 4090, 65530]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_unicode_is_read_as_it_is_wherever_its_first_odd_character_stands(tmp_path_factory, text, before, encoding):
+    path = write(tmp_path_factory.getbasetemp(), {"odd.txt": ("a" * before + text * 3).encode(encoding)}) / "odd.txt"
+    with formats.open_text(path) as file:
+        assert (formats.identify(path), file.read()) == ("text", "a" * before + text * 3)
+
+
+def test_windows_1252_is_told_by_a_character_far_into_the_file(tmp_path):
+    text = "A plain line.\n" * 20_000 + "Zo\u00eb\u2019s caf\u00e9 takes \u20ac5."
+    with formats.open_text(write(tmp_path, {"a.txt": text.encode("cp1252")}) / "a.txt") as file:
+        assert file.read() == text
+
+
+@pytest.mark.parametrize(("magic", "dtype"), [(20240520, "<u2"), (20240801, "<u4")])
+def test_the_header_of_llm_c_is_not_text(read, ids, tmp_path, magic, dtype):
+    header = np.pad(np.array([magic, 1, len(ids[0])], "<i4"), (0, 253))
+    assert read(write(tmp_path, {"a.bin": header.tobytes() + np.array(ids[0], dtype).tobytes()})) == ids[:1]
 
 
 def test_one_record_a_file_and_a_glob_at_any_depth(read, ids, tmp_path):
@@ -203,7 +230,7 @@ def test_a_folder_of_source_code(read, encode, tmp_path):
         ("a.jsonl.zst", zstd(lines(RECORDS))[:-9]),
         ("a.jsonl.gz", gzip.compress(lines(RECORDS))[:30]),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n"),
-        ("a.txt", "café".encode("latin-1")),
+        ("a.txt", "\u043d\u0435 \u0442\u043e\u0442 \u043a\u043e\u0434".encode("cp1251")),
         ("a.txt", "wide".encode("utf-16-le")),
         ("a.zip", saved(zipped, lines(RECORDS))),
         ("a.pkl", pickle.dumps(TEXTS)),
@@ -224,8 +251,8 @@ def test_a_data_file_that_cannot_be_read_stops_the_job_or_is_named(read, encode,
 @pytest.mark.parametrize(
     "record",
     [
-        {"prompt": "a", "chosen": "b", "rejected": "c"},
-        {"instruction": "a", "input": "", "output": "b"},
+        {"prompt": "a", "completions": ["b", "c"]},
+        {"instruction": "a", "antwort": "b"},
         {"conversations": [{"from": "human", "value": "a"}]},
         {"text": None, "messages": [{"role": "user", "content": "a"}]},
     ],

@@ -218,7 +218,7 @@ def second_row(**changes):
         ("a.csv", "tokens,input_ids\n1,2\n", "two columns that mean `tokens`"),
         ("a.csv", "text\nshort\n", "every text is shorter than a window"),
         ("a.csv", "tokens\n", "has no rows"),
-        ("a.csv", as_csv(ROWS).encode("utf-16"), "not UTF-8"),
+        ("a.csv", as_csv(ROWS).encode() + b"\x81\x8d", "not text in UTF-8"),
         ("a.jsonl", as_jsonl(ROWS)[:-9], "line 3: not JSON Lines"),
         ("a.csv.gz", gzip.compress(as_csv(ROWS).encode())[:-30], "cannot read"),
         ("a.parquet", "not parquet", "cannot read"),

@@ -78,6 +78,7 @@ def write_tokenizer(folder, reverse=False):
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
 )
+UNENDED = TEMPLATE.replace(";", "")
 
 
 def with_template(model, folder, template=TEMPLATE):
