@@ -1,13 +1,14 @@
+import functools
 import os
 import re
 import shutil
 import signal
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import jax
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -22,6 +23,8 @@ from memojax.runs.folder import RunFolder
 from memojax.study.job import StudyJob
 from tests import quick, tiny
 
+# The tests state what a CPU computes, and a GPU would take an hour to compile them. test_gpu.py compares the two.
+jax.config.update("jax_platforms", "cpu")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -38,7 +41,16 @@ AWKWARD = "".join(TEXTS)
 
 def pytest_collection_modifyitems(items):
     """Slow files go first, so that the two processes end together. Side by side, these compile different programs."""
-    slow = ["test_devices", "test_memorization", "test_grid", "test_shapes", "test_docs", "test_pages", "test_controls"]
+    slow = [
+        "test_gpu",
+        "test_devices",
+        "test_memorization",
+        "test_grid",
+        "test_shapes",
+        "test_docs",
+        "test_pages",
+        "test_controls",
+    ]
     items.sort(key=lambda item: [*slow, item.path.stem].index(item.path.stem))
 
 
@@ -175,6 +187,16 @@ def launch(arguments, device_count=1, plain=False, **environment):
         # A shell starts its background jobs with SIGINT ignored, and their children would inherit that.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
+
+
+@functools.cache
+def has_gpu():
+    if not metadata.entry_points(group="jax_plugins"):
+        return False
+    program = "import jax, sys; sys.exit(jax.default_backend() == 'cpu')"
+    process = launch(["-c", program], plain=True, JAX_PLATFORMS="", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    process.communicate()
+    return process.returncode == 0
 
 
 def finish(*processes, timeout=300):

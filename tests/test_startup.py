@@ -11,7 +11,7 @@ import memojax
 from memojax import Config, UserError, cli
 from memojax.model.model import LanguageModel
 from memojax.runs import lock
-from tests.conftest import SMALL, flags, launch
+from tests.conftest import SMALL, flags, has_gpu, launch
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ from tests.conftest import SMALL, flags, launch
     [("raise RuntimeError('The driver is too old.')", "The driver is too old"), ("pass", "no NVIDIA GPU is visible")],
 )
 def test_a_gpu_build_that_cannot_start_stops_the_command(model, table, tmp_path, initialize, cause):
-    if jax.default_backend() != "cpu":
+    if has_gpu():
         pytest.skip("this machine's GPU does start")
     (info := tmp_path / "stand_in-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: stand-in\nVersion: 1\n")
