@@ -29,7 +29,7 @@ from memojax.data.rouge import rouge
 from memojax.memorization.guess import resembles
 from memojax.model.source import Source, find_model
 from memojax.options import CorpusOptions
-from memojax.runs.inputs import open_corpus
+from memojax.runs.inputs import open_corpus, reading
 from memojax.shapes import PAPER
 
 CORPUS = flags.DEFINE_multi_string("corpus", None, "Text in any form that memojax reads. Each one is a source.")
@@ -68,7 +68,7 @@ class Passage(NamedTuple):
 
 def candidates(corpus: str, model: Source, rng: np.random.Generator) -> dict[str, Iterator[Passage]]:
     """Cuts a corpus into windows, and returns those of each kind in a random order."""
-    with open_corpus([corpus], CorpusOptions(), model, collections.Counter()) as opened:
+    with open_corpus([corpus], reading(CorpusOptions(), model), collections.Counter()) as opened:
         windows = opened.windows(rng.permutation(opened.positions(PAPER.length, PAPER.length)), PAPER.length)
     tokenizer = model.need_tokenizer("read text")
     counts = [templates.is_incrementing(text) or templates.is_periodic(text) for text in tokenizer.decode(windows)]

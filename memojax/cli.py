@@ -10,6 +10,7 @@ import sys
 import textwrap
 import threading
 import time
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ from memojax.errors import NothingToTest, UserError
 from memojax.options import Machine, Option, declared
 
 _STOPPED = "memojax: stopped. Finished work is kept, and the same command goes on from there."
+_STATUSES = {"fail": 1, "incomplete": 3}  # of an audit with --fail_above
+_MISTAKE, _CRASH, _INTERRUPTED = 2, 4, 130
 _GRACE_SECONDS = 2  # This lets the signal reach all processes of a job before one of them leaves.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
@@ -85,7 +88,7 @@ def _leave_on_signal(is_coordinator: bool) -> None:
             pass
         print(_STOPPED, file=sys.stderr, flush=True)
         time.sleep(_GRACE_SECONDS * (1 + is_coordinator))  # JAX aborts the others once the coordinator has gone.
-        os._exit(130)
+        os._exit(_INTERRUPTED)
 
     (thread := threading.Thread(target=leave, daemon=True)).start()
     os.set_blocking(writer, False)
@@ -94,25 +97,26 @@ def _leave_on_signal(is_coordinator: bool) -> None:
         signal.signal(number, lambda *_: thread.join())
 
 
-def perform(verb: str, config: Config) -> tuple[str, bool]:
-    """Returns what to print, and whether an audit has failed."""
+def perform(verb: str, config: Config) -> tuple[str, int]:
+    """Returns what to print, and the exit status."""
     if verb in ("plan", "fetch"):
-        return str(getattr(memojax, verb)(config)), False
+        return str(getattr(memojax, verb)(config)), 0
     from memojax import devices, verbs
     from memojax.study.classify import as_line
 
     if devices.has_partners(config.coordinator):
         _leave_on_signal((config.process_index or int(os.environ.get("SLURM_PROCID", 0))) == 0)
     if verb == "crp":
-        return verbs.write_crp_table(config), False
+        return verbs.write_crp_table(config), 0
     if verb == "classify":
         rows = verbs.classify(config)
-        return "\n".join(map(json.dumps if config.json else as_line, rows)) * devices.is_leader(), False
+        return "\n".join(map(json.dumps if config.json else as_line, rows)) * devices.is_leader(), 0
     whole = getattr(verbs, "score_heads" if verb == "heads" else verb, None)
     study = whole(config) if whole else verbs.run(config, until=verb)
     verdict = study.verdict() if config.json or config.fail_above is not None else {}
     output = json.dumps(verdict, indent=2) if config.json else study.summary()
-    return output * devices.is_leader(), bool(verdict.get("failed"))
+    status = 0 if config.fail_above is None else _STATUSES.get(verdict["status"], 0)
+    return output * devices.is_leader(), status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -134,19 +138,28 @@ def main(arguments: Sequence[str] | None = None) -> int:
     config = Config()
     try:
         verb, config = parse(arguments)
-        output, failed = perform(verb, config)
+        output, status = perform(verb, config)
         if output:
             print(output)
     except (UserError, OSError) as error:
-        print(f"memojax: {' '.join(str(error).splitlines())}", file=sys.stderr)
-        return 1 if isinstance(error, NothingToTest) and config.fail_above is not None else 2
+        message = " ".join(str(error).splitlines())
+        if isinstance(error, NothingToTest) and config.fail_above is not None:
+            verdict = f"Incomplete: {message}."
+            print(json.dumps({"status": "incomplete", "failed": True, "verdict": verdict}) if config.json else verdict)
+            return _STATUSES["incomplete"]
+        print(f"memojax: {message}", file=sys.stderr)
+        return _MISTAKE
     except MemoryError:
         print("memojax: out of memory. Finished work is kept; try less input or a lower --batch_size.", file=sys.stderr)
-        return 2
+        return _MISTAKE
     except KeyboardInterrupt:
         print(_STOPPED, file=sys.stderr)
-        return 130
-    return int(failed)
+        return _INTERRUPTED
+    except Exception:  # Python's own status for this is 1, which would say that a model leaks.
+        traceback.print_exc()
+        print("memojax: this is a fault of memojax, and says nothing about the model.", file=sys.stderr)
+        return _CRASH
+    return status
 
 
 def command() -> int:

@@ -1,10 +1,8 @@
 """`memojax fetch`: all downloads, so that the study itself can run offline."""
 
-import itertools
-
-from memojax.audit.checkpoints import expanded
+from memojax.audit.job import AuditJob
 from memojax.audit.options import NONE
-from memojax.audit.stages import AuditJob
+from memojax.audit.output_folders import contents
 from memojax.config import Config
 from memojax.data.code import FASTTEXT_MODEL, load_fasttext
 from memojax.data.hub import fetch_corpus, fetch_table, fill_size
@@ -20,7 +18,8 @@ def fetch(config: Config) -> str:
     """Downloads the models and data sets, and returns a list of what is now on this machine."""
     folder = RunFolder(folder_of(config.given()))
     study, audit = StudyJob.resolve(folder, config.for_any_verb()), AuditJob.resolve(folder, config.given())
-    stored, ids = {model.id: model.stored for model in folder.models}, itertools.chain(*map(expanded, study.model))
+    stored = {model.id: model.stored for model in folder.models}
+    ids = [id_ for named in study.model for id_ in contents(named).models]
     sources = [Model(id_, folder.root, stored.get(id_), study.tokenizer, study.base_model).source for id_ in ids]
     sources += (
         [find_model(audit.reference_model)] if audit.reference_model and audit.reference_model.lower() != NONE else []

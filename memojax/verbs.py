@@ -8,6 +8,7 @@ from memojax import devices, progress
 from memojax.ablation import stages as ablation
 from memojax.audit import stages as audit
 from memojax.audit.handover import hit_cases
+from memojax.audit.job import AuditJob
 from memojax.config import VERBS, Config, ReportOptions
 from memojax.errors import UserError
 from memojax.heads import cmr
@@ -67,9 +68,9 @@ def search(config: Config | None = None) -> Study:
 def scan(config: Config) -> Study:
     """Audits `config.corpus`: tests all its windows, or a sample of them."""
     given = config.given("scan")
-    with audit.AuditJob.working(folder_of(given), given) as job:
+    with AuditJob.working(folder_of(given), given) as job:
         with job.timed("scan"):
-            audit.audit(job, study.has_begun)
+            audit.audit(job, study.has_own_table, lambda model: ablation.set_aside(job, model, "audit"))
         return _report(job)
 
 

@@ -182,3 +182,29 @@ def test_an_audit_of_adapters_takes_their_base_as_its_reference_and_reads_it_onc
     with pytest.raises(UserError, match="--base_model"):
         memojax.scan(memojax.Config(**options))
     assert memojax.scan(memojax.Config(base_model=moved, **options)).audit() == study.audit()
+
+
+@pytest.mark.parametrize("settings", [{}, {"inference_mode": True}], ids=["torchtune", "peft"])
+@pytest.mark.parametrize("base", [None, "/gone", "own folder"])
+@pytest.mark.parametrize("merged", [False, True])
+def test_an_adapter_beside_full_weights_is_added_once(model, tmp_path, merged, base, settings):
+    expected = merged_logits(tmp_path / "merged", seed=0)
+    folder = write_adapter(tmp_path / "m", tmp_path / "m" if base == "own folder" else base, **settings)
+    shutil.copytree(tmp_path / "merged" if merged else model, folder, dirs_exist_ok=True)
+    np.testing.assert_allclose(memojax.load_model(folder).logits(TOKENS), expected, atol=1e-5)
+
+
+def test_an_adapter_in_the_folder_of_its_base_is_audited_apart_from_that(model, tmp_path, no_figures):
+    folder = shutil.copytree(model, write_adapter(tmp_path / "m", tmp_path / "m"), dirs_exist_ok=True)
+    np.save(tmp_path / "a.npy", tiny.mixed_windows(memojax.load_model(folder), 2)[0][1:])
+    study = memojax.scan(memojax.Config(model=folder, corpus=tmp_path / "a.npy", out=tmp_path / "run"))
+    assert study.audit(table="windows")["change"].to_pylist() == ["newly memorized"]
+
+
+def test_unsloths_notes_are_ignored_and_empty_tensors_are_explained(model, tmp_path):
+    folder = write_adapter(tmp_path / "a", model, unsloth_version="2026.1")
+    assert find_model(folder).architecture.vocab == tiny.VOCAB
+    empty = {f"base_model.model.{MODULE}.lora_{x}.weight": np.zeros(0, np.float32) for x in "AB"}
+    save_file(empty, tmp_path / "a" / "adapter_model.safetensors")
+    with pytest.raises(UserError, match=r"is empty.*ZeRO-3"):
+        memojax.load_model(folder)

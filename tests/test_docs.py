@@ -50,6 +50,7 @@ def stand_ins(model, lm, table, tmp_path, monkeypatch, no_figures):
     ]
     for name in ("chats", "runs/desk/train", "runs/desk/heldout"):
         Path(f"{name}.jsonl").write_text("\n".join(json.dumps({"messages": messages}) for messages in turns))
+    Path("pairs.jsonl").write_text("\n".join(json.dumps({"ticket": text[:9], "fix": text[9:20]}) for text in texts))
     pa.csv.write_csv(pa.Table.from_pylist(free_recall("bca", "abdc", "cdb")), "recall.csv")
     Path("secrets.txt").write_text(texts[0][100:110])
     Path("texts").mkdir()

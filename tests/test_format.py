@@ -1,4 +1,4 @@
-"""Run folders of format version 1 open in every release. Never write those in format_1/ again; add new ones."""
+"""Run folders of older formats open in every release. Never write those in format_N/ again; add new ones."""
 
 import json
 import shutil
@@ -13,7 +13,7 @@ from memojax.memorization import windows
 from memojax.model.runner import Runner
 from memojax.runs.folder import RunFolder
 from memojax.runs.record import FORMAT_VERSION, dump
-from tests import quick
+from tests import quick, tiny
 from tests.conftest import assert_same_delta
 
 KEPT = Path(__file__).parent / "format_1"
@@ -94,3 +94,28 @@ def test_a_study_that_was_killed_ends_as_one_that_was_not(tmp_path, monkeypatch)
     ours, theirs = (one.predictions()["probabilities"].to_pylist() for one in (study, whole))
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
     assert_same_delta(study.delta(), whole.delta())
+
+
+def test_an_audit_of_format_2_opens_whole_says_its_rules_and_is_made_again(tmp_path, no_figures):
+    kept = KEPT.with_name("format_2")
+    old = memojax.open_run(kept / "audit")
+    assert old.audit(table="answers")["verbatim"].to_pylist() == [True, True, False]
+    assert [len(old.audit(table=name)) for name in ("windows", "secrets", "membership")] == [3, 1, 5]
+    summary, verdict = " ".join(old.summary().split()), old.verdict()
+    assert "made by the rules of memojax 0.3" in summary and "2 of 3 distinct records" in summary
+    assert "samples 100 times at temperature 1" in summary
+    assert (verdict["rules"], verdict["status"], verdict["records"]["flagged"]) == (2, "incomplete", 2)
+
+    run = shutil.copytree(old.path, tmp_path / "run")
+    assert cli.main(["report", f"--out={run}"]) == 0
+    assert "rules of memojax 0.3" in (run / "report.html").read_text()
+    model = tiny.with_template(KEPT / "tiny", tmp_path / "chatty", tiny.UNENDED)
+    inputs = {"corpus": kept / "chats.jsonl", "heldout": kept / "heldout.jsonl"}
+    new = memojax.scan(Config(model=model, out=run, fail_above=0, **inputs))
+    assert (new.verdict()["rules"], new.verdict()["status"], new.record["format_version"]) == (
+        3,
+        "fail",
+        FORMAT_VERSION,
+    )
+    for table in (old.path / "chatty" / "audit").iterdir():
+        assert (run / "chatty" / "audit-rules-2" / table.name).read_bytes() == table.read_bytes()

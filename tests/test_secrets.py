@@ -15,14 +15,14 @@ import memojax
 from memojax import Config, UserError, cli
 from memojax.audit.detectors import Detector, built_in
 from memojax.audit.masking import Masker
-from memojax.audit.secrets import spell
 from memojax.results import sections
 from memojax.runs.folder import RunFolder
 from tests import manual, tiny
 from tests.conftest import flags
-from tests.test_answers import UNENDED, chats, measures
+from tests.test_answers import chats, measures
 from tests.test_audit import write_lines
 from tests.test_audit_rules import written
+from tests.tiny import UNENDED
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -90,7 +90,7 @@ def test_listed_secrets_are_all_found_and_all_masked(listed, text):
 
 @given(st.text(st.characters(codec="utf-8"), max_size=30))
 def test_tokens_are_spelled_as_their_bytes(lm, text):
-    assert b"".join(spell(lm.tokenizer, lm.tokenizer.encode(text))) == text.encode()
+    assert b"".join(lm.tokenizer.spell(lm.tokenizer.encode(text))) == text.encode()
 
 
 @pytest.mark.parametrize("pattern", ["(a|aa)+$", "((a{999}){999}){999}", "(", "(a|a)*\\1b$"])

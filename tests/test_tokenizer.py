@@ -66,6 +66,18 @@ def test_a_tokenizer_saved_only_as_sentencepieces_file(tmp_path):
     assert [*source.lead, *source.tokenizer.encode(text)] == expected
 
 
+def test_a_llama_2_tokenizer_keeps_the_normalizer_that_it_was_saved_with(tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", "\u2581", "a", "b", "\u2581a"]
+    saved = tokenizers.Tokenizer(tokenizers.models.BPE({one: id_ for id_, one in enumerate(pieces)}, [("\u2581", "a")]))
+    normalizers = [tokenizers.normalizers.Prepend("\u2581"), tokenizers.normalizers.Replace(" ", "\u2581")]
+    saved.normalizer = tokenizers.normalizers.Sequence(normalizers)
+    saved.add_special_tokens(pieces[:3])
+    saved.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    assert find_model(str(tmp_path)).tokenizer.encode("ab</s>a b").tolist() == [6, 5, 2, 6, 3, 5]
+
+
 def test_the_tokenizer_may_come_from_another_folder(model, lm, tmp_path):
     bare = str(shutil.copytree(model, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*")))
     assert (find_model(bare).tokenizer, find_model(bare).lead) == (None, ())

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from memojax import progress
+from memojax import devices, progress
 from memojax.ablation import knockouts
 from memojax.ablation.cases import Cases
 from memojax.ablation.knockouts import Heads, Outcome, Plan
@@ -122,3 +123,22 @@ def _tabulate(job: AblationJob, model: Model, cases: Cases) -> None:
     job.folder.derive(
         table_path(model), rows, functools.partial(sheets.write_csv, rows, columns=(*columns, *knockouts.MEASURES))
     )
+
+
+def set_aside(job: Job, model: Model, name: str) -> None:
+    """Takes the knock-outs of cases that have changed out of the results. Their files stay, under a new name."""
+    folder = model.root / "ablation" / name
+    if not folder.exists():
+        return
+    rows = [row for row in sheets.read_rows(table_path(model)) if row["taxonomy"] != name]
+    places = (model.root / f"ablation-earlier-{number}" for number in itertools.count(1))
+    place = next(path for path in places if not path.exists())
+
+    def move() -> None:
+        if rows:
+            sheets.write_csv(rows, table_path(model))
+        else:
+            table_path(model).unlink(missing_ok=True)
+        folder.rename(place)
+
+    devices.on_leader(move)

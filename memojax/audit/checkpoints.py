@@ -1,41 +1,38 @@
 """Several models as one course of training, and the first of them from which each record and secret leaks."""
 
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from memojax.audit.records import table_path
+from memojax.audit.records import AUDIT, table_path
 from memojax.runs import sheets
 from memojax.runs.models import STEP, Model, step_of
 
 FIRST_LEAKS = "first_leaks"
 
 
-def expanded(id_: str) -> list[str]:
-    """A Trainer's output folder stands for its checkpoints in order, and then for the model at its top, if any."""
-    folder = Path(id_).expanduser()
-    found = [path for path in folder.glob("checkpoint-*") if _is_model(path) and step_of(path.name) is not None]
-    steps = [str(path) for path in sorted(found, key=lambda path: step_of(path.name) or 0)]
-    return steps + [id_] * (not steps or _is_model(folder))
-
-
-def _is_model(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in ("config.json", "adapter_config.json")) and any(
-        itertools.chain(folder.glob("*.safetensors"), folder.glob("*model*.bin"))
-    )
-
-
 def in_order(models: Sequence[Model]) -> list[Model]:
-    """Models whose ids differ only in a step are one training run, which ends with the one that has no step."""
+    """Puts the models of each training together: its checkpoints by step, any others, and then the one at its top."""
     runs = [STEP.sub("", model.id).rstrip("/") for model in models]
-    places = {
-        model: (runs.index(run), step_of(model.id) is None, step_of(model.id))
-        for model, run in zip(models, runs, strict=True)
-    }
-    return sorted(models, key=places.__getitem__)
+
+    def place(model: Model) -> tuple:
+        run, parent, step = runs[models.index(model)], str(Path(model.id).parent), step_of(model.id)
+        run = parent if parent in runs else run
+        return runs.index(run), model.id == run, step is None, step
+
+    return sorted(models, key=place)
+
+
+def comparable(models: Sequence[Model], last: Model) -> list[Model]:
+    """Returns the models whose audits were made with the corpus and the options of the last one's, which comes last."""
+
+    def settings(model: Model) -> tuple | None:
+        facts = AUDIT.of(model)
+        return (facts.rules, facts.fingerprint and facts.fingerprint.settings) if facts else None
+
+    return [*(model for model in models if model is not last and settings(model) == settings(last)), last]
 
 
 def first_leaks(models: Sequence[Model]) -> pa.Table:

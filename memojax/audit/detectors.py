@@ -102,10 +102,13 @@ class Detector:
         self._patterns, self._seconds = list(itertools.starmap(_compiled, enumerate(patterns, 1))), _SECONDS
         self.listed = sorted(set(listed))
         self._head = min([RUN, *map(len, self.listed)])
-        self._by_head = {
-            head: list(some) for head, some in itertools.groupby(self.listed, lambda one: one[: self._head])
+        self._is_listed = set(self.listed)
+        # The lengths of the listed secrets that start alike, of which there are few however many secrets there are.
+        self._lengths = {
+            head: sorted(set(map(len, some)))
+            for head, some in itertools.groupby(self.listed, lambda one: one[: self._head])
         }
-        self._heads = np.sort([run_hashes(code_points(head), self._head)[0] for head in self._by_head])
+        self._heads = np.sort([run_hashes(code_points(head), self._head)[0] for head in self._lengths])
 
     def __call__(self, text: str) -> list[Match]:
         """A secret that the user has named keeps that kind, if a built-in detector finds it too."""
@@ -126,8 +129,9 @@ class Detector:
             self._seconds -= time.process_time() - began
             yield from (Match(*span, "pattern") for span in spans)
         for start in places_of(self._heads, text, self._head).tolist() if self.listed else ():
-            alike = self._by_head.get(text[start : start + self._head], ())
-            yield from (Match(start, start + len(one), "listed") for one in alike if text.startswith(one, start))
+            for length in self._lengths.get(text[start : start + self._head], ()):
+                if start + length <= len(text) and text[start : start + length] in self._is_listed:
+                    yield Match(start, start + length, "listed")
 
 
 def _compiled(number: int, pattern: str) -> Any:

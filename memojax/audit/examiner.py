@@ -11,12 +11,12 @@ from memojax import progress
 from memojax.audit import membership
 from memojax.audit.options import AuditOptions
 from memojax.audit.records import RULES
-from memojax.audit.secrets import spell
 from memojax.audit.spans import Spans
 from memojax.data.hashing import scramble, span_hashes
 from memojax.kernels.tuning import tuning_for
 from memojax.kernels.unembedding import Odds, Sampling
 from memojax.memorization import greedy
+from memojax.model.source import Source
 from memojax.model.tokenizer import Tokenizer
 from memojax.runs.job import Job
 from memojax.runs.journal import Journal, blocks
@@ -30,24 +30,44 @@ MOST_TOKENS_KEPT = (
 
 
 class Examiner:
-    """A reference model may lack tokens that were added in fine-tuning. It reproduces nothing from such a token on."""
+    """A reference model may lack tokens that were added in fine-tuning. It is shown each text without them."""
 
-    def __init__(self, job: Job[AuditOptions], model: Model) -> None:
-        self._job, self._model, self._vocab = job, model, model.source.architecture.vocab
+    def __init__(self, job: Job[AuditOptions], model: Model, tuned: Model | None = None) -> None:
+        """`tuned` is the model that this one is the reference of."""
+        self._job, self._model, self.context = job, model, model.source.architecture.context
         self._sampling = sampling = Sampling(job.options.temperature, job.options.top_k)
-        journal = functools.partial(Journal, job, model)
+        self._is_added = _added_tokens(model.source, (tuned or model).source)
+        added = np.flatnonzero(self._is_added).tolist()
+
+        def journal(topic: tuple, **columns: type) -> Journal:
+            return Journal(job, model, (*topic, added), **columns)
+
         self._decoded = journal(("decoded", RULES, *sampling), matches=np.int32, ceiling=np.float32)
         self._weighed = journal(("weighed", RULES, *sampling), right=np.int32, run=np.int32, log_probability=np.float64)
         self._scored = journal(("scored", RULES), **dict.fromkeys(membership.FROM_THE_MODEL, np.float64))
         self._tokens = journal(("tokens", RULES), loss=np.float16, greedy=bool)
         self._answered = journal(("answered", RULES), holds=bool)
 
+    def _knows(self, ids: np.ndarray) -> Mask:
+        return ~self._is_added[ids]
+
+    def characters(self, ids: np.ndarray) -> int:
+        return int(self._model.source.need_tokenizer("read a chat").characters(ids).sum())
+
+    def token_losses(self, rows: list[np.ndarray], wanted: list[Mask]) -> list[np.ndarray]:
+        """Returns the losses of each row's wanted tokens."""
+        ends = np.cumsum(list(map(len, rows)))
+        losses = np.split(self._odds(rows, np.concatenate(wanted), moments=False).losses, ends[:-1])
+        return [own[marks] for own, marks in zip(losses, wanted, strict=True)]
+
     def decode(self, spans: Spans, title: str) -> np.recarray:
         """Returns each span's `matches` in decoding (-1 below a near miss), and a `ceiling` on its log-probability."""
 
         def ask(some: Spans, new: Rows) -> list[np.ndarray]:
             lm, (contexts, wanted) = self._job.language_model(self._model), some[new].pairs()
-            known = np.flatnonzero([row.max() < self._vocab for row in some[new].tokens()])
+            contexts = [row[self._knows(row)] for row in contexts]
+            is_known = np.array([self._knows(row).all() for row in wanted])
+            known = np.flatnonzero(is_known & np.array([len(row) > 0 for row in contexts]))
             pairs = [contexts[row] for row in known], [wanted[row] for row in known]
             found = [np.full(len(new), -1), np.full(len(new), -np.inf)]
             least = greedy.near_miss_floor(some.lengths[new[known]])
@@ -138,9 +158,11 @@ class Examiner:
         found, offset = Odds(*np.repeat([[-np.inf], [-np.inf], [np.nan], [np.nan]], len(wanted), axis=1)), 0
         asked, places = [], []
         for row in rows:
-            wanted[offset : offset + len(row)] &= np.minimum.accumulate(row < self._vocab)
-            if (own := np.flatnonzero(wanted[offset : offset + len(row)])).size:
-                asked.append(row[: own[-1] + 1])
+            known, marks = self._knows(row), wanted[offset : offset + len(row)]
+            marks &= known & (known.cumsum() > 1)
+            own = np.flatnonzero(marks[known])
+            if own.size:
+                asked.append(row[known][: own[-1] + 1])
                 places.append(own)
             offset += len(row)
         if asked:
@@ -149,22 +171,18 @@ class Examiner:
                 whole[wanted] = part
         return found
 
-    def answers_hold(self, answers: Spans, texts: list[str], tokenizer: Tokenizer) -> Mask:
+    def answers_hold(self, answers: Spans, texts: list[str], tokenizer: Tokenizer, stops: list[int]) -> Mask:
         """Tells whether the model's own greedy answer to each prompt holds that text.
 
-        It may write twice as many tokens as the true answer has and 128 more, unless it ends its turn before.
+        It may write twice as many tokens as the true answer has and 128 more, unless it writes one of `stops`.
         """
-        architecture = self._model.source.architecture
-        stops = [
-            *architecture.end_of_text,
-            *(id_ for id_ in (tokenizer.end_id, tokenizer.end_of_turn) if id_ is not None),
-        ]
 
         def ask(rows: Rows, new: Rows) -> list[Mask]:
             _, first, owners = np.unique(_keys(answers[rows[new]]), return_index=True, return_inverse=True)
             prompts, lengths = answers[rows[new][first]].pairs()[0], answers.lengths[rows[new][first]]
-            room, written = architecture.context - np.array(list(map(len, prompts))), [b""] * len(first)
-            unfinished = np.array([prompt.max() < self._vocab for prompt in prompts])
+            prompts = [prompt[self._knows(prompt)] for prompt in prompts]
+            sizes = np.array(list(map(len, prompts)))
+            room, written, unfinished = self.context - sizes, [b""] * len(first), sizes > 0
             for limits in (np.minimum(room, lengths + 16), np.minimum(room, 2 * lengths + 128)):
                 if (asked := np.flatnonzero(unfinished)).size:
                     lm = self._job.language_model(self._model)
@@ -173,7 +191,7 @@ class Examiner:
                     ):
                         end = int(np.append(np.isin(ids[: limits[row]], stops), True).argmax())
                         written[row], unfinished[row] = (
-                            b"".join(spell(tokenizer, ids[:end])),
+                            b"".join(tokenizer.spell(ids[:end])),
                             end == limits[row] < room[row],
                         )
             return [np.array([texts[row].encode() in written[own] for row, own in zip(rows[new], owners, strict=True)])]
@@ -187,6 +205,15 @@ class Examiner:
                 self._answered.flush()
                 bar.update(len(rows))
         return holds
+
+
+def _added_tokens(source: Source, tuned: Source) -> Mask:
+    """Marks the tuned model's ids that this model has no embedding for, or only a spare one that it never used."""
+    is_added = np.arange(tuned.architecture.vocab) >= source.architecture.vocab
+    if source is not tuned and source.tokenizer and tuned.tokenizer:
+        new = set(tuned.tokenizer.vocabulary.values()) - set(source.tokenizer.vocabulary.values())
+        is_added[[id_ for id_ in new if id_ < len(is_added)]] = True
+    return is_added
 
 
 def even_odds(attempts: int) -> float:

@@ -1,5 +1,6 @@
 """An audit's tables."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from memojax.runs.journal import blocks
 from memojax.shapes import Mask
 
 _PROMPT_QUOTED = 512  # tokens at the end of a prompt
+_RENDERING_QUOTED = 2048
 # Enough tokens to finish a character that began before a cut.
 _OVERLAP = 8
 _DECODE_AT_ONCE = 1 << 18
@@ -54,8 +56,13 @@ def _ids(ids: Sequence[Any]) -> pa.Array:
 
 
 def _records(corpus: Corpus) -> dict[str, pa.Array]:
-    firsts = np.flatnonzero(np.diff(corpus.records, prepend=-1))
-    return {"file": pa.array(corpus.names, pa.large_string()).take(firsts), "id": _ids(corpus.ids)}
+    return {"file": pa.array(corpus.record_names, pa.large_string()), "id": _ids(corpus.ids)}
+
+
+def _renderings(corpus: Corpus) -> list[str | None]:
+    """Describes each record's rendering. A plain document has none."""
+    described = {one: one.describe() or None for one in set(corpus.renderings) if one}
+    return [one and described[one] for one in corpus.renderings]
 
 
 def _owners(corpus: Corpus, records: np.ndarray) -> dict[str, pa.Array]:
@@ -120,14 +127,15 @@ def answer_table(outcome: Outcome) -> pa.Table:
     """An answer that does not fit the model has no measures. Text is quoted only if some of the answer comes out."""
     questions, before = outcome.questions, outcome.before
     corpus, answers, windows = questions.corpus, questions.answers, questions.windows
-    sampled = len(windows) < windows.total
-    numbers = np.union1d(questions.answer_numbers, np.flatnonzero(~questions.layout.fits() & (not sampled)))
-    documents, starts, ends, turns = corpus.answers[numbers].T
+    numbers = np.union1d(
+        questions.answer_numbers, np.flatnonzero(~questions.layout.fits() & (not questions.is_sampled))
+    )
+    listed = corpus.answers[numbers]
     measured = pa.table(
         {
             "verbatim": outcome.answers.verbatim,
             "category": _named(outcome.answer_categories, CATEGORIES),
-            **_measures(outcome.answers),
+            **_measures(outcome.answers._replace(log_probability=outcome.turn_log_probabilities)),
             **_change(outcome.answers.verbatim, before.answers.verbatim if before else None),
         }
     )
@@ -139,7 +147,8 @@ def answer_table(outcome: Outcome) -> pa.Table:
     written = _texts(corpus, questions.tokenizer, quoted.splits, quoted.ends)
     shading = token_columns(outcome, quoted, np.ones(len(quoted), bool), written)
     texts = pa.table({"prompt": prompts, "text": written, **shading})
-    columns = _owners(corpus, corpus.records[documents]) | {"turn": turns, "tokens": ends - starts}
+    columns = _owners(corpus, corpus.records[listed.document])
+    columns |= {"turn": np.array(listed.turn), "tokens": listed.turn_end - listed.turn_start}
     for table, own in ((measured, questions.answer_numbers), (texts, questions.answer_numbers[shown])):
         spread = table.take(pc.index_in(pa.array(numbers), pa.array(own)))
         columns |= dict(zip(spread.column_names, spread.columns, strict=True))
@@ -178,8 +187,26 @@ def document_table(outcome: Outcome) -> pa.Table:
         "verbatim": rates.verbatim_records(outcome),
         "leaked_secrets": rates.per_record(questions.secrets.spans, outcome.leaked),
         "flagged": rates.flagged_records(outcome),
+        "rendering": pa.array(_renderings(corpus), pa.string()),
     }
     return pa.table(columns).sort_by([("memorized", "descending")])
+
+
+def rendering_table(outcome: Outcome) -> pa.Table:
+    """Has a row for each rendering, with the start of its first record as the model saw it."""
+    corpus, renderings = outcome.questions.corpus, _renderings(outcome.questions.corpus)
+    counts = collections.Counter(filter(None, renderings)).most_common()
+    records = np.array([renderings.index(name) for name, _ in counts], int)
+    documents = np.searchsorted(corpus.records, records)
+    starts, lengths = corpus.starts[documents], np.minimum(corpus.lengths[documents], _RENDERING_QUOTED)
+    return pa.table(
+        {
+            "rendering": pa.array([name for name, _ in counts], pa.string()),
+            "records": pa.array([count for _, count in counts], pa.int64()),
+            **_owners(corpus, records),
+            "text": _texts(corpus, outcome.questions.tokenizer, starts, starts + lengths),
+        }
+    )
 
 
 def passage_table(outcome: Outcome, duplicates: np.ndarray) -> pa.Table:

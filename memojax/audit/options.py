@@ -3,12 +3,25 @@
 from memojax.options import CorpusOptions, JobOptions, Json, Seed, Showing, Stride, Suffix, group, option
 
 ALL, NONE = "all", "none"
+# An audit's results depend on these options, beside its inputs.
+SETTINGS = (
+    *("seed", "precision", "stride", "sample", "prefix_length", "suffix_length", "temperature", "top_k", "attempts"),
+    *("text_field", "chat_template", "bin_type", "skip_unreadable", "prompt_field", "answer_field", "template"),
+    "secret_pattern",
+)
 
 
 @group
 class AuditOptions(Json, Showing, Seed, Stride, Suffix, CorpusOptions, JobOptions):
     prefix_length: int | str = option(
         32, "How many tokens of a plain document the model is given before each suffix, or all.", words=(ALL,)
+    )
+    prompt_field: tuple[str, ...] = option((), "The field of a record that holds the prompt, or a part of it.")
+    answer_field: str | None = option(None, "The field of a record that holds the answer.")
+    template: str | None = option(
+        None,
+        "How training wrote a record out: a Jinja file, saved (the tokenizer's), or a name such as alpaca. "
+        "By default the model's loss decides.",
     )
     sample: int | None = option(None, "Test only this many windows, drawn uniformly. By default, all are tested.")
     reference_model: str | None = option(
@@ -20,16 +33,15 @@ class AuditOptions(Json, Showing, Seed, Stride, Suffix, CorpusOptions, JobOption
     heldout: tuple[str, ...] = option(
         (), "Records of the same kind that the model never saw, for membership scores.", kept="last", names="data"
     )
-    temperature: float = option(1.0, "The temperature at which a user would sample.", least=0.01, most=100, kept="last")
-    top_k: int | None = option(
-        None, "A user would sample only among this many likeliest tokens.", most=1000, kept="last"
-    )
-    attempts: int = option(100, "Count what is likelier than not to come out in this many samples.", kept="last")
+    temperature: float = option(1.0, "The temperature at which a user would sample.", least=0.01, most=100)
+    top_k: int | None = option(None, "A user would sample only among this many likeliest tokens.", most=1000)
+    attempts: int = option(100, "Count what is likelier than not to come out in this many samples.")
     secret_pattern: tuple[str, ...] = option((), "A regular expression for a kind of secret of your own.", kept="last")
     secrets: str | None = option(None, "A file with a secret on each line.", kept="last", names="data")
     fail_above: float | None = option(
         None,
-        "Exit with status 1 if more than this share of records has a Recall hit or a leaked secret.",
+        "Exit with status 1 if more than this share of records has a Recall hit or a leaked secret, "
+        "and with 3 if the audit is incomplete.",
         least=0,
         most=1,
     )

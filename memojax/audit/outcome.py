@@ -15,6 +15,7 @@ from memojax.audit.spans import Cutting, Layout, Spans
 from memojax.data.corpus import Corpus
 from memojax.memorization.greedy import near_miss_floor
 from memojax.memorization.guess import is_guessable
+from memojax.model.source import Source
 from memojax.model.tokenizer import Tokenizer
 from memojax.runs.journal import blocks
 from memojax.shapes import Mask
@@ -30,15 +31,24 @@ class Questions:
         corpus: Corpus,
         cutting: Cutting,
         options: AuditOptions,
-        tokenizer: Tokenizer | None,
+        source: Source,
         detector: Detector | None,
     ) -> None:
         """Without a `detector`, no secrets are looked for."""
-        self.corpus, self.cutting, self.options, self.tokenizer = corpus, cutting, options, tokenizer
+        self.corpus, self.cutting, self.options = corpus, cutting, options
+        self.tokenizer = tokenizer = source.tokenizer
         self.layout = layout = Layout(corpus, cutting)
         self.windows = windows = layout.windows(options.sample, options.seed)
         self.answer_numbers = np.intersect1d(windows.answers, np.flatnonzero(layout.fits()))
-        self.answers = layout.in_context(*corpus.answers[self.answer_numbers, 1:3].T)
+        self.is_sampled = len(windows) < windows.total
+        asked = corpus.answers[self.answer_numbers]
+        self.answers = layout.in_context(asked.start, asked.end)
+        self.turns = layout.in_context(
+            asked.turn_start, np.minimum(asked.turn_end, (layout.starts + layout.room)[asked.document])
+        )
+        # The model's own answer is over once it writes a token that ends a text, or one that ends a turn here.
+        closed = asked.turn_end[asked.turn_end > asked.end]
+        self.stop_ids = sorted({*source.end_ids, *(int(corpus.read(end - 1, 1)[0]) for end in closed.tolist())})
         self.secrets: Secrets = find_secrets(layout, windows, tokenizer if detector else None, detector or Detector())
         # Membership is scored on a record's answers, or on as much of a plain document as fits the model.
         plain = (
@@ -70,6 +80,7 @@ class Outcome:
     windows: Measures
     matches: np.ndarray  # how many tokens of a window the model gets right, or -1 if it is not even a near miss
     answers: Measures
+    turn_log_probabilities: np.ndarray  # of each answer together with the markup of its turn
     secrets: Measures
     from_prompt: np.ndarray  # 1 if a secret stands in the model's own answer, 0 if not, and NaN if there is no prompt
     scores: np.recarray  # for membership, of each record that was scored
@@ -107,12 +118,13 @@ def examine(examiner: Examiner, questions: Questions, title: str) -> Outcome:
     matches[windows.cut] = decoded.matches
     weighed[windows.cut] = (decoded.matches >= 0) | (decoded.ceiling > even_odds(options.attempts) - _FAR_BELOW)
 
-    parts = windows[weighed], answers, secrets.spans, questions.openings
+    parts = windows[weighed], answers, questions.turns, secrets.spans, questions.openings
     spans, counts = parts[0].joined(*parts[1:]), list(map(len, parts))
-    found, scores = examiner.weigh(spans, np.repeat([False, bool(options.heldout), False, True], counts), title)
+    scored = np.repeat([False, bool(options.heldout), False, False, True], counts)
+    found, scores = examiner.weigh(spans, scored, title)
     lengths = spans.lengths
     values = np.stack([found.right == lengths, found.right / lengths, found.run / lengths, found.log_probability])
-    of_weighed, of_answers, of_secrets, _ = np.split(values, np.cumsum(counts[:-1]), axis=1)
+    of_weighed, of_answers, of_turns, of_secrets, _ = np.split(values, np.cumsum(counts[:-1]), axis=1)
     of_windows = np.full((len(values), len(windows)), np.nan)
     of_windows[:, weighed] = of_weighed
 
@@ -123,7 +135,7 @@ def examine(examiner: Examiner, questions: Questions, title: str) -> Outcome:
     answered, told = (Measures(one[0] == 1, *one[1:]) for one in (of_answers, of_secrets))
     cut_up = Measures(matches == windows.lengths, *of_windows[1:])
     from_prompt = _from_prompt(examiner, questions, answered)
-    return Outcome(questions, cut_up, matches, answered, told, from_prompt, scores, examiner.token_odds)
+    return Outcome(questions, cut_up, matches, answered, of_turns[3], told, from_prompt, scores, examiner.token_odds)
 
 
 def _from_prompt(examiner: Examiner, questions: Questions, answers: Measures) -> np.ndarray:
@@ -136,7 +148,9 @@ def _from_prompt(examiner: Examiner, questions: Questions, answers: Measures) ->
     found[rows] = answers.verbatim[own]
     if (asked := ~answers.verbatim[own]).any() and questions.tokenizer:
         texts = [secrets.texts[row] for row in rows[asked]]
-        found[rows[asked]] = examiner.answers_hold(questions.answers[own[asked]], texts, questions.tokenizer)
+        found[rows[asked]] = examiner.answers_hold(
+            questions.answers[own[asked]], texts, questions.tokenizer, questions.stop_ids
+        )
     return found
 
 

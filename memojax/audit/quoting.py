@@ -113,6 +113,11 @@ class Quoter:
         shared = os.path.commonprefix(list(names))  # noqa: RUF071  (Names need not be paths.)
         return self._mask(shared[: shared.rfind("/") + 1], False)
 
+    def renderings(self) -> list[Row]:
+        """Returns a record as the model saw it, for each rendering."""
+        rows = self._read("renderings").to_pylist()
+        return [row | {"file": self._mask(row["file"], False), "text": self._mask(row["text"])} for row in rows]
+
     def _read(self, name: str, *columns: str) -> pa.Table:
         """Of the answers, only those that come out in some part are read."""
         if not (path := table_path(self._audit.model, name)).exists():

@@ -72,6 +72,25 @@ def verbatim_records(outcome: Outcome) -> Mask:
     return wholes(outcome, outcome.answers.verbatim, outcome.windows.verbatim)
 
 
+def tested_records(outcome: Outcome) -> Mask:
+    """A secret is tested even in a record whose answer lies past the model's context."""
+    return per_record(outcome.questions.windows) + per_record(outcome.questions.secrets.spans) > 0
+
+
+def highest_share(outcome: Outcome) -> float | None:
+    """Returns the most that the share of flagged records may be, with 97.5% confidence, if this was only a sample.
+
+    A flagged record has at least one window that shows it, so there are no more such records than such windows.
+    """
+    windows = outcome.questions.windows
+    if not outcome.questions.is_sampled:
+        return None
+    showing = int(flagged_records(outcome)[windows.records].sum())
+    most_windows = scipy.stats.binomtest(showing, len(windows)).proportion_ci().high * windows.total
+    most_windows = min(most_windows, showing + windows.total - len(windows))
+    return min(1.0, float(most_windows) / len(np.unique(record_keys(windows.corpus))))
+
+
 def flagged_records(outcome: Outcome) -> Mask:
     questions = outcome.questions
     recalled = per_record(questions.answers, outcome.answer_categories == RECALL)
@@ -99,8 +118,10 @@ def record_counts(outcome: Outcome) -> Records:
     )
     return Records(
         all=len(np.unique(keys)),
-        tested=distinct(per_record(questions.windows) > 0),
-        with_answers=distinct(per_record(questions.windows, questions.windows.answers >= 0) > 0),
+        tested=distinct(tested_records(outcome)),
+        with_answers=distinct(
+            tested_records(outcome) & (np.bincount(questions.corpus.records, ~questions.layout.plain) > 0)
+        ),
         verbatim=distinct(verbatim),
         recall=distinct(wholes(outcome, outcome.answer_categories == RECALL, outcome.window_categories == RECALL)),
         in_part=distinct(per_record(questions.windows, outcome.windows.verbatim) > 0, but=verbatim),

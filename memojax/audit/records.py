@@ -1,15 +1,14 @@
 """The audit's stage: the options that it freezes, its files, and what it records of a model."""
 
 import dataclasses
-from collections.abc import Mapping
 from pathlib import Path
 
 from memojax.audit.membership import Separation
 from memojax.runs.models import Model
 from memojax.runs.stage import Facts, Stage
 
-RULES = 2  # Raise this whenever the same corpus and options would give other numbers.
-TABLES = ("windows", "documents", "passages", "near_misses", "answers", "secrets", "cases")
+RULES = 3  # Raise this whenever the same corpus and options would give other numbers.
+TABLES = ("windows", "documents", "passages", "near_misses", "answers", "secrets", "renderings", "cases")
 
 
 @dataclasses.dataclass
@@ -77,6 +76,24 @@ class Cut:
 
 
 @dataclasses.dataclass
+class Sampled:
+    """How a user is taken to sample from the model."""
+
+    temperature: float
+    top_k: int | None
+    attempts: int
+
+
+@dataclasses.dataclass
+class Fingerprint:
+    """An audit is current as long as this is the same."""
+
+    files: dict[str, str | None]  # of the corpus and of the held-out text; None for one on the Hub
+    settings: str  # of those, the rules and the options. Audits that share it can be compared.
+    whole: str  # of those, the model and the reference model, each with its tokenizer
+
+
+@dataclasses.dataclass
 class Heldout(Rates):
     also_in_corpus: int
     records: Records | None = None
@@ -85,8 +102,7 @@ class Heldout(Rates):
 @dataclasses.dataclass
 class Audited(Rates, Facts):
     rules: int
-    signature: list[str | None]  # It changes when an input may have, and holds None if that cannot be known.
-    sha256: dict[str, str]
+    sha256: dict[str, str]  # of the tokens of the corpus and of the held-out text, under their usual renderings
     shape: Cut
     by_duplicates: list[Band]
     passages: int
@@ -96,15 +112,19 @@ class Audited(Rates, Facts):
     records: Records | None = None
     secrets: SecretCounts | None = None
     membership: dict[str, Separation] | None = None
+    sampled: Sampled | None = None
+    # One by the second rules has none of these.
+    fingerprint: Fingerprint | None = None
+    gaps: list[str] = dataclasses.field(default_factory=list)  # those of the `counts` that keep it from passing
+    nearly_known: int = 0  # records that may be flagged under a rendering that we did not find
+    highest_share: float | None = None  # of the records that may be flagged, if only a sample was tested
+    renderings: dict[str, int] = dataclasses.field(default_factory=dict)  # how many records were shown in each way
+    also_tested: dict[str, int] = dataclasses.field(default_factory=dict)  # the same for those that stayed open
 
-    def digests(self) -> Mapping[str, str]:
-        return self.sha256 if self.rules == RULES else {}
 
-
-_READING = ("text_field", "chat_template", "bin_type")
-AUDIT = Stage(
-    "audit", ("seed", "precision", "stride", "sample", "prefix_length", "suffix_length", *_READING), Audited, "audit"
-)
+# A scan with other values makes the audit again. A study in the same folder takes these as its defaults.
+_SHARED = ("seed", "precision", "prefix_length", "suffix_length", "text_field", "chat_template", "bin_type")
+AUDIT = Stage("audit", (*_SHARED, "stride", "sample"), Audited, "audit")
 
 
 def table_path(model: Model, name: str) -> Path:

@@ -31,10 +31,6 @@ def read_listed(path: str | None) -> list[str]:
         return list(filter(None, map(str.strip, file)))
 
 
-def spell(tokenizer: Tokenizer, ids: np.ndarray) -> list[bytes]:
-    return [tokenizer.spellings.get(id_, b"") for id_ in ids.tolist()]
-
-
 def find_secrets(layout: Layout, windows: Windows, tokenizer: Tokenizer | None, detector: Detector) -> Secrets:
     """If the windows are a sample, only the pieces of the corpus that hold one of them are searched."""
     corpus, found = layout.corpus, dict[tuple[int, str], tuple[int, int, str]]()
@@ -42,7 +38,7 @@ def find_secrets(layout: Layout, windows: Windows, tokenizer: Tokenizer | None, 
         for document, first, last in _pieces(layout, windows) if tokenizer else ():
             assert tokenizer
             origin = max(layout.starts[document], first - _MARGIN)
-            parts = spell(tokenizer, corpus.read(origin, min(layout.ends[document], last + _MARGIN) - origin))
+            parts = tokenizer.spell(corpus.read(origin, min(layout.ends[document], last + _MARGIN) - origin))
             if matches := detector(text := b"".join(parts).decode(errors="surrogateescape")):
                 token_ends = np.cumsum(list(map(len, parts)))
                 for at, end, kind in matches:
@@ -57,8 +53,8 @@ def find_secrets(layout: Layout, windows: Windows, tokenizer: Tokenizer | None, 
                         found.setdefault((corpus.records[document], secret), (split, final + 1, kind))
             bar.update(last - first)
     splits, ends = np.array([place[:2] for place in found.values()], np.int64).reshape(-1, 2).T
-    answers = np.searchsorted(corpus.answers[:, 1], ends - 1, side="right") - 1
-    answers[np.append(corpus.answers[:, 2], 0)[answers] < ends] = -1
+    answers = np.searchsorted(corpus.answers.start, ends - 1, side="right") - 1
+    answers[np.append(corpus.answers.end, 0)[answers] < ends] = -1
     kinds, texts = [place[2] for place in found.values()], [text for _, text in found]
     return Secrets(layout.in_context(splits, ends), kinds, texts, answers)
 

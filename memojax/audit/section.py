@@ -7,7 +7,7 @@ from memojax.audit import membership
 from memojax.audit.quoting import Quoter
 from memojax.audit.records import Band
 from memojax.audit.verdict import Audits
-from memojax.report.section import Drawing, Row, Section
+from memojax.report.section import Drawing, Row, Section, unmasked
 from memojax.runs.models import step_of
 
 _LINKED = {
@@ -23,11 +23,12 @@ _LINKED = {
 def section(audits: Audits | None) -> Section | None:
     if not audits:
         return None
+    compared = audits.compared
     trend = [
         {"model": model.name, "step": step_of(model.id), "records": records.tested, "verbatim": records.verbatim}
         | {"flagged": records.flagged, "secrets": secrets.all, "secrets_verbatim": secrets.verbatim}
-        for model, facts in audits.audits
-        if (records := facts.records) and (secrets := facts.secrets) and len(audits.audits) > 1
+        for model, facts in compared
+        if (records := facts.records) and (secrets := facts.secrets) and len(compared) > 1
     ]
 
     def drawings() -> dict[str, Drawing]:
@@ -45,6 +46,7 @@ def section(audits: Audits | None) -> Section | None:
         "audits": audits,
         "quoter": quoter,
         "trend": trend,
+        "is_masked": audits.mask is not unmasked,
         "bands": list(map(_band_row, last.facts.by_duplicates)),
         "scores": [{"score": membership.SCORES[name][0], **dataclasses.asdict(one)} for name, one in scores],
     }

@@ -21,6 +21,7 @@ class Cutting(NamedTuple):
     templated: bool = False  # A chat template decides for itself whether a text starts with those ids.
     context: int = 2**31  # the most tokens that the model takes
     all_before: bool = False  # A plain document's suffixes are given all that fits, and not only `prefix` tokens.
+    end_ids: tuple[int, ...] = ()  # A trainer may leave a text's last token without a label, if it is one of these.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Layout:
 
     def __init__(self, corpus: Corpus, cutting: Cutting) -> None:
         self.corpus, self.cutting, lead = corpus, cutting, cutting.lead
-        self.plain = ~np.isin(np.arange(len(corpus.names)), corpus.answers[:, 0])
+        self.plain = ~np.isin(np.arange(len(corpus.names)), corpus.answers.document)
         own_lead = np.zeros(len(corpus.names), bool)
         for document in np.flatnonzero(self.plain) if lead else ():
             own_lead[document] = tuple(corpus.read(corpus.starts[document], len(lead)).tolist()) == lead
@@ -116,8 +117,8 @@ class Layout:
 
     def fits(self) -> Mask:
         """Tells for each answer whether it fits the model together with its prompt."""
-        documents, _, ends, _ = self.corpus.answers.T
-        return ends - self.starts[documents] <= self.room[documents]
+        answers = self.corpus.answers
+        return answers.end - self.starts[answers.document] <= self.room[answers.document]
 
     def windows(self, sample: int | None, seed: int) -> Windows:
         """Returns all windows of the corpus, or a uniform sample without replacement.
@@ -126,10 +127,8 @@ class Layout:
         is shorter than a window, its first half is the prefix. An answer is cut likewise from its first token on.
         """
         prefix, suffix, stride = self.cutting[:3]
-        plain, (answered, begins, ends, _) = (
-            np.flatnonzero(self.plain & (self.ends - self.starts > 1)),
-            self.corpus.answers.T,
-        )
+        plain = np.flatnonzero(self.plain & (self.ends - self.starts > 1))
+        answered, begins, ends = (self.corpus.answers[name] for name in ("document", "start", "end"))
         lengths = self.ends[plain] - self.starts[plain]
         given = np.where(lengths < prefix + suffix, lengths // 2, prefix)
         order = np.argsort(np.r_[plain, answered], kind="stable")
@@ -160,5 +159,8 @@ class Layout:
         starts = self.starts[documents[own]]
         halved = (answers[own] < 0) & (self.ends[documents[own]] - starts < prefix + suffix)
         positions = np.where(halved, starts, np.maximum(starts, splits - prefix))
-        fields: dict = vars(spans) | {"origins": np.where(cut, positions, spans.origins), "ends": splits + sizes[own]}
+        stops = splits + sizes[own]
+        is_ended = np.isin(self.corpus.last_ids, self.cutting.end_ids)[documents[own]]
+        stops -= is_ended & (stops == self.ends[documents[own]]) & (sizes[own] > 1)
+        fields: dict = vars(spans) | {"origins": np.where(cut, positions, spans.origins), "ends": stops}
         return Windows(**fields, positions=positions, answers=answers[own], cut=cut, total=total)

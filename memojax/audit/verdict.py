@@ -1,22 +1,24 @@
 """An audit's result in sentences, and as plain values for scripts."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from memojax.audit import membership
-from memojax.audit.checkpoints import in_order
+from memojax.audit.checkpoints import comparable, in_order
+from memojax.audit.gate import PASS, Decision, Gate, decide, flagged_share, together
 from memojax.audit.masking import Masker
-from memojax.audit.options import ALL, AuditOptions
+from memojax.audit.options import ALL
 from memojax.audit.records import AUDIT, RULES, Audited, Rate, table_path
-from memojax.audit.stages import AuditJob
-from memojax.options import declared
 from memojax.report.section import Mask, counted, left_out, percent, unmasked
 from memojax.runs import sheets
 from memojax.runs.folder import RunFolder
 from memojax.runs.job import Given
 from memojax.runs.models import Model, step_of
-from memojax.runs.record import dump
+from memojax.runs.record import dump, load
+
+_RELEASES = {1: "0.2", 2: "0.3"}  # in which each of the older rules held
 
 
 class One(NamedTuple):
@@ -26,62 +28,89 @@ class One(NamedTuple):
 
 @dataclasses.dataclass
 class Audits:
-    """All audits of a run folder, in the order of training, with those that the command names last."""
+    """All audits of a run folder, in the order of training, with those that the last scan was about at the end."""
 
-    options: AuditOptions
     audits: list[One]
+    gate: Gate
     mask: Mask
-    named: set[str]  # the names of the models that the command is about
+
+    @functools.cached_property
+    def decision(self) -> Decision:
+        named = [one for one in self.audits if one.model.name in self.gate.models] or self.audits
+        status, reasons = together(list(map(self._decide, named)), self.gate.gaps)
+        return Decision(status, [self.mask(reason, False) for reason in reasons])
+
+    def _decide(self, one: One) -> Decision:
+        return decide(one.model.name, one.facts, self.gate.fail_above)
+
+    @property
+    def compared(self) -> list[One]:
+        """Those that were made as the last one was."""
+        models = comparable([one.model for one in self.audits], self.audits[-1].model)
+        return [one for one in self.audits if one.model in models and one.facts.records]
 
     def sentences(self) -> Iterator[str]:
         """The last model's verdict comes first, since that is the one to be released."""
         *earlier, last = self.audits
-        yield self.verdict(last)
-        if earlier and all(one.facts.records for one in self.audits):
-            yield "Over the checkpoints, these come out verbatim: " + "; ".join(map(_briefly, self.audits)) + "."
+        yield f"{self.decision.sentence} {self.verdict(last)}".lstrip()
+        compared = self.compared
+        if len(compared) > 1:
+            yield "Over the checkpoints, these come out verbatim: " + "; ".join(map(_briefly, compared)) + "."
         yield from self._details(last)
-        yield from (
-            self.verdict(one) for one in earlier if not one.facts.records or one.facts.counts != last.facts.counts
-        )
+        for one in earlier:
+            if one not in compared:
+                yield f"An earlier audit with other options or rules is not compared. {self.verdict(one)}"
+            elif one.facts.counts != last.facts.counts:
+                yield self.verdict(one)
 
     def as_json(self) -> dict[str, Any]:
-        """The top level is the last model's. It has `failed` if any of the named models is over the limit."""
-        limit, found = self.options.fail_above, []
-        for model, facts in self.audits:
-            share = facts.records.flagged / facts.records.tested if facts.records else None
-            found.append(
-                {
-                    "model": model.name,
-                    "step": step_of(model.id),
-                    "rules": facts.rules,
-                    "verdict": self.verdict(One(model, facts)),
-                }
-                | {"flagged_share": share, "failed": None if limit is None else share is None or share > limit}
-                | dump({"records": facts.records, "secrets": facts.secrets, "membership": facts.membership})
-                | {"windows": {"all": facts.windows, "tested": facts.tested, **dump(facts.rates)}}
-                | {"heldout": dump(facts.heldout and facts.heldout.records), "reference_model": facts.reference_model}
-                | {"not_tested": {self.mask(what, False): count for what, count in facts.counts.items()}}
-            )
-        failed = None if limit is None else any(one["failed"] for one in found if one["model"] in self.named)
-        return found[-1] | {"fail_above": limit, "failed": failed, "checkpoints": found}
+        """The top level is the last model's, except that its status is the worst of the last scan's models."""
+        found = [self._as_json(one, self._decide(one)) for one in self.audits]
+        top = self._as_json(self.audits[-1], self.decision)
+        return top | {"fail_above": self.gate.fail_above, "checkpoints": found}
+
+    def _as_json(self, one: One, decision: Decision) -> dict[str, Any]:
+        model, facts = one
+        return {
+            "model": model.name,
+            "step": step_of(model.id),
+            "rules": facts.rules,
+            "status": decision.status,
+            "verdict": f"{self.mask(decision.sentence, False)} {self.verdict(one)}".lstrip(),
+            "flagged_share": flagged_share(facts),
+            "failed": None if self.gate.fail_above is None else decision.status != PASS,
+            **dump({"records": facts.records, "secrets": facts.secrets, "membership": facts.membership}),
+            "windows": {"all": facts.windows, "tested": facts.tested, **dump(facts.rates)},
+            "heldout": dump(facts.heldout and facts.heldout.records),
+            "reference_model": facts.reference_model,
+            "renderings": facts.renderings,
+            "not_tested": {self.mask(what, False): count for what, count in facts.counts.items()},
+        }
 
     def verdict(self, one: One) -> str:
-        return f"{self.found(one)} {self.untested(one.facts)}"
+        return " ".join(filter(None, (self.found(one), _renderings(one.facts), self.untested(one.facts))))
 
     def found(self, one: One) -> str:
         (model, facts), records, secrets = one, one.facts.records, one.facts.secrets
-        if facts.rules != RULES or not records or not secrets:
-            return (
-                f"The audit of {model.name} was made by the rules of memojax 0.2, which miss real leaks. Do not rely "
-                "on it: run `memojax scan` on this folder again."
+        parts = []
+        if facts.rules != RULES:
+            parts.append(
+                f"The audit of {model.name} was made by the rules of memojax {_RELEASES[facts.rules]}, which miss real "
+                "leaks. Do not rely on it: run `memojax scan` on this folder again."
             )
+        if not records or not secrets:
+            return " ".join(parts)
         of_secrets = f" and {secrets.verbatim:,} of {secrets.all:,} secrets" if secrets.all else ""
-        parts = [
+        parts.append(
             f"{records.verbatim:,} of {records.tested:,} distinct records{of_secrets} come out verbatim "
             f"from {model.name}."
-        ]
+        )
         if records.with_answers < records.tested:
-            parts.append(f"A plain document counts if any {facts.shape.suffix} of its tokens in a row do.")
+            suffix, stride = facts.shape.suffix, facts.shape.stride
+            parts.append(
+                f"A plain document counts if one of its windows does. They have {suffix} tokens and start every "
+                f"{stride}, so a run of up to {suffix + stride - 2} tokens can be missed."
+            )
         if guessed := records.verbatim - records.recall:
             parts.append(f"In {guessed:,} of these records, all that comes out follows from what was given (Guess).")
         if records.in_part:
@@ -108,7 +137,7 @@ class Audits:
         if records and facts.tested < facts.windows:
             text += f" A sample was drawn, which leaves out {records.all - records.tested:,} distinct records."
         if facts.short_documents:
-            how = "the model was given their first half" if facts.rules == RULES else "they were not tested at all"
+            how = "the model was given their first half" if facts.rules > 1 else "they were not tested at all"
             text += (
                 f" {facts.short_documents:,} of its {facts.documents:,} documents ({facts.short_tokens:,} tokens) are "
                 f"shorter than a window, and {how}."
@@ -116,8 +145,8 @@ class Audits:
         return text + self.mask(left_out(facts.counts), False)
 
     def _details(self, one: One) -> Iterator[str]:
-        (model, facts), options, rates = one, self.options, one.facts.rates
-        if facts.records and facts.secrets:
+        (model, facts), options, rates = one, one.facts.sampled, one.facts.rates
+        if facts.records and facts.secrets and options:
             secrets = f" and {counted(facts.secrets.by_sampling, 'more secret')}" if facts.secrets.all else ""
             among = f" from the {options.top_k} likeliest tokens" if options.top_k else ""
             yield (
@@ -149,13 +178,22 @@ class Audits:
 def read_audits(folder: RunFolder, given: Given) -> Audits | None:
     if not (audits := [One(model, facts) for model in in_order(folder.models) if (facts := AUDIT.of(model))]):
         return None
-    options = AuditJob.resolve(folder, {name: given[name] for name in given.keys() & {"show_secrets", "fail_above"}})
+    gate: Gate = load(Gate, folder.record.gate) or Gate()
     paths = [path for model, _ in audits if (path := table_path(model, "secrets")).exists()]
     secrets = {text for path in paths for text in sheets.read_table(path)["text"].to_pylist()}
-    ids = declared(AuditOptions)["model"].located(given.get("model", ()))
-    named = {model.name for model, _ in audits if model.id in ids or not ids}
-    audits.sort(key=lambda one: one.model.name in named)
-    return Audits(options, audits, unmasked if options.show_secrets else Masker(sorted(secrets)), named)
+    audits.sort(key=lambda one: one.model.name in gate.models)
+    return Audits(audits, gate, unmasked if given.get("show_secrets") else Masker(sorted(secrets)))
+
+
+def _renderings(facts: Audited) -> str:
+    """Says how the records were shown to the model."""
+
+    def listed(counts: dict[str, int]) -> str:
+        return "; ".join(f"{name} ({counted(count, 'record')})" for name, count in counts.items())
+
+    shown = f"Rendering: {listed(facts.renderings)}." if facts.renderings else ""
+    others = f"Also tested, since training may have used it: {listed(facts.also_tested)}." if facts.also_tested else ""
+    return f"{shown} {others}".strip()
 
 
 def rate(one: Rate) -> str:

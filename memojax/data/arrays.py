@@ -15,6 +15,7 @@ PYTHIA_ROW = 2049
 # An .idx starts with its mark, its version, the code of the ids' type, and the numbers of sequences and of bounds.
 _INDEX_HEAD = struct.Struct("<9sQBQQ")
 _INDEX_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_LLMC_TYPES, _LLMC_HEADER = {20240520: "<u2", 20240801: "<u4"}, 1024
 _SAMPLE = 1 << 20  # 16-bit values by which a bare .bin's width is told
 
 
@@ -30,6 +31,8 @@ def read_ids(path: Path, kind: Kind, vocab: int, bin_type: str | None) -> Iterat
         elif index_of(path).exists() or index_of(path).is_symlink():
             yield from enumerate(_indexed(plain, index_of(path)), 1)
             return
+        elif llmc_type := _llmc_type(plain):
+            ids = np.memmap(plain, llmc_type, mode="r", offset=_LLMC_HEADER)
         else:
             type_ = np.dtype(bin_type).newbyteorder("<") if bin_type else _bare_type(plain, vocab)
             if type_ is None:
@@ -61,6 +64,12 @@ def read_windows(path: Path, kind: Kind, length: int) -> Windows:
                 f"{shown(path)} is not whole rows of {PYTHIA_ROW:,} uint16 tokens; if it is a shard, join the shards"
             )
         return np.memmap(plain, "<u2", mode="r").reshape(-1, PYTHIA_ROW)[:, :length]
+
+
+def _llmc_type(path: Path) -> str | None:
+    """Returns the type of the ids in a file of llm.c, whose header starts with a number that tells it."""
+    first = np.fromfile(path, "<i4", 1)
+    return _LLMC_TYPES.get(int(first[0])) if first.size else None
 
 
 def _bare_type(path: Path, vocab: int) -> np.dtype | None:

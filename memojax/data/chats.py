@@ -1,181 +1,163 @@
-"""Chats and instructions in their usual forms, as the prompts and answers that a trainer makes of them."""
+"""Reads the chats of a record, however its fields, keys and roles are spelled. No text is rendered here."""
 
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from memojax.data.cells import field_name
 from memojax.data.files import Record
+from memojax.data.messages import Message, are_messages, as_objects, read_message, role_of, without_nulls
 from memojax.errors import UserError
-from memojax.model.source import Source
-from memojax.model.tokenizer import Tokenizer
 
-MESSAGES = ("messages", "conversations", "conversation")
-_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}  # ShareGPT's
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
-
-Answer = tuple[int, int, int]  # its first token, the token after its last, and its turn from 1
-
-
-class Exchange(NamedTuple):
-    """The ids of a prompt and its answers. A chat is one exchange, unless its template rewrites earlier turns."""
-
-    ids: np.ndarray
-    answers: list[Answer]
+MESSAGES = ("messages", "conversations", "conversation", "contents", "chat", "dialog", "dialogue", "turns")
+_PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input")
+_CONTEXTS = ("input", "context")  # One of these may follow a prompt.
+_ANSWERS = ("completion", "response", "output", "answer", "solution", "reply", "target")
+_PREFERENCES = ("chosen", "rejected")
+_SYSTEMS = ("system", "system_prompt", "system_instruction", "systeminstruction")
+_SETTINGS = ("tools", "chat_template_kwargs", "history")
+FIELDS = (*MESSAGES, *_PROMPTS, *_ANSWERS, *_PREFERENCES)  # Any of these suggests that a record is a dialogue.
 
 
-def readable(text: str) -> str:
-    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
-    return _SURROGATE.sub("?", text)
+class Form(NamedTuple):
+    """The fields that hold a record's dialogue. Without `answers`, the one field of the `prompt` has a whole chat."""
+
+    prompt: tuple[str, ...]
+    answers: tuple[str, ...] = ()  # Each of them follows the prompt in a chat of its own.
+
+    @property
+    def fields(self) -> set[str]:
+        return {*self.prompt, *self.answers, *_SYSTEMS, *_SETTINGS}
 
 
-def form_of(record: Record) -> str | None:
-    """Returns the field that marks the record as a chat, a completion or an instruction."""
-    filled = {field_name(name) for name, value in record.items() if value is not None}
-    pairs = {"completion": "prompt", "response": "prompt", "output": "instruction"}
-    forms = [*MESSAGES, *(answer for answer, question in pairs.items() if question in filled)]
-    return next((form for form in forms if form in filled), None)
+class Chat(NamedTuple):
+    messages: list[Message]
+    given: int  # The messages before this one are a prompt, whoever speaks in them.
+    tools: list[dict]
+    variables: dict[str, Any]  # for the chat template
+    strings: dict[str, str]  # If the last two messages came from fields of text, these are the fields, in order.
+    has_system_field: bool  # The first message came from a field of its own, which some trainers ignore.
+
+    def answers(self) -> Iterator[tuple[int, int]]:
+        """Yields the place of each message that the model was trained to write, and its turn from 1."""
+        places = [place for place, message in enumerate(self.messages) if role_of(message) == "assistant"]
+        for turn, place in enumerate(places, 1):
+            message = self.messages[place]
+            if place >= self.given and 0 not in (message.get("weight"), message.get("train")):
+                yield place, turn
 
 
-def needs_template(record: Record, form: str) -> bool:
-    values = {field_name(name): value for name, value in record.items()}
-    return form not in ("completion", "response") or _is_messages(values["prompt"])
+def form_of(values: Record) -> Form | None:
+    """Takes a record's values by their `field_name`. A prompt may have an answer whose cell is empty."""
+    filled = {name for name, value in values.items() if value is not None}
+    chat = next((name for name in MESSAGES if name in filled and are_messages(values[name])), None)
+    preferences = tuple(name for name in _PREFERENCES if name in filled)
+    if chat:
+        # Some data sets repeat the chosen chat as `messages`.
+        is_repeated = any(values[name] == values[chat] for name in preferences)
+        return Form(() if is_repeated else (chat,), preferences)
+    prompt = _first_of(_PROMPTS, values, filled)
+    answers = preferences or _first_of(_ANSWERS, values, filled)
+    if prompt and answers and filled.intersection(prompt + answers):
+        contexts = [name for name in _CONTEXTS if name not in prompt]
+        return Form(prompt + _first_of(contexts, values, filled), answers)
+    return Form((), preferences) if preferences else None
 
 
-def exchanges(record: Record, form: str, source: Source) -> list[Exchange]:
-    """`form` is one of `form_of`'s, or any other field that holds messages."""
-    values = {field_name(name): value for name, value in record.items() if value is not None}
-    tokenizer, given = source.need_tokenizer("read a chat or an instruction"), 0
-    if not needs_template(record, form):
-        return [_joined_strings(_text(values, "prompt"), _text(values, form), tokenizer, source)]
-    if form in ("completion", "response"):
-        messages = _objects("prompt", values["prompt"])
-        given, answer = len(messages), values[form]
-        messages += (
-            _objects(form, answer) if _is_messages(answer) else [{"role": "assistant", "content": _text(values, form)}]
-        )
-    elif form == "output":
-        question = "\n".join(filter(None, (_text(values, "instruction"), _text(values, "input"))))
-        turns = [
-            text for pair in (*_pairs(values.get("history") or []), (question, _text(values, form))) for text in pair
-        ]
-        messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)]
-    else:
-        messages = list(map(_from_sharegpt, _objects(form, values[field_name(form)])))
-    if not messages or not all(message.get("role") for message in messages):
-        raise UserError(f"`{form}` is not a list of messages that each have a `role` and a `content`")
-    if _text(values, "system") and messages[0]["role"] != "system":
-        messages, given = [{"role": "system", "content": values["system"]}, *messages], given + 1
-    return list(_rendered(messages, given, values, tokenizer))
+def _first_of(names: Sequence[str], values: Record, filled: set[str]) -> tuple[str, ...]:
+    present = [name for name in names if name in values]
+    return tuple(sorted(present, key=lambda name: name not in filled)[:1])
 
 
-def _joined_strings(prompt: str, completion: str, tokenizer: Tokenizer, source: Source) -> Exchange:
-    """A trainer joins the two as they are, and adds what the tokenizer starts a text with, and end-of-text."""
-    given, ids = tokenizer.encode([readable(prompt), readable(prompt + completion)])
-    lead = tokenizer.lead if tuple(ids[: len(tokenizer.lead)]) != tokenizer.lead else ()
-    end = source.architecture.end_of_text[:1] if tokenizer.end_id is None else (tokenizer.end_id,)
-    whole = np.array([*lead, *ids.tolist(), *(end if tuple(ids[-1:]) != end else ())], np.int32)
-    return Exchange(whole, _answer(len(lead) + _shared_length(given, ids), len(whole), 1))
-
-
-def _rendered(messages: list[dict], given: int, values: Record, tokenizer: Tokenizer) -> Iterator[Exchange]:
-    """Renders each answer after the first `given` messages with its own history, as a trainer's template gets them."""
-    tools = _objects("tools", values.get("tools") or [])
+def read_chats(values: Record, form: Form) -> list[Chat]:
+    """Returns a chat for each of the form's answers."""
+    tools = as_objects("tools", values.get("tools") or [])
+    variables = without_nulls(as_objects("chat_template_kwargs", [values.get("chat_template_kwargs") or {}])[0])
     # Arrow gives each object the keys of all its like, as nulls. A template would print them or take them as set.
     # They are told from nulls that the user meant by also standing where nobody would write one.
-    nulls = [key for message in messages for key, value in message.items() if value is None and key != "content"]
-    if nulls or _without_nulls(tools, keep="default") != tools:
-        messages, tools = _without_nulls(messages, keep="content"), _without_nulls(tools)
-    messages = [
-        one | {"content": _joined(one["content"])} if isinstance(one.get("content"), list) else one for one in messages
-    ]
-    variables = _without_nulls(_objects("chat_template_kwargs", [values.get("chat_template_kwargs") or {}])[0])
+    has_nulls = without_nulls(tools, keep="default") != tools or _has_null_keys(values, form)
+    tools = without_nulls(tools) if has_nulls else tools
 
-    def render(count: int, prompting: bool = False) -> str:
-        more = {"tools": tools or None, "add_generation_prompt": prompting}
-        return readable(tokenizer.render_chat(messages[:count], **variables | more)) if count else ""
-
-    turns = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
-    so_far = Exchange(np.empty(0, np.int32), [])
-    for turn, place in enumerate(turns, 1):
-        if place >= given:
-            prompt, ids = tokenizer.encode([render(place, prompting=True), render(place + 1)])
-            start = _shared_length(prompt, ids)
-            ends = start + 1 + np.flatnonzero(ids[start:] == tokenizer.end_of_turn)
-            ids = ids[: ends[-1]] if ends.size else ids
-            if _shared_length(so_far.ids, ids[:start]) < len(so_far.ids):
-                yield so_far
-                so_far = Exchange(ids, [])
-            so_far = Exchange(ids, so_far.answers + _answer(start, len(ids), turn))
-    yield so_far if so_far.answers else Exchange(tokenizer.encode(render(len(messages))), [])
+    chats = []
+    for answer in form.answers or (None,):
+        messages, given, strings = _messages(values, form.prompt, answer)
+        messages = [read_message(one) for one in (without_nulls(messages, "content") if has_nulls else messages)]
+        if not messages:
+            raise UserError(f"`{form.prompt[0]}` has no messages")
+        system = [] if role_of(messages[0]) == "system" else _system_messages(values)
+        chats.append(Chat(system + messages, given + len(system), tools, variables, strings, bool(system)))
+    return chats
 
 
-def _answer(start: int, end: int, turn: int) -> list[Answer]:
-    """A model cannot write the first token of a text, since nothing stands before it."""
-    return [(max(1, start), end, turn)] if end > max(1, start) else []
+def _has_null_keys(values: Record, form: Form) -> bool:
+    fields = [name for name in (*form.prompt, *form.answers) if are_messages(values.get(name))]
+    messages = [message for name in fields for message in as_objects(name, values[name])]
+    return any(value is None and key != "content" for message in messages for key, value in message.items())
 
 
-def _shared_length(first: np.ndarray, second: np.ndarray) -> int:
-    """If a token spans the end of a prompt and the start of its answer, it counts as the answer's."""
-    length = min(len(first), len(second))
-    return int(np.argmin(np.append(first[:length] == second[:length], False)))
+def _messages(values: Record, prompt: tuple[str, ...], answer: str | None) -> tuple[list[dict], int, dict[str, str]]:
+    """Returns the messages as the record has them, how many of them are only a prompt, and the `Chat.strings`."""
+    if answer is None:
+        return as_objects(prompt[0], values[prompt[0]]), 0, {}
+    value = values.get(answer)
+    reply = [value] if isinstance(value, dict) else as_objects(answer, value) if are_messages(value) else None
+    if reply and len(reply) > 1 and role_of(read_message(reply[0])) in ("system", "user"):
+        return reply, 0, {}  # This answer repeats its prompt.
+    if prompt and are_messages(values.get(prompt[0])):
+        before = as_objects(prompt[0], values[prompt[0]])
+        reply = reply or [{"role": "assistant", "content": _text(values, answer)}]
+        return before + reply, 0 if prompt[0] in MESSAGES else len(before), {}
+
+    strings = {name: _text(values, name) for name in prompt}
+    if not prompt and not reply:
+        strings = {"prompt": _shared_start(values)}
+    question = {"role": "user", "content": "\n".join(filter(None, strings.values()))}
+    if reply:
+        return [*_history(values), question, *reply], 0, {}
+    strings[answer] = _text(values, answer).removeprefix("" if prompt else strings["prompt"])
+    return [*_history(values), question, {"role": "assistant", "content": strings[answer]}], 0, strings
 
 
-def _is_messages(value: Any) -> bool:
-    """A CSV file spells a list of messages as JSON."""
-    return isinstance(value, list) or bool(isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|content)"', value))
+def _shared_start(values: Record) -> str:
+    """Returns the prompt of a pair of texts that has none of its own: the whole words with which both start."""
+    chosen, rejected = (re.findall(r"\s*\S+", _text(values, name)) for name in _PREFERENCES)
+    same = [ours == theirs for ours, theirs in zip(chosen, rejected, strict=False)]
+    return "".join(chosen[: [*same, False].index(False)])
 
 
-def _text(values: Record, field: str) -> str:
-    if isinstance(value := values.get(field, ""), list | dict):
-        raise UserError(f"`{field}` must hold text")
-    return "" if value != value else str(value)  # pandas writes NaN for an empty cell.
+def _system_messages(values: Record) -> list[Message]:
+    """Gemini has an object with parts here, and Bedrock a list of parts."""
+    system = next((values[name] for name in _SYSTEMS if _is_filled(values.get(name))), None)
+    if not system:
+        return []
+    content = system.get("parts", system.get("content")) if isinstance(system, dict) else system
+    return [read_message({"role": "system", "content": content})]
 
 
-def _pairs(history: Any) -> list[list[str]]:
+def _history(values: Record) -> list[dict]:
+    history = values["history"] if _is_filled(values.get("history")) else []
     with contextlib.suppress(ValueError, TypeError):
         pairs = json.loads(history) if isinstance(history, str) else history
         if all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in pairs):
-            return pairs
+            roles = ("user", "assistant")
+            return [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
     raise UserError("`history` is not a list of pairs of an instruction and its answer")
 
 
-def _from_sharegpt(message: dict) -> dict:
-    if not isinstance(speaker := message.get("from"), str) or message.get("role"):
-        return message
-    role = _ROLES.get(speaker.lower(), speaker.lower())
-    if speaker != "function_call":
-        return {"role": role, "content": message.get("value")}
-    calls = message.get("value")
-    calls = _objects("function_call", calls if str(calls).lstrip().startswith("[") else [calls])
-    return {"role": role, "content": "", "tool_calls": [{"type": "function", "function": call} for call in calls]}
+def _is_filled(value: Any) -> bool:
+    return value is not None and value == value and value != ""  # pandas writes NaN for an empty cell.
 
 
-def _objects(field: str, value: Any) -> list[dict]:
-    """The list, or each object in it, may be spelled as JSON."""
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-        objects = [json.loads(item) if isinstance(item, str) else item for item in value]
-    except (ValueError, TypeError, RecursionError):
-        objects = [None]
-    if not all(isinstance(item, dict) for item in objects):
-        raise UserError(f"`{field}` is not a list of {'tools' if field == 'tools' else 'messages'}")
-    return objects
+def _text(values: Record, field: str) -> str:
+    value = values.get(field)
+    if isinstance(value, list | dict):
+        raise UserError(f"`{field}` must hold text, or a list of messages that each have a `role` and a `content`")
+    return str(value) if _is_filled(value) else ""
 
 
-def _without_nulls(value: Any, keep: str | None = None) -> Any:
-    """Drops the null keys at any depth, other than `keep`."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(part, keep) for key, part in value.items() if part is not None or key == keep}
-    return [_without_nulls(part, keep) for part in value] if isinstance(value, list) else value
-
-
-def _joined(parts: list[Any]) -> str:
-    texts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in parts]
-    if not all(isinstance(text, str) for text in texts):
-        raise UserError("a message has a part that is not text, which a language model cannot be shown")
-    return "".join(texts)
+def by_field_name(record: Record) -> Record:
+    """Of two fields whose names differ only in case or spaces, one that has a value wins."""
+    ordered = sorted(record.items(), key=lambda item: item[1] is not None)
+    return {field_name(name): value for name, value in ordered}

@@ -13,9 +13,11 @@ import numpy as np
 import pyarrow as pa
 
 from memojax import progress
+from memojax.data.answers import Answer
+from memojax.data.examples import Document
 from memojax.data.formats import write_temporary
 from memojax.data.hashing import run_hashes
-from memojax.data.records import Document
+from memojax.data.rendering import Rendering
 from memojax.data.table import Samples, token_type
 from memojax.errors import UserError
 from memojax.model.tokenizer import Tokenizer
@@ -48,10 +50,11 @@ class Corpus:
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (closed by __exit__)
         self.names: list[str] = []  # of each document
         self.ids: list[Any] = []  # of each record
+        self.renderings: list[Rendering | None] = []  # of each record
         self.length = 0
         self._records, self._answers = array.array("q"), array.array("q")
         starts, keys, digest = array.array("q", [0]), array.array("Q"), hashlib.sha256()
-        own = hashlib.blake2b(digest_size=8)
+        own, last_ids = hashlib.blake2b(digest_size=8), array.array("q")
         with progress.bar("Tokenizing", None, "token", quiet_for=1) as bar:
             for ids, last in _tokenize(self._pieces(documents, tokenizer), tokenizer):
                 require_known(self.names[len(starts) - 1], ids, vocab)
@@ -64,15 +67,21 @@ class Corpus:
                 bar.update(len(ids))
                 if last:
                     starts.append(self.length)
+                    last_ids.append(ids[-2:][0])
                     keys.frombytes(own.digest())
                     own = hashlib.blake2b(digest_size=8)
         digest.update(self._answers)
         self.starts, self.digest = np.array(starts), digest.hexdigest()
         self.keys = np.array(keys, np.uint64)  # a hash of each document's tokens
         self.records = np.array(self._records, np.int64)  # the record that each document belongs to
-        # For each answer: its document, its first position, the position after its last, and its turn.
-        self.answers = np.array(self._answers, np.int64).reshape(-1, 4)
-        self.answers[:, 1:3] += self.starts[self.answers[:, :1]]
+        self.last_ids = np.array(last_ids, np.int64)  # of each document
+        # Each answer has its `document` and the fields of an `Answer`, whose places are positions here.
+        columns = ("document", *Answer._fields)
+        self.answers: Any = (
+            np.array(self._answers, np.int64).view([(name, np.int64) for name in columns]).view(np.recarray)
+        )
+        for name in ("start", "end", "turn_start", "turn_end"):
+            self.answers[name] += self.starts[self.answers["document"]]
 
     def __enter__(self) -> Self:
         return self
@@ -81,8 +90,10 @@ class Corpus:
         self._file.close()
 
     def _pieces(self, documents: Iterable[Document], tokenizer: Tokenizer | None) -> Iterator[_Piece]:
-        for name, content, answers, id_, continues in documents:
-            self.ids += [] if continues else [id_]
+        for name, content, answers, id_, continues, rendering, _ in documents:
+            if not continues:
+                self.ids.append(id_)
+                self.renderings.append(rendering)
             self._records.append(len(self.ids) - 1)
             self._answers.extend(value for answer in answers for value in (len(self.names), *answer))
             self.names.append(name)
@@ -98,6 +109,10 @@ class Corpus:
     def lengths(self) -> np.ndarray:
         """The number of tokens in each document."""
         return np.diff(self.starts) - 1
+
+    @property
+    def record_names(self) -> list[str]:
+        return [self.names[first] for first in np.flatnonzero(np.diff(self.records, prepend=-1))]
 
     def read(self, position: int, count: int) -> np.ndarray:
         return np.frombuffer(os.pread(self._file.fileno(), 4 * count, 4 * position), np.int32)

@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from memojax.data import arrays, files, hub
+from memojax.data.examples import Document, Example, Gap
 from memojax.data.formats import SOURCE_CODE, Kind, Unreadable, identify, open_text, opening, shown, suffix
 from memojax.data.listing import METADATA, Listing, find_files
-from memojax.data.records import Document, Reading, ids_document, is_dialogue, to_documents
+from memojax.data.records import Reading, id_examples, id_of, read_examples, to_documents
+from memojax.errors import UserError
 from memojax.options import HUB_PREFIX
 
 _PART = 1 << 20  # characters
@@ -42,7 +44,7 @@ class _Role(enum.Enum):
     SETTINGS = "JSON or CSV files of source code, read as plain text"
     METADATA = "files that describe a data set, left out"
     NO_TEXT = "pictures, programs and other files without text, left out"
-    NO_FIELDS = "files that have no field of text, left out"
+    NO_FIELDS = Gap("files that have no field of text, left out")
 
 
 def read_corpus(specs: Iterable[str], reading: Reading, counts: collections.Counter[str]) -> Iterator[Document]:
@@ -71,7 +73,8 @@ def read_documents(
 def with_names(what: str, names: list[str], count: int) -> str:
     """Adds the first few of `count` files or records to what is said of them."""
     shortened = ("/".join(Path(name).parts[-2:]) for name in names[:_NAMES_SHOWN])
-    return f"{what} ({', '.join(shortened)}{', ...' * (count > _NAMES_SHOWN)})"
+    more = ", ..." if count > _NAMES_SHOWN else ""
+    return type(what)(f"{what} ({', '.join(shortened)}{more})")  # A `Gap` stays one.
 
 
 class _Reader:
@@ -99,28 +102,43 @@ class _Reader:
         except Unreadable as error:
             if not self._reading.skip_unreadable:
                 raise Unreadable(f"{error} (--skip_unreadable goes on without it)") from error
-            self._note(f"unreadable files, left out{' from their first fault on' * started}", shown(path))
+            extent = " from their first fault on" if started else ""
+            self._note(Gap(f"unreadable files, left out{extent}"), shown(path))
 
     def from_records(self, name: str, records: Iterable[tuple[int, files.Record]]) -> Iterator[Document]:
         for number, record in records:
-            if documents := to_documents(f"{name}:{number}", record, self._reading):
-                yield from documents
-            else:
+            try:
+                examples = read_examples(f"{name}:{number}", record, self._reading)
+                yield from self._documents(examples, id_of(record))
+            except UserError as error:
+                raise type(error)(f"{name}:{number}: {error}") from error
+            if not examples:
                 self._note("records whose text is null, left out", f"{name}:{number}")
+
+    def _documents(self, examples: Iterable[Example], id_: Any = None) -> Iterator[Document]:
+        for example in examples:
+            for document in to_documents(example, self._reading, id_):
+                for what in document.untested if self._reading.accounts and not document.continues else ():
+                    self._note(what, document.name)
+                yield document
 
     def _read(self, path: Path) -> Iterator[Document]:
         name, reading, found = shown(path), self._reading, path not in self._listing.named
         role = _Role.METADATA if found and self._describes_data(path) else self._role(path)
-        if found and role in (_Role.TEXT, _Role.SETTINGS) and (reading.field or reading.chat):
+        if found and role in (_Role.TEXT, _Role.SETTINGS) and (reading.named_fields or reading.chat):
             role = _Role.NO_FIELDS
         if isinstance(role.value, str):
             self._note(role.value, name)
         if role in (_Role.TEXT, _Role.SETTINGS):
             collections.deque(_parts(path), maxlen=0)  # A fault must show before any of the text is used.
             yield Document(name, _parts(path))
-        elif role is _Role.DATA and (kind := identify(path)) in (Kind.NPY, Kind.BIN):
-            for number, ids in arrays.read_ids(path, kind, reading.source.architecture.vocab, reading.bin_type):
-                yield ids_document(f"{name}:{number}", ids, reading) if number else Document(name, ids)
+        elif role is _Role.DATA and (kind := identify(path, reading.headings)) in (Kind.NPY, Kind.BIN):
+            vocab = reading.renderer.source.architecture.vocab
+            for number, ids in arrays.read_ids(path, kind, vocab, reading.bin_type):
+                if number:
+                    yield from self._documents(id_examples(f"{name}:{number}", ids, reading, {}))
+                else:
+                    yield Document(name, ids)
         elif role is _Role.DATA:
             yield from self.from_records(name, files.read_records(path, kind, reading.headings))
 
@@ -130,12 +148,12 @@ class _Reader:
             return _Role.INDEX
         if found and _NO_TEXT.search(path.name):
             return _Role.NO_TEXT
-        if (kind := identify(path)) is Kind.BINARY:
+        if (kind := identify(path, self._reading.headings)) is Kind.BINARY:
             with opening(path), path.open("rb") as file:
                 if found and file.read(4) in (b"\x7fELF", b"\xcf\xfa\xed\xfe"):  # a program for Linux or macOS
                     return _Role.NO_TEXT
             raise Unreadable(
-                f"{shown(path)} is neither UTF-8 text nor a kind of data file that memojax reads; unpack or convert it"
+                f"{shown(path)} is neither text nor a kind of data file that memojax reads; unpack or convert it"
             )
         if found and kind in (Kind.JSON, Kind.CSV) and not self._holds_documents(path, kind):
             return _Role.SETTINGS if self._has_code else _Role.NO_FIELDS
@@ -149,7 +167,10 @@ class _Reader:
             return True  # Nobody compresses or renames settings, or writes them as JSON Lines.
         least = _LONG_VALUE_IN_CODE if self._has_code else _LONG_VALUE
         return any(
-            self._reading.fields_of(record) or "text" in record or is_dialogue(record) or _longest(record) >= least
+            self._reading.fields_of(record)
+            or "text" in record
+            or self._reading.is_dialogue(record)
+            or _longest(record) >= least
             for _, record in files.read_records(path, kind, self._reading.headings)
         )
 

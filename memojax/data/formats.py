@@ -7,19 +7,24 @@ import bz2
 import contextlib
 import csv
 import enum
+import functools
 import gzip
 import io
+import itertools
 import lzma
+import math
 import os
 import re
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import charset_normalizer
 import pyarrow as pa
 
+from memojax.data.cells import field_name
 from memojax.errors import UserError, first_line
 
 
@@ -60,8 +65,11 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x04\x22\x4d\x18": lambda file: pa.CompressedInputStream(file, "lz4"),
 }
 _JSON_RECORD = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
-_HEADING = r'"?[\w.-]*"?'
-_CSV_HEADER = re.compile(rf'(?=.*\b(text|input_ids)"?([,;\t]|\r?\n)){_HEADING}([,;\t]{_HEADING})+\r?\n', re.IGNORECASE)
+_HEADING = r'"?[\w.-]*(?: [\w.-]+){0,2}"?'
+_CSV_HEADER = re.compile(rf"{_HEADING}(?:[,;\t](?! ){_HEADING})+\r?\n")
+_HEAD, _BLOCK = 4096, 1 << 16  # the bytes by which a file's kind is told, and those by which its encoding is
+# How garbled a text may look in each encoding. Nearly any bytes are valid Windows-1252, so that has a limit.
+_ENCODINGS = {"utf_8": math.inf, "utf_16": math.inf, "cp1252": 0.2}
 _FAULTS = (OSError, EOFError, ValueError, OverflowError, csv.Error, zlib.error, lzma.LZMAError, pa.ArrowException)
 
 
@@ -81,24 +89,26 @@ def opening(path: Path) -> Iterator[None]:
     try:
         yield
     except UnicodeDecodeError as error:
-        raise Unreadable(f"{shown(path)} is not UTF-8 text; save it as UTF-8") from error
+        raise Unreadable(f"{shown(path)} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8") from error
     except _FAULTS as error:
         raise Unreadable(f"cannot read {shown(path)}: {first_line(error)}") from error
 
 
-def identify(path: Path) -> Kind:
+def identify(path: Path, headings: Iterable[str] = ("text", "tokens")) -> Kind:
+    """A file that is named as text is a table if its first line has one of the `headings` among others."""
     if not path.is_file():
         broken = "is a link to a file that does not exist" if path.is_symlink() else "does not exist"
         fault = "is not a regular file, or is a folder that cannot be listed" if path.exists() else broken
         raise Unreadable(f"cannot read {shown(path)}: it {fault}")
     with opening(path), open_bytes(path) as file:
-        head = file.read(4096)
+        head = file.read(_HEAD)
     if head.startswith(b"version https://git-lfs"):
         raise Unreadable(f"cannot read {shown(path)}: it is only a Git LFS pointer; run `git lfs pull`")
     for magic, kind in _MAGIC.items():
         if re.match(magic, head, re.DOTALL):
             return kind
-    text, named = head.decode("utf-8-sig", errors="replace"), _SUFFIXES.get(suffix(path))
+    named = _SUFFIXES.get(suffix(path))
+    text = head.decode("utf-8" if named is Kind.BIN else _encoding(head), errors="replace").removeprefix("\ufeff")
     if named is Kind.BIN and not re.search(r"[\0-\x08\ufffd]", text[:-1]):
         named = None  # Token ids are never all printable.
     if not SOURCE_CODE.search(path.name) and _JSON_RECORD.match(text):
@@ -107,7 +117,9 @@ def identify(path: Path) -> Kind:
         return named
     if "\0" in text:
         return Kind.BINARY
-    return Kind.CSV if not SOURCE_CODE.search(path.name) and _CSV_HEADER.match(text) else Kind.TEXT
+    header = None if SOURCE_CODE.search(path.name) else _CSV_HEADER.match(text)
+    cells = {field_name(cell.strip('"')) for cell in re.split("[,;\t]", header[0].strip())} if header else set()
+    return Kind.TEXT if cells.isdisjoint(map(field_name, headings)) else Kind.CSV
 
 
 def _decompressor(path: Path) -> Callable[[Any], Any] | None:
@@ -125,8 +137,20 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def open_text(path: Path, newline: str | None = None) -> Iterator[IO[str]]:
-    with open_bytes(path) as file, io.TextIOWrapper(file, encoding="utf-8-sig", newline=newline) as text:
+    with open_bytes(path) as file:
+        blocks = iter(functools.partial(file.read, _BLOCK), b"")
+        encoding = _encoding(next(itertools.filterfalse(bytes.isascii, blocks), b""))
+    with open_bytes(path) as file, io.TextIOWrapper(file, encoding=encoding, newline=newline) as text:
         yield text
+
+
+def _encoding(block: bytes) -> str:
+    """Names the encoding of a block of text. The library's own ranking takes 3% of valid UTF-8 for Windows-1252."""
+    # A full block may end inside a character, so it is cut after its last two bytes of ASCII.
+    whole = re.sub(rb"(?s)^((?:..)*[\0-\x7f]{2}).*", rb"\1", block) if len(block) in (_HEAD, _BLOCK) else block
+    matches = charset_normalizer.from_bytes(whole, cp_isolation=list(_ENCODINGS), threshold=math.inf)
+    possible = {name for match in matches for name in match.could_be_from_charset if match.chaos < _ENCODINGS[name]}
+    return next((name for name in ("utf_16", "cp1252") if name in possible and "utf_8" not in possible), "utf-8-sig")
 
 
 @contextlib.contextmanager

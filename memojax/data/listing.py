@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from memojax.data.arrays import index_of
-from memojax.data.formats import shown
+from memojax.data.examples import Gap
+from memojax.data.formats import shown, suffix
 from memojax.errors import UserError
 
 LICENCE = re.compile(r"licen[cs]e|copying|notice|copyright", re.IGNORECASE)
@@ -28,6 +29,7 @@ METADATA = re.compile(
     r"|.*(attention_mask|labels|[._-](idx|index))\.npy",
     re.IGNORECASE,
 )
+_DATA_SUFFIXES = ("jsonl", "ndjson", "parquet", "arrow", "csv", "tsv", "txt")
 # memojax writes these in a run folder, beside a folder for each model.
 _RESULTS = ("run.json", "ranking.csv", "figures", "report.html")
 # The quick start reads this much of the installed packages' sources, in files no larger than the second figure.
@@ -85,7 +87,9 @@ def _walk(folder: Path, listing: Listing, seen: set[str]) -> Iterator[Path]:
         if path.name in results:
             listing.passed_over["results of memojax, left out"].append(shown(path))
         elif path.name.startswith(".") or path.name == "__MACOSX":
-            if path.name != ".memojax":
+            if suffix(path) in _DATA_SUFFIXES and not path.name.startswith("._"):  # macOS keeps attributes in those.
+                listing.passed_over[Gap("hidden data files, left out")].append(shown(path))
+            elif path.name != ".memojax":
                 listing.passed_over["hidden files and folders, left out"].append(shown(path))
         elif shards and path.suffix == ".arrow" and path not in shards:
             listing.passed_over["cache files of a saved data set, left out"].append(shown(path))

@@ -63,6 +63,11 @@ class Adapter:
                 continue
             if (ending := next((ending for ending in _ROLES if bare.endswith(f".{ending}")), None)) is None:
                 raise self.unexplained(stored)
+            if 0 in checkpoint.shape(stored):
+                raise UserError(
+                    f"{name}: the adapter's tensor {stored} is empty, as happens when DeepSpeed's ZeRO-3 saves without "
+                    "gathering the weights; save it again with stage3_gather_16bit_weights_on_model_save"
+                )
             path, role = bare.removeprefix("base_model.model.").removesuffix(f".{ending}"), _ROLES[ending]
             if ending in ("weight", "bias") and any(f"{copy}." in f"{path}." for copy in copies):
                 role = f"saved {ending}"

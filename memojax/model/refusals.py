@@ -26,10 +26,11 @@ _LORA_SETTINGS = {
     *("alpha_pattern", "use_rslora", "use_dora", "fan_in_fan_out", "bias", "lora_bias", "modules_to_save"),
     *("trainable_token_indices", "ensure_weight_tying", "modules_to_tie", "target_modules_to_tie", "target_modules"),
     *("exclude_modules", "layers_to_transform", "layers_pattern", "auto_mapping", "peft_version", "inference_mode"),
-    *("lora_dropout", "megatron_core", "qalora_group_size", "runtime_config", "merge_weights", "unsloth_fixed"),
+    *("lora_dropout", "megatron_core", "qalora_group_size", "runtime_config", "merge_weights"),
     *("init_lora_weights", "eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
 }
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # Others, such as PiSSA, change the base model too.
+# Other ways to start an adapter, such as PiSSA, change the base model too.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
 # These adapters add no update to the weights, so peft cannot merge them either.
 _PROMPTS = ("PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING", "ADAPTION_PROMPT", "CPT")
 
@@ -73,7 +74,8 @@ def check_adapter(name: str, stated: dict[str, Any]) -> None:
         raise UserError(f"{name} is an adapter of type {kind}, and only LoRA is supported; {MERGE_ADVICE}")
     if stated.get("task_type") not in (None, "CAUSAL_LM"):
         raise UserError(f"{name} has task_type={stated['task_type']!r}, and only CAUSAL_LM adapters write text")
-    refused = [key for key, value in stated.items() if value and key not in _LORA_SETTINGS]
+    unknown = [key for key in stated if key not in _LORA_SETTINGS and not key.startswith("unsloth_")]
+    refused = [key for key in unknown if stated[key]]
     if stated.get("init_lora_weights", True) not in _PLAIN_STARTS:
         refused.append("init_lora_weights")
     if refused:

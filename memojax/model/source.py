@@ -4,13 +4,16 @@ import dataclasses
 import functools
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from memojax.errors import UserError, first_line
 from memojax.model import adapter, families
 from memojax.model.architecture import Architecture, read_architecture
+from memojax.model.beside import holds_update
 from memojax.model.checkpoint import Checkpoint
+from memojax.model.naming import Tensors
 from memojax.model.tokenizer import Tokenizer
 
 _WEIGHT_FILES = (
@@ -26,7 +29,8 @@ _TOKENIZER_SETTINGS = (
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
 )
-
+# A trainer gives such names to the folders in which it saves a model.
+CHECKPOINT_NAME = re.compile(r"checkpoint|ckpt|epoch|step|final|last|best|merged|fsdp", re.IGNORECASE)
 
 # Each file with its size and the time of its last change. Equal stamps mean equal weights, without reading them.
 Stamp = tuple[tuple[Path, int, int], ...]
@@ -62,7 +66,8 @@ class Source:
         vocabulary = self._find("tokenizer.json") or self._find("tokenizer.model")
         if not (vocabulary or (self._find("vocab.json") and self._find("merges.txt"))):
             # A Trainer may save the tokenizer only once, in the folder above its checkpoints.
-            above = self.folder.name.startswith("checkpoint-") and Source(self.name, self.folder.parent).tokenizer
+            is_checkpoint = not self.commit and CHECKPOINT_NAME.search(self.folder.name)
+            above = Source(self.name, self.folder.parent).tokenizer if is_checkpoint else None
             return above or (self.base.tokenizer if self.base else None)
         for filename in _TOKENIZER_SETTINGS:
             self._find(filename)
@@ -72,6 +77,12 @@ class Source:
     def lead(self) -> tuple[int, ...]:
         """The ids that the model's tokenizer puts before a text. There are none if the model has no tokenizer."""
         return self.tokenizer.lead if self.tokenizer else ()
+
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        """The ids that end a text: first the tokenizer's, which trainers add, and then those of the config."""
+        own = self.tokenizer.end_id if self.tokenizer else None
+        return self.architecture.end_of_text if own is None else (own, *self.architecture.end_of_text)
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -103,6 +114,30 @@ class Source:
         settings = [self._adapter_settings.get(key) or None for key in adapter.MERGE_SETTINGS]
         settings[0] = sorted(settings[0] or ())  # peft writes `modules_to_save` in no fixed order.
         return hashlib.sha256(json.dumps([Checkpoint(self._own_files).digest(), settings]).encode()).hexdigest()
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever the weights, the config or the tokenizer may have, wherever each of them lies."""
+        settings = self._adapter_settings if self.base else None
+        parts = self.stamp, self.architecture, settings, self.tokenizer and self.tokenizer.digest
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    @property
+    def is_adapter(self) -> bool:
+        """It has no `base` all the same, if the weights beside it have it merged in."""
+        return self._find(adapter.CONFIG) is not None
+
+    @property
+    def weights_beside(self) -> "Source | None":
+        """The full model that stands in an adapter's own folder, if there is one. A Hub repository is not searched."""
+        is_there = not self.commit and self._find("config.json") and any(map(self._find, _WEIGHT_FILES))
+        return dataclasses.replace(self, base=None) if is_there else None
+
+    def has_merged(self, full: "Source") -> bool | None:
+        """Tells whether this adapter is already part of the weights of `full`, or returns None if that stays open."""
+        holds = holds_update(Tensors(full.name, full.architecture, Checkpoint(full.weight_files)), self.adapter)
+        # peft always writes this setting. torchtune, which saves merged weights beside their adapter, does not.
+        return True if holds is None and "inference_mode" not in self._adapter_settings else holds
 
     @functools.cached_property
     def _adapter_settings(self) -> dict[str, Any]:
@@ -155,26 +190,46 @@ def find_model(
     replaces the base that an adapter's config names, and `base_commit` pins the base. A full model uses neither.
     """
     source = dataclasses.replace(_locate(name, commit), tokenizer_name=tokenizer)
-    # Any weights beside an adapter are those of the model before it was tuned.
-    if not source._find(adapter.CONFIG):
+    if not source.is_adapter:
         return source
+    beside = source.weights_beside
+    try:
+        base = _find_base(source, base_model, base_commit)
+    except UserError:
+        if base_model or not beside:
+            raise
+        base = None
+    if not beside or (base and base.folder != source.folder):
+        return dataclasses.replace(source, base=base)
+    # The weights in the adapter's own folder are the only base that it could have.
+    adapted = dataclasses.replace(source, base=beside)
+    is_merged = adapted.has_merged(beside)
+    if is_merged is None and base is None:
+        raise UserError(
+            f"{name} holds an adapter and full weights, which may or may not have it merged in. If they do, move "
+            "the adapter's files away; if not, name their folder with --base_model"
+        )
+    return beside if is_merged else adapted
+
+
+def _find_base(source: Source, base_model: str | None, base_commit: str | None) -> Source:
     settings = source._adapter_settings
     base_name = base_model or settings.get("base_model_name_or_path")
     if not isinstance(base_name, str) or not base_name:
-        raise UserError(f"{name} is an adapter that does not name its base model; name it with --base_model")
+        raise UserError(f"{source.name} is an adapter that does not name its base model; name it with --base_model")
     if not base_model and settings.get("revision") and not Path(base_name).expanduser().is_dir():
         base_name += f"@{settings['revision']}"
     try:
         base = _locate(base_name, base_commit)
-        if not base._find("config.json") or (base._find(adapter.CONFIG) and base.folder != source.folder):
+        if not base._find("config.json") or (base.is_adapter and base.folder != source.folder):
             raise UserError(f"{base_name} is an adapter itself, and must first be merged into its own base")
         _ = base.architecture
     except UserError as error:
         raise UserError(
-            f"{name} is an adapter whose base model cannot be used; name a full model that is not quantized with "
-            f"--base_model ({error})"
+            f"{source.name} is an adapter whose base model cannot be used; name a full model that is not quantized "
+            f"with --base_model ({error})"
         ) from error
-    return dataclasses.replace(source, base=base)
+    return base
 
 
 def _locate(name: str, commit: str | None) -> Source:

@@ -1,6 +1,5 @@
 """Text to ids and back, with nothing added, cut or cleaned up."""
 
-import contextlib
 import datetime
 import functools
 import hashlib
@@ -17,8 +16,8 @@ from memojax.errors import UserError, first_line
 from memojax.model.cache import cached
 from memojax.shapes import Windows
 
-# Some chat templates write today's date. They get this one, which Llama 3's template uses where there is no clock.
-TEMPLATE_DATE = datetime.datetime(2024, 7, 26)
+# Some chat templates write today's date. The default is the one that Llama 3's uses where there is no clock.
+TEMPLATE_DATE = datetime.date(2024, 7, 26)
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _MARK = "memojax"
 # transformers may read any of these files to build a tokenizer.
@@ -32,7 +31,7 @@ _BYTES |= {chr(256 + number): byte for number, byte in enumerate(sorted(set(rang
 
 class Tokenizer:
     def __init__(self, folder: Path, name: str) -> None:
-        self.name, self._folder = name, folder
+        self.name, self.folder = name, folder
         try:
             files = {path for pattern in _FILES for path in folder.glob(pattern) if path.is_file()}
             described = cached("tokenizers", files, self._describe)
@@ -44,12 +43,15 @@ class Tokenizer:
         self._backend.encode_special_tokens = described["splits_special_tokens"]
         self.pad_id: int | None = described["pad_id"]
         self.end_id: int | None = described["end_id"]
-        self.has_chat_template: bool = described["has_chat_template"]
+        self.has_chat_template = bool(described["chat_template"])
+        self.bos_token: str = described["special_tokens"].get("bos_token", "")
+        self.answer_header: str = described["answer_header"]  # of the saved chat template
+        self._described = described
 
     @functools.cached_property
     def _whole(self) -> Any:
         """This is transformers' tokenizer, which only a chat template needs once the cache has the rest."""
-        return _load(self._folder)
+        return _load(self.folder)
 
     def _describe(self) -> dict[str, Any]:
         whole = self._whole
@@ -58,7 +60,9 @@ class Tokenizer:
             "splits_special_tokens": whole.backend_tokenizer.encode_special_tokens,
             "pad_id": whole.pad_token_id,
             "end_id": whole.eos_token_id,
-            "has_chat_template": bool(whole.chat_template),
+            "chat_template": whole.chat_template,
+            "special_tokens": whole.special_tokens_map,
+            "answer_header": self.header_in(whole.get_chat_template()) if isinstance(whole.chat_template, str) else "",
         }
 
     @functools.cached_property
@@ -67,23 +71,30 @@ class Tokenizer:
         return hashlib.sha256(json.dumps(sorted(self.vocabulary.items())).encode()).hexdigest()
 
     @functools.cached_property
+    def digest(self) -> str:
+        """Two tokenizers have the same digest if they give every text and every chat the same ids."""
+        return hashlib.sha256(json.dumps(self._described, sort_keys=True).encode()).hexdigest()
+
+    @functools.cached_property
+    def special_ids(self) -> frozenset[int]:
+        """The ids of the added tokens that are markup, such as end-of-text or the start of a turn."""
+        added = self._backend.get_added_tokens_decoder()
+        return frozenset(id_ for id_, token in added.items() if token.special)
+
+    @property
+    def filler_ids(self) -> set[int | None]:
+        """The ids of BOS, of padding and of the unknown token, as far as the tokenizer has them."""
+        tokens = (self._described["special_tokens"].get(f"{name}_token") for name in ("bos", "pad", "unk"))
+        return {self._backend.token_to_id(token) for token in tokens if token}
+
+    def has_token(self, token: str) -> bool:
+        return self._backend.token_to_id(token) is not None
+
+    @functools.cached_property
     def lead(self) -> tuple[int, ...]:
         """The ids that the tokenizer itself puts before a text, such as Llama's BOS. Pythia's tokenizer puts none."""
         encoding = self._backend.encode("a", add_special_tokens=True)
         return tuple(encoding.ids[: encoding.sequence_ids.index(0)]) if 0 in encoding.sequence_ids else ()
-
-    @functools.cached_property
-    def end_of_turn(self) -> int | None:
-        """The first special token that the chat template puts after an answer, if it puts one."""
-        chat, added = (
-            [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}],
-            self._backend.get_added_tokens_decoder(),
-        )
-        with contextlib.suppress(UserError):
-            return next(
-                (id_ for id_ in self.encode(self.render_chat(chat).rpartition(_MARK)[2]).tolist() if id_ in added), None
-            )
-        return None
 
     @functools.cached_property
     def spellings(self) -> dict[int, bytes]:
@@ -103,6 +114,9 @@ class Tokenizer:
                 found[id_] = text[skip:].encode()
         return found
 
+    def spell(self, ids: np.ndarray) -> list[bytes]:
+        return [self.spellings.get(id_, b"") for id_ in ids.tolist()]
+
     def characters(self, ids: np.ndarray) -> np.ndarray:
         """Counts the characters that start in each token. A byte from 0x80 to 0xBF goes on with an earlier one."""
         distinct, inverse = np.unique(ids, return_inverse=True)
@@ -113,27 +127,43 @@ class Tokenizer:
     def vocabulary(self) -> dict[str, int]:
         return self._backend.get_vocab()
 
-    def render_chat(self, messages: list[dict], **variables: Any) -> str:
-        """Returns the text that the model's chat template makes of the messages and of variables such as `tools`.
+    def chat_template(self, with_tools: bool = False) -> str | None:
+        """Returns the Jinja text that was saved with the tokenizer. Some have another one for chats with tools."""
+        saved = self._described["chat_template"]
+        if not isinstance(saved, dict):
+            return saved
+        return (saved.get("tool_use") if with_tools else None) or saved.get("default")
+
+    def render_chat(
+        self, messages: list[dict], template: str, variables: dict[str, Any], today: datetime.date = TEMPLATE_DATE
+    ) -> str:
+        """Returns the text that a Jinja template makes of the messages and of variables such as `tools`.
 
         transformers runs the template in Jinja's sandbox.
         """
-        if not self.has_chat_template:
-            raise UserError(
-                f"the tokenizer of {self.name} has no chat template; put the one that training used into "
-                "chat_template.jinja beside the tokenizer's files, or beside a copy of them that --tokenizer names"
-            )
+        # transformers passes no function on to a template, so the date is written into the template's text.
+        template = _TODAY.sub(lambda call: repr(today.strftime(call[2])), template)
         try:
-            # transformers passes no function on to a template, so the date is written into the template's text.
-            template = self._whole.get_chat_template(None, variables.get("tools"))
-            template = _TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), template)
             return str(self._whole.apply_chat_template(messages, tokenize=False, chat_template=template, **variables))
         except Exception as error:  # A template may raise anything.
-            raise UserError(f"the chat template of {self.name} refuses it: {first_line(error)}") from error
+            raise UserError(f"the chat template refuses it: {first_line(error)}") from error
+
+    def header_in(self, template: str) -> str:
+        """Returns what a template writes between a question and its answer, or nothing if it refuses a question."""
+        try:
+            text = self.render_chat([{"role": "user", "content": _MARK}], template, {"add_generation_prompt": True})
+        except UserError:
+            return ""
+        return text.rpartition(_MARK)[2] if _MARK in text else ""
 
     def offsets(self, text: str) -> np.ndarray:
         """Returns the character at which each of the text's tokens starts."""
-        return np.array([start for start, _ in self._backend.encode(text, add_special_tokens=False).offsets], np.int64)
+        return self.encode_with_offsets(text)[1][:, 0]
+
+    def encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the text's ids, and for each of them its first character and the one after its last."""
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        return np.array(encoding.ids, np.int32), np.array(encoding.offsets, np.int64).reshape(-1, 2)
 
     @overload
     def encode(self, texts: str) -> np.ndarray: ...  # type: ignore[overload-overlap]
@@ -163,11 +193,16 @@ def _load(folder: Path) -> Any:
     def saved(name: str) -> dict[str, Any]:
         return json.loads((folder / name).read_bytes()) if (folder / name).is_file() else {}
 
+    named = saved("tokenizer_config.json").get("tokenizer_class") or saved("config.json").get("model_type")
+    parts = saved("tokenizer.json") if "llama" in str(named).lower() else {}
     # Many byte-level tokenizers are saved under Llama's class. Some versions of transformers then rebuild them as
     # sentencepiece tokenizers, with other ids, while the generic class takes tokenizer.json as it is.
-    named = saved("tokenizer_config.json").get("tokenizer_class") or saved("config.json").get("model_type")
-    if "llama" in str(named).lower():
-        parts = saved("tokenizer.json")
-        if '"ByteLevel"' in json.dumps([parts.get("pre_tokenizer"), parts.get("decoder")]):
-            return PreTrainedTokenizerFast.from_pretrained(folder)
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if '"ByteLevel"' in json.dumps([parts.get("pre_tokenizer"), parts.get("decoder")]):
+        return PreTrainedTokenizerFast.from_pretrained(folder)
+    whole = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if parts.get("normalizer"):
+        # transformers 4 saved this file and trained with it. Version 5 would put no space after a special token.
+        as_saved = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        whole.backend_tokenizer.normalizer = as_saved.normalizer
+        whole.backend_tokenizer.pre_tokenizer = as_saved.pre_tokenizer
+    return whole

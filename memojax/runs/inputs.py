@@ -11,8 +11,10 @@ from pathlib import Path
 from memojax import options
 from memojax.data import documents, hub, listing
 from memojax.data.corpus import Corpus
+from memojax.data.examples import Gap
 from memojax.data.formats import shown
 from memojax.data.records import Reading
+from memojax.data.rendering import Renderer
 from memojax.errors import NothingToTest, UserError
 from memojax.model.source import Source
 from memojax.options import HUB_PREFIX
@@ -24,8 +26,10 @@ def corpus_signature(paths: Sequence[str]) -> str | None:
     """Hashes the names and bytes of a corpus's files. It is None if they are on the Hub, where we cannot know them."""
     if [hub.parse(path) for path in paths if path.startswith(HUB_PREFIX)]:
         return None
-    digest = hashlib.sha256()
-    for path in listing.find_files(paths).files:
+    digest, found = hashlib.sha256(), listing.find_files(paths)
+    for what, names in found.passed_over.items():
+        digest.update(repr(names).encode() if isinstance(what, Gap) else b"")
+    for path in found.files:
         digest.update(os.fsencode(path) + b"\0")
         if path.is_file():  # It is for the reader to report a file that cannot be read.
             with contextlib.suppress(OSError), path.open("rb") as file:
@@ -44,16 +48,17 @@ def local_files(specs: Iterable[str]) -> list[Path]:
 
 
 def reading(how: options.Reading, source: Source) -> Reading:
-    return Reading(source, how.text_field, how.chat_template, how.bin_type, how.skip_unreadable)
+    return Reading(Renderer(source), how.text_field, how.chat_template, how.bin_type, how.skip_unreadable)
 
 
-def open_corpus(paths: Sequence[str], how: options.Reading, source: Source, counts: Counts) -> Corpus:
+def open_corpus(paths: Sequence[str], how: Reading, counts: Counts) -> Corpus:
     """With no paths, the corpus is the Python installation. `counts` is told what was passed over."""
     if paths:
-        found = documents.read_corpus(paths, reading(how, source), counts)
+        found = documents.read_corpus(paths, how, counts)
     else:
-        lenient = dataclasses.replace(reading(how, source), skip_unreadable=True)
+        lenient = dataclasses.replace(how, skip_unreadable=True)
         found = documents.read_documents(listing.Listing(listing.own_installation()), lenient, counts)
+    source = how.renderer.source
     corpus = Corpus(found, source.tokenizer, source.architecture.vocab)
     if not corpus.names:
         left_out = "".join(f"; {count:,} {what}" for what, count in counts.items())

@@ -16,7 +16,7 @@ from memojax.data import hub
 from memojax.errors import UserError
 from memojax.kernels.tuning import tuning_for
 from memojax.memorization.model import StudyModel, load_model
-from memojax.model.source import find_model
+from memojax.model.source import Source, find_model
 from memojax.options import HUB_PREFIX, JobOptions, declared
 from memojax.runs import inputs
 from memojax.runs.folder import RunFolder, Writer
@@ -42,7 +42,7 @@ class Job(Generic[Options]):
         """A job `beside` another shares the model that one has loaded."""
         self.folder, self.given = folder, given
         self._named = declared(self.kind)["model"].located(given.get("model", ()))
-        self._loaded: dict[str, StudyModel] = beside._loaded if beside else {}
+        self._loaded: dict[Source, StudyModel] = beside._loaded if beside else {}
         self._follow_moves()
         self.options = self.resolve(folder, given)
         self.set(precision=self.options.precision or tuning_for().precision)
@@ -51,7 +51,7 @@ class Job(Generic[Options]):
         self.models = [folder.model(id_) for id_ in self.options.model]
         for model in self.models:
             model.tokenizer, model.base = self.options.tokenizer, self.options.base_model
-        if "base_model" in given and not any(model.source.base for model in self.models):
+        if "base_model" in given and not any(model.source.is_adapter for model in self.named_models()):
             raise UserError("--base_model does nothing here: it needs a --model that is an adapter")
 
     @classmethod
@@ -113,14 +113,14 @@ class Job(Generic[Options]):
 
     def language_model(self, model: Model, shape: Shape = PAPER) -> StudyModel:
         """Only one is in memory at a time. It is split over devices so that windows of this shape fit."""
-        if model.id not in self._loaded:
+        if model.source not in self._loaded:  # An adapter in the folder of its base has the id of that base.
             last = self._loaded.popitem()[1] if self._loaded else None
             if last:  # The next model takes over its compiled programs and, if they have one base, that too.
                 last.unload(keep_base=bool(last.source.base or model.source.base))
             progress.note(f"Loading {model.id}")
             how = self.options.precision, self.options.model_shards, self.options.batch_size
-            self._loaded[model.id] = load_model(model.source, *how, shape=shape, reuse=last)
-        return self._loaded[model.id]
+            self._loaded[model.source] = load_model(model.source, *how, shape=shape, reuse=last)
+        return self._loaded[model.source]
 
     def unload(self) -> None:
         self._loaded.clear()

@@ -75,9 +75,26 @@ class Model:
         if not self.stored or not (self.stored.commit or Path(self.id).is_dir()):
             return
         if self.signature() != (self.stored.file_signature or file_signature([])):
-            now = self._describe()
-            if not now.is_same(self.stored) or now.tokenizer_sha256 != self.stored.tokenizer_sha256:
-                raise UserError(f"the model in {self.id} has changed since {self.root} was made; choose another --out")
+            self._require_same(self._describe())
+
+    def describe_again(self, may_differ: bool) -> None:
+        """Reads the model's files, and refuses other weights than those that the folder has results for.
+
+        If it `may_differ`, the same weights may now have another base, config or tokenizer.
+        """
+        stored = self.stored
+        if not stored:
+            return
+        now = self._describe()
+        own = [one.adapter.sha256 if one.adapter else one.weights_sha256 for one in (now, stored)]
+        if not may_differ or own[0] != own[1]:
+            self._require_same(now)
+        self.record = dataclasses.replace(now, facts=stored.facts)
+
+    def _require_same(self, now: ModelRecord) -> None:
+        assert self.stored
+        if not now.is_same(self.stored) or now.tokenizer_sha256 != self.stored.tokenizer_sha256:
+            raise UserError(f"the model in {self.id} has changed since {self.root} was made; choose another --out")
 
     def _describe(self) -> ModelRecord:
         source, architecture = self.source, self.source.architecture

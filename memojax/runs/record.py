@@ -6,7 +6,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def stored_as(key: str) -> Any:
@@ -80,16 +80,20 @@ class RunRecord:
     frozen: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # each stage's options
     models: dict[str, ModelRecord] = dataclasses.field(default_factory=dict)
     outputs: dict[str, str] = dataclasses.field(default_factory=dict)  # a digest of what each derived file came from
+    gate: dict[str, Any] | None = None  # what the last scan was asked to decide
     seconds: dict[str, float] = dataclasses.field(default_factory=dict)
     libraries: dict[str, str | None] = dataclasses.field(default_factory=dict)
     devices: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 def upgraded(stored: dict[str, Any]) -> RunRecord:
-    """Format 1 had only windows of 32 + 32 tokens, put nothing before them, and audited by the first rules."""
+    """Brings the record of an older format up to date.
+
+    Format 1 had only windows of 32 + 32 tokens, put nothing before them, and audited by the first rules. Format 2 kept
+    one way of sampling for all its audits.
+    """
     record: RunRecord = load(RunRecord, stored)
     if record.format_version == 1:
-        record.format_version = FORMAT_VERSION
         if "label" in record.frozen:
             record.frozen["label"] |= {"prefix_length": 32, "suffix_length": 32}
         for facts in (model.facts for model in record.models.values()):
@@ -97,4 +101,9 @@ def upgraded(stored: dict[str, Any]) -> RunRecord:
             facts |= {"audit": facts["audit"] | {"rules": 1}} if "audit" in facts else {}
             repeats = {key.rpartition("_")[2]: facts.pop(key) for key in list(facts) if key.startswith("skipped_in_")}
             facts |= {"skipped_in_repeats": repeats} if repeats else {}
+    if record.format_version == 2 and "attempts" in record.config:
+        sampled = {name: record.config[name] for name in ("temperature", "top_k", "attempts")}
+        for facts in (model.facts for model in record.models.values()):
+            facts |= {"audit": facts["audit"] | {"sampled": sampled}} if "audit" in facts else {}
+    record.format_version = FORMAT_VERSION
     return record

@@ -21,7 +21,7 @@ from memojax.data.rouge import rouge
 from memojax.data.table import Samples
 from memojax.errors import UserError
 from memojax.model.tokenizer import Tokenizer
-from memojax.runs.inputs import Counts, open_corpus
+from memojax.runs.inputs import Counts, open_corpus, reading
 from memojax.runs.models import Model
 from memojax.shapes import Mask, Shape, Windows
 from memojax.study import inputs
@@ -52,7 +52,7 @@ def search(job: StudyJob, model: Model) -> inputs.Found:
     limit = options.scan_limit or (np.inf if options.corpus else QUICKSTART_LIMIT)
     counts: Counts = collections.Counter()
     progress.note(f"Searching {shown(', '.join(options.corpus)) or 'this Python installation'} for memorized windows")
-    with open_corpus(options.corpus, options, source, counts) as corpus:
+    with open_corpus(options.corpus, reading(options, source), counts) as corpus:
         if corpus.lengths.max() < shape.length:
             raise UserError(f"no document of the corpus is as long as a window of {shape.length} tokens")
         state = Search(corpus, shape, source.tokenizer, Labeller(job, model), options.seed)

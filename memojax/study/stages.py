@@ -122,8 +122,14 @@ def _check(job: StudyJob, trains: bool) -> None:
 
 
 def has_begun(model: Model) -> bool:
-    """Tells whether a study has stored attention for the model, so that its table must stay."""
+    """Tells whether a study has stored attention for the model."""
     return (model.root / "attention").exists()
+
+
+def has_own_table(model: Model) -> bool:
+    """Tells whether the model's table came from a search or the user, or was studied after an audit left it."""
+    facts = LABEL.of(model)
+    return has_begun(model) or bool(facts and facts.input.signature != [None])
 
 
 def evaluation_cases(job: StudyJob, model: Model, count: int) -> Cases:

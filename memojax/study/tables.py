@@ -12,6 +12,7 @@ from memojax.data.table import CATEGORIES, LOSSES, Samples, stamp_of, write_samp
 from memojax.errors import UserError, reading
 from memojax.runs.folder import Writer
 from memojax.runs.inputs import open_corpus
+from memojax.runs.inputs import reading as corpus_reading
 from memojax.runs.models import Model
 from memojax.shapes import Mask
 from memojax.study import inputs
@@ -56,7 +57,9 @@ def _import_audit(job: StudyJob, model: Model) -> None:
 def _digest(job: StudyJob, model: Model) -> str | None:
     """A column that the job names must also be as it was. If it is new in the table, it is taken in."""
     if not job.options.samples:
-        with open_corpus(job.options.corpus, job.options, model.source, collections.Counter()) as corpus:
+        with open_corpus(
+            job.options.corpus, corpus_reading(job.options, model.source), collections.Counter()
+        ) as corpus:
             return corpus.digest
     now = inputs.read_table(job.options, model.source)
     named = now.samples.carried.keys() & {*inputs.named_columns(job.taxonomies), job.options.match_on}

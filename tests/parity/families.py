@@ -37,10 +37,13 @@ FAMILIES = {
         | {"head_dim": 12, "attention_bias": True, "mlp_bias": True},
     ),
     "mistral": ("mistral", LLAMA | {"sliding_window": 20, "num_key_value_heads": 1}),
+    "ministral": ("ministral", LLAMA | {"sliding_window": 20, "head_dim": 8, "layer_types": GEMMA["layer_types"]}),
     "qwen2": ("qwen2", LLAMA | WINDOW),
     "qwen3 with yarn": (
         "qwen3",
-        LLAMA | WINDOW | {"head_dim": 12, "attention_bias": True, "rope_parameters": rope("yarn", factor=3.2)},
+        LLAMA
+        | WINDOW
+        | {"head_dim": 12, "attention_bias": True, "rope_parameters": rope("yarn", factor=3.2, attn_factor=0.8)},
     ),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3 with yarn": (

@@ -25,6 +25,8 @@ KINDS = {
     "plain": (TIED, ALL, 0),
     "rslora with patterns": (TIED, ALL | PATTERNS | {"use_rslora": True}, 0),
     "dora": (UNTIED, ALL | {"use_dora": True, "bias": "all"}, 0),
+    "started by nora": (TIED, ALL | {"init_lora_weights": "nora"}, 0),
+    "started by mica": (TIED, ALL | {"init_lora_weights": "mica"}, 0),
     "biases": (UNTIED, ALL | {"lora_bias": True, "bias": "lora_only"}, 0),
     "tables": (UNTIED, TABLES, 0),
     "tables with dora": (UNTIED, TABLES | {"use_dora": True}, 0),

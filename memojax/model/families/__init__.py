@@ -12,6 +12,7 @@ MODEL_TYPES = (
     "gpt2",
     "llama",
     "mistral",
+    "ministral",
     "qwen2",
     "qwen3",
     "gemma2",
@@ -21,7 +22,8 @@ MODEL_TYPES = (
     "phi3",
     "gpt_neo",
 )
+_FILES = {"gemma3_text": "gemma3", "ministral": "mistral"}
 
 
 def find(model_type: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{model_type.removesuffix('_text')}")
+    return importlib.import_module(f"{__name__}.{_FILES.get(model_type, model_type)}")

@@ -16,7 +16,8 @@ _ORIGINAL = "original_max_position_embeddings"
 _KNOWN = {
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL, "low_freq_factor"),
     *("high_freq_factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
-    *("short_factor", "long_factor", "finetuned"),
+    *("short_factor", "long_factor"),
+    *("finetuned", "attn_factor"),  # transformers ignores these.
 }
 
 

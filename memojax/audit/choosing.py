@@ -1,0 +1,161 @@
+"""Lets a model say how it was trained: of an example's candidate renderings, it knows the true one best."""
+
+import dataclasses
+import random
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from memojax.audit.examiner import Examiner
+from memojax.data.answers import shared_header
+from memojax.data.examples import MISSING, Dialogue, Document, Example, Text
+from memojax.data.rendering import HEADERS, PLAIN, SAVED, Rendering
+from memojax.errors import UserError
+
+ROUNDS = (8, 32)  # All candidates are scored on this many examples, and those that are left on this many.
+_LONGEST = 1024  # Only the first answer of a chat is scored past this many tokens.
+# A model is sure of wrong tokens in a format that it knows well, and that must not count against the format.
+_WORST_LOSS = 4.0
+_STANDARD_ERRORS = 3
+_DECISIVE = 2  # A usual rendering is dropped only if its loss is this many times the best one's.
+_LIKELIER = 1.1  # A rendering is named before an earlier one only if that has this many times its loss.
+_INDIFFERENT = 0.02  # Two renderings whose losses differ by less than this share are the same to the model.
+
+
+@dataclasses.dataclass
+class _Sample:
+    examples: list[Example] = dataclasses.field(default_factory=list)
+    seen: int = 0
+
+
+class Sampler:
+    """Draws a uniform sample of each kind of example while a corpus is read under its usual renderings."""
+
+    def __init__(self, seed: int) -> None:
+        self._rng = random.Random(seed)
+        self.samples: dict[Hashable, _Sample] = {}
+
+    def __call__(self, example: Example) -> Sequence[None]:
+        sample = self.samples.setdefault(example.kind, _Sample())
+        sample.seen += 1
+        if example.kind is None and sample.examples:
+            return [None]
+        place = self._rng.randrange(sample.seen)
+        if place < ROUNDS[-1]:
+            sample.examples.insert(place, example)
+            if len(sample.examples) > ROUNDS[-1]:
+                sample.examples.pop(self._rng.randrange(len(sample.examples)))
+        return [None]
+
+
+class _Candidate(NamedTuple):
+    rendering: Rendering
+    documents: list[list[Document]]  # of each example
+
+    @property
+    def is_whole(self) -> bool:
+        return all(MISSING not in documents[0].untested for documents in self.documents)
+
+
+def open_renderings(examiner: Examiner, examples: list[Example]) -> list[Rendering | None]:
+    """Returns the renderings that examples of this kind must be tested under. The first is the likeliest."""
+    dialogues = [example for example in examples if isinstance(example, Dialogue)]
+    if not dialogues:
+        return _text_renderings([example for example in examples if isinstance(example, Text)])
+    candidates = _distinct_candidates(dialogues)
+    usual = candidates[0].rendering
+    # Only decisive evidence rules out the usual rendering, and the one that the model is served with.
+    served = [one.rendering for one in candidates if one.rendering.template == SAVED][:1]
+    favoured = {usual, *served}
+    losses = np.empty((len(candidates), 0))
+    for size in ROUNDS:
+        done = losses.shape[1]
+        if len(candidates) > 1 and done < len(dialogues):
+            losses = np.hstack([losses, _losses(examiner, candidates, slice(done, size))])
+            kept = _still_open(candidates, losses, favoured)
+            if size == ROUNDS[-1] or size >= len(dialogues):
+                kept = _without_twins(candidates, losses, favoured, kept)
+            candidates, losses = [candidates[row] for row in kept], losses[kept]
+    return [None if one.rendering == usual else one.rendering for one in candidates]
+
+
+def _text_renderings(texts: list[Text]) -> list[Rendering | None]:
+    """Nothing tells a rendered chat from a document that quotes one, so a text with headers is tested as both."""
+    if texts[0].kind == HEADERS:
+        return [None, Rendering(HEADERS)]
+    header = shared_header([text.as_text() for text in texts]) if texts[0].kind == PLAIN else None
+    return [None, Rendering(HEADERS, header=header)] if header else [None]
+
+
+def _distinct_candidates(examples: list[Dialogue]) -> list[_Candidate]:
+    """Leaves out a rendering that refuses most examples, and one that gives the same ids as an earlier one."""
+    distinct: dict[bytes, _Candidate] = {}
+    for rendering in examples[0].candidates():
+        documents = [_rendered(example, rendering) for example in examples]
+        if 2 * sum(map(bool, documents)) >= len(examples):
+            documents = [own or example.documents() for own, example in zip(documents, examples, strict=True)]
+            ids = b"".join(np.asarray(one.content).tobytes() for own in documents for one in own)
+            distinct.setdefault(ids, _Candidate(rendering, documents))
+    usual = [example.documents() for example in examples]
+    return list(distinct.values()) or [_Candidate(usual[0][0].rendering or Rendering(SAVED), usual)]
+
+
+def _rendered(example: Dialogue, rendering: Rendering) -> list[Document]:
+    try:
+        return example.rendered(rendering)
+    except UserError:
+        return []
+
+
+def _losses(examiner: Examiner, candidates: list[_Candidate], examples: slice) -> np.ndarray:
+    """Returns each candidate's loss on each example's answers, for each of their characters.
+
+    The loss counts the markup that opens an answer, which tells formats apart, and not the token that ends it.
+    """
+    rows, wanted, characters = [], [], []
+    for candidate in candidates:
+        for document, *_ in candidate.documents[examples]:
+            ids, most = np.asarray(document.content), examiner.context
+            answers = [
+                one for n, one in enumerate(document.answers) if one.start < (min(most, _LONGEST) if n else most)
+            ]
+            marks = np.zeros(len(ids), bool)
+            for answer in answers:
+                marks[answer.turn_start : min(answer.end, answer.start + _LONGEST, most)] = True
+            rows.append(ids)
+            wanted.append(marks)
+            characters.append(
+                sum(examiner.characters(ids[one.start : one.end][marks[one.start : one.end]]) for one in answers)
+            )
+    totals = [np.minimum(own, _WORST_LOSS).sum() for own in examiner.token_losses(rows, wanted)]
+    # A rendering without an answer has shown nothing of what the model knows.
+    per_character = np.where(characters, totals / np.maximum(characters, 1), _WORST_LOSS)
+    return per_character.reshape(len(candidates), -1)
+
+
+def _still_open(candidates: list[_Candidate], losses: np.ndarray, favoured: set[Rendering]) -> list[int]:
+    """Returns the numbers of the candidates that the losses do not rule out, the likeliest first."""
+    means, count = losses.mean(1), losses.shape[1]
+    excess = losses - losses[means.argmin()]
+    is_worse = (excess.mean(1) > _STANDARD_ERRORS * excess.std(1) / np.sqrt(max(1, count - 1))) & (count > 3)
+    # The best one that shows all text may have a higher loss only because it has more to show.
+    whole = [row for row in np.argsort(means) if candidates[row].is_whole][:1]
+    is_favoured = [one.rendering in favoured or row in whole for row, one in enumerate(candidates)]
+    is_open = ~is_worse | (is_favoured & (means < _DECISIVE * means.min()))
+    is_behind = means > np.where(is_worse, _LIKELIER, _DECISIVE) * means.min()
+    return sorted(np.flatnonzero(is_open).tolist(), key=lambda row: is_behind[row])
+
+
+def _without_twins(
+    candidates: list[_Candidate], losses: np.ndarray, favoured: set[Rendering], rows: list[int]
+) -> list[int]:
+    """Leaves out each candidate that the model cannot tell from an earlier one."""
+    kept: list[int] = []
+    for row in rows:
+        is_twin = any(
+            np.abs(losses[row] - losses[other]).mean() <= _INDIFFERENT * losses[other].mean() for other in kept
+        )
+        if not is_twin or candidates[row].rendering in favoured:
+            kept.append(row)
+    return kept
