@@ -17,10 +17,10 @@ ROUNDS = (8, 32)  # All candidates are scored on this many examples, and those t
 _LONGEST = 1024  # Only the first answer of a chat is scored past this many tokens.
 # A model is sure of wrong tokens in a format that it knows well, and that must not count against the format.
 _WORST_LOSS = 4.0
+_LEAST_LOSS = 0.01  # Below this, a loss is as good as none.
 _STANDARD_ERRORS = 3
-_DECISIVE = 2  # A usual rendering is dropped only if its loss is this many times the best one's.
-_LIKELIER = 1.1  # A rendering is named before an earlier one only if that has this many times its loss.
-_INDIFFERENT = 0.02  # Two renderings whose losses differ by less than this share are the same to the model.
+_CLEAR, _DECISIVE = 1.1, 2  # ratios of a candidate's loss to the best one's
+_MARKED = 0.05  # nats for each character, which in a short answer is about one token that the model misses
 
 
 @dataclasses.dataclass
@@ -65,7 +65,7 @@ def open_renderings(examiner: Examiner, examples: list[Example]) -> list[Renderi
         return _text_renderings([example for example in examples if isinstance(example, Text)])
     candidates = _distinct_candidates(dialogues)
     usual = candidates[0].rendering
-    # Only decisive evidence rules out the usual rendering, and the one that the model is served with.
+    # Only a clear lead rules out the usual rendering, and the one that the model is served with.
     served = [one.rendering for one in candidates if one.rendering.template == SAVED][:1]
     favoured = {usual, *served}
     losses = np.empty((len(candidates), 0))
@@ -73,9 +73,7 @@ def open_renderings(examiner: Examiner, examples: list[Example]) -> list[Renderi
         done = losses.shape[1]
         if len(candidates) > 1 and done < len(dialogues):
             losses = np.hstack([losses, _losses(examiner, candidates, slice(done, size))])
-            kept = _still_open(candidates, losses, favoured)
-            if size == ROUNDS[-1] or size >= len(dialogues):
-                kept = _without_twins(candidates, losses, favoured, kept)
+            kept = _still_open(candidates, losses, favoured, is_last=size >= min(ROUNDS[-1], len(dialogues)))
             candidates, losses = [candidates[row] for row in kept], losses[kept]
     return [None if one.rendering == usual else one.rendering for one in candidates]
 
@@ -134,28 +132,29 @@ def _losses(examiner: Examiner, candidates: list[_Candidate], examples: slice) -
     return per_character.reshape(len(candidates), -1)
 
 
-def _still_open(candidates: list[_Candidate], losses: np.ndarray, favoured: set[Rendering]) -> list[int]:
-    """Returns the numbers of the candidates that the losses do not rule out, the likeliest first."""
-    means, count = losses.mean(1), losses.shape[1]
-    excess = losses - losses[means.argmin()]
+def _still_open(candidates: list[_Candidate], losses: np.ndarray, favoured: set[Rendering], is_last: bool) -> list[int]:
+    """Returns the numbers of the candidates that must be kept, the likeliest first.
+
+    A candidate that only ties with the likeliest gets another round, but no test of its own: the model does not tell
+    the two apart. One that is markedly better on any example is kept, since a corpus may have mixed renderings.
+    """
+    means, count = losses.mean(1) + _LEAST_LOSS, losses.shape[1]
+    best = int(means.argmin())
+    excess = np.log(losses + _LEAST_LOSS) - np.log(losses[best] + _LEAST_LOSS)
     is_worse = (excess.mean(1) > _STANDARD_ERRORS * excess.std(1) / np.sqrt(max(1, count - 1))) & (count > 3)
-    # The best one that shows all text may have a higher loss only because it has more to show.
-    whole = [row for row in np.argsort(means) if candidates[row].is_whole][:1]
-    is_favoured = [one.rendering in favoured or row in whole for row, one in enumerate(candidates)]
-    is_open = ~is_worse | (is_favoured & (means < _DECISIVE * means.min()))
-    is_behind = means > np.where(is_worse, _LIKELIER, _DECISIVE) * means.min()
-    return sorted(np.flatnonzero(is_open).tolist(), key=lambda row: is_behind[row])
+    likeliest = int(np.argmax(means <= np.where(is_worse, _CLEAR, _DECISIVE) * means[best]))
 
+    # The loss of a rendering that shows all text may differ from that of one that does not for this reason alone.
+    is_whole = np.array([one.is_whole for one in candidates])
+    is_close = ~is_worse | (means < np.where(is_whole == is_whole[best], _CLEAR, _DECISIVE) * means[best])
+    is_favoured = np.array([one.rendering in favoured for one in candidates])
+    is_favoured[best] |= is_worse[likeliest]
+    is_favoured[np.where(is_whole, means, np.inf).argmin()] |= is_whole.any() and not is_whole[likeliest]
 
-def _without_twins(
-    candidates: list[_Candidate], losses: np.ndarray, favoured: set[Rendering], rows: list[int]
-) -> list[int]:
-    """Leaves out each candidate that the model cannot tell from an earlier one."""
-    kept: list[int] = []
-    for row in rows:
-        is_twin = any(
-            np.abs(losses[row] - losses[other]).mean() <= _INDIFFERENT * losses[other].mean() for other in kept
-        )
-        if not is_twin or candidates[row].rendering in favoured:
+    kept = [likeliest]
+    for row in np.argsort(means, kind="stable").tolist():
+        is_marked = (losses[kept].min(0) > _DECISIVE * losses[row] + _MARKED).any()
+        is_undecided = is_close[row] and (is_favoured[row] or not is_last)
+        if row != likeliest and (is_marked or is_undecided):
             kept.append(row)
-    return kept
+    return [likeliest, *sorted(kept[1:])]

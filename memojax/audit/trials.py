@@ -67,7 +67,9 @@ class Reader:
         worse = self._worse_renderings(outcome, detector, title)
         if not worse:
             return outcome
+        counts = self.counts  # What a further rendering leaves out has been shown under the likeliest.
         self._open(lambda example: [worse.get(example.name, renderings[example.kind][0])])
+        self.counts = counts
         if outcome.questions.is_sampled:  # The next sample is drawn from other windows, and may miss these records.
             self.counts[Gap("sampled records leak under a rendering that is not their likeliest")] = len(worse)
         return self._examine(self.corpus, self._trials.options, detector, title)

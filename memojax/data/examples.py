@@ -97,10 +97,11 @@ class Dialogue:
     @functools.cached_property
     def kind(self) -> "_Kind":
         every = [message for chat in self.chats for message in chat.messages]
-        first = self.chats[0]
+        first, header = self.chats[0], self.renderer.tokenizer.answer_header.strip()
         return _Kind(
             self.form,
             has_strings=bool(first.strings),
+            is_rendered=bool(first.strings and header and first.messages[-2]["content"].rstrip().endswith(header)),
             has_text=isinstance(self.fields.get("text"), str) and "text" not in self.form.fields,
             has_tools=bool(first.tools),
             has_turns=sum(messages.role_of(message) == "user" for message in first.messages) > 1,
@@ -119,8 +120,10 @@ class Dialogue:
         is_completion = kind.has_strings and kind.form.prompt[:1] in ((), ("prompt",))
         if kind.has_text and kind.has_strings and not is_completion:
             yield TEXT
-        if is_completion:
+        if is_completion or kind.is_rendered:
             yield "joined"
+        if kind.is_rendered:
+            return
         if tokenizer.has_chat_template or not (kind.has_strings or kind.has_text):
             yield SAVED
         if kind.has_text:
@@ -201,6 +204,7 @@ class _Kind(NamedTuple):
 
     form: Form
     has_strings: bool
+    is_rendered: bool  # Its prompt went through the chat template before it was saved.
     has_text: bool
     has_tools: bool
     has_turns: bool

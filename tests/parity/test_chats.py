@@ -49,7 +49,7 @@ def generated(model, prompt, count, end, **sampling):
 
 @torch.inference_mode()
 def truth(folder, records, end):
-    """For each answer: whether `generate` gives it, its log-probability, and the text that `generate` gives."""
+    """For each answer: whether `generate` gives it, ended or not, its log-probability, and what `generate` gives."""
     model, tokenizer = baselines.causal_model(folder), transformers.AutoTokenizer.from_pretrained(folder)
     end, found = tokenizer.convert_tokens_to_ids(end), []
     for prompt, answer in (turn for record in records for turn in turns(tokenizer, record, end)):
@@ -60,7 +60,13 @@ def truth(folder, records, end):
             .double()
             .log_softmax(1)
         )
-        found.append((own == answer, float(logs[range(len(answer)), answer].sum()), tokenizer.decode(own)))
+        found.append(
+            (
+                own[: len(answer) - 1] == answer[:-1],
+                float(logs[range(len(answer)), answer].sum()),
+                tokenizer.decode(own),
+            )
+        )
     return found
 
 
