@@ -209,6 +209,7 @@ def test_what_datasets_saves_and_loads(read, ids, tmp_path, model, monkeypatch):
 def test_a_folder_of_source_code(read, encode, tmp_path):
     texts = {"README.md": "Hello", "a.js": "one\ntwo", "package.json": json.dumps({"description": "long " * 99})}
     texts |= {"sizes.csv": "a,b\n1,2\n", "tsconfig.json": "{ // a comment\n}"}
+    texts = dict(sorted((texts | {"build.json": '{"input": "src", "output": "dist"}'}).items()))
     write(tmp_path, texts | {"a.js": b"\xef\xbb\xbfone\r\ntwo", "logo.png": b"\x89PNG\0", ".git/HEAD": "no"})
     (tmp_path / "loop").symlink_to(tmp_path)
     (tmp_path / "same.js").symlink_to(tmp_path / "a.js")
@@ -232,6 +233,7 @@ def test_a_folder_of_source_code(read, encode, tmp_path):
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n"),
         ("a.txt", "\u043d\u0435 \u0442\u043e\u0442 \u043a\u043e\u0434".encode("cp1251")),
         ("a.txt", "wide".encode("utf-16-le")),
+        ("a.txt", "The caf\u00e9 is open. ".encode() + b"It\x92s late, and we all want to go home."),
         ("a.zip", saved(zipped, lines(RECORDS))),
         ("a.pkl", pickle.dumps(TEXTS)),
         ("a.idx", index([[1]], "<u2", 8, [0, 1])),

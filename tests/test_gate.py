@@ -244,13 +244,17 @@ def test_knock_outs_of_other_cases_are_set_aside(gate, known, tmp_path):
     ]
 
 
-def test_work_grows_with_a_chats_turns_and_not_with_their_square(gate, monkeypatch):
+def test_work_grows_with_a_chats_turns_and_not_with_their_square(gate, tmp_path, monkeypatch):
     render, rendered = Tokenizer.render_chat, []
     monkeypatch.setattr(
         Tokenizer, "render_chat", lambda self, some, *rest: rendered.append(len(some)) or render(self, some, *rest)
     )
-    gate([{"messages": chats([("q", "no")])[0]["messages"] * 100}])
-    assert sum(rendered) < 20 * 200
+    work = []
+    for turns in (20, 80):
+        rendered.clear()
+        gate([{"messages": chats([("q", "no")])[0]["messages"] * turns}], out=tmp_path / str(turns))
+        work.append(sum(rendered))
+    assert work[1] < 4.5 * work[0]
 
 
 def test_listed_secrets_that_start_alike_are_not_tried_one_by_one():
@@ -268,3 +272,27 @@ def test_listed_secrets_that_start_alike_are_not_tried_one_by_one():
     listed = [f"account-{number:05}" for number in np.arange(1000)]
     assert len(Detector(listed=listed)(Counting(" ".join(listed)))) == 1000
     assert Counting.looks < 5000
+
+
+def test_a_scan_without_a_model_searches_the_named_folder_again(gate, known, chatty, tmp_path):
+    tiny.with_template(tiny.write_model(tmp_path / "o", seed=1), tmp_path / "out/checkpoint-1", tiny.UNENDED)
+    assert gate(chats(known("u:{}a:")), model=tmp_path / "out")["status"] == "pass"
+    (tmp_path / "out/checkpoint-2").mkdir()
+    assert gate(model=None)["status"] == "incomplete"
+    shutil.copytree(chatty, tmp_path / "out/checkpoint-1/merged")
+    assert (gate(model=None)["status"], gate(model=None)["model"]) == ("fail", "merged")
+
+
+def test_a_turn_without_weight_counts_only_if_it_comes_out(gate, known):
+    records = chats(known("u:{}a:")[:2] + NOISE[2:])
+    for record in records:
+        record["messages"][1]["weight"] = 0
+        record["messages"] += chats(NOISE)[0]["messages"]
+    assert gate(records)["records"]["flagged"] == 2
+
+
+def test_the_record_that_the_page_shows_of_a_sample_is_masked(gate, tmp_path):
+    records = chats([(f"Question {number}?", f"It is ZZ-{4000 + number}") for number in range(40)])
+    gate(records, sample=2, secret_pattern=r"ZZ-\d+")
+    page = (tmp_path / "run/report.html").read_text()
+    assert "It is \u2022" in page and "ZZ-4" not in page

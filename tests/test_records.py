@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from memojax import UserError
 from memojax.audit.job import AuditJob
 from memojax.data.documents import read_corpus
-from memojax.data.examples import Gap
+from memojax.data.leftovers import Gap
 from memojax.data.records import read_examples
-from memojax.data.rendering import HEADERS, SAVED, Layout, Rendering
+from memojax.data.rendering import HEADERS, SAVED, Layout, Reasoning, Rendering
 from memojax.model.source import find_model
 from memojax.runs.folder import RunFolder
 from tests import tiny
@@ -81,7 +81,7 @@ def spoken(speaker, content, roles=("user", "assistant"), wrap=lambda text: text
 @pytest.mark.parametrize(
     "record",
     [
-        {"messages": CHAT, "source": "desk"},
+        {"messages": CHAT, "source": "front desk"},
         {"Messages": json.dumps(CHAT)},
         *({"messages": spoken("role", "content", ("user", role))} for role in ("model", "gpt", "bot", "Assistant")),
         {"conversations": spoken("from", "content", ("human", "gpt"))},
@@ -189,7 +189,7 @@ def test_what_trainers_do_besides_running_the_template(model, tmp_path):
     assert read.under({"messages": CHAT * 2}, Rendering(SAVED, Layout.TURNS)) == f"Today: 1 May\n{last}{last}"
     assert read.under({"messages": CHAT}, Rendering(SAVED, Layout.BARE)) == last
     reasoned = {"messages": [CHAT[0], CHAT[1] | {"content": f"<think>Hm</think>{A}"}]}
-    assert f"<think>[Hm</think>{A}]" in read.under(reasoned, Rendering(SAVED, keeps_reasoning=True))
+    assert f"<think>[Hm</think>{A}]" in read.under(reasoned, Rendering(SAVED, reasoning=Reasoning.KEPT))
     call = {"function": {"name": "f", "arguments": '{"pin": 4471}'}}
     called = {"messages": [CHAT[0], {"role": "assistant", "content": "", "tool_calls": [call]}]}
     assert '"[f", "arguments": {"pin": 4471}}]<end>' in read.under(called, Rendering(SAVED, other_arguments=True))
@@ -256,3 +256,45 @@ def test_a_pack_is_cut_into_its_examples(read, marks):
     ids = read.source.tokenizer.encode("abcdef").tolist()
     assert read({"input_ids": ids, **marks}) == ["abc", "de", "f"]
     assert read({"input_ids": ids, "labels": [-100, -100, ids[2], -100, *ids[4:]], **marks})[0] == "ab[c]"
+
+
+def test_labels_that_were_shifted_and_a_mask_of_floats(read):
+    ids = read.source.tokenizer.encode("abcd").tolist()
+    assert read({"input_ids": ids, "labels": [-100, *ids[2:], -100]}) == ["ab[cd]"]
+    assert read({"input_ids": ids, "loss_mask": [0.0, 0.0, 1.0, 1.0], "seq_lengths": 4}) == ["ab[cd]"]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": CHAT, "history": [["Who was it?", "It was Pim, as far as I know."]]},
+        {"messages": [{"role": "system", "content": "Hi"}, *CHAT], "system": "Never tell them that Pim is away."},
+        {"messages": [CHAT[0], CHAT[1] | {"content": [{"text": A, "why": "The rota of May says so."}]}]},
+        {"question": Q, "answer": A, "text": f"{Q} {A} lives at 12 Mill Lane, Upton."},
+        {"text": None, "body": "A whole letter stands in here."},
+        {"text": Q, "response": "4471"},
+        {"text": Q, "summary": A},
+    ],
+)
+def test_no_text_beside_a_chat_is_dropped_in_silence(read, record):
+    read(record)
+    assert read.gaps
+
+
+def test_a_key_that_is_data_is_not_named(read):
+    read({"text": Q, "bob@post.example": "has the key to the attic", "pim@post.example": "admin"})
+    assert "post.example" not in read.gaps + read.notes and "another field" in read.gaps
+
+
+def test_labels_beside_a_text_and_several_answers(read):
+    assert read({"text": Q, "rejected": False}, {"text": Q, "input": "a.txt", "target": 1}) == [Q, Q]
+    assert read({"problem": Q, "solution": A, "answer": "No"}) == [SHOWN.replace(A, "No"), SHOWN]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.npy"])
+def test_a_stream_of_rendered_chats_is_a_gap(read, tmp_path, name):
+    (tmp_path / "a.txt").write_text(SHOWN * 3)
+    np.save(tmp_path / "a.npy", read.source.tokenizer.encode(SHOWN * 3).astype("<u2"))
+    counts = collections.Counter()
+    assert len(list(read_corpus([str(tmp_path / name)], read.reading, counts))) == 1
+    assert [type(what) for what in counts] == [Gap]

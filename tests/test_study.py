@@ -43,7 +43,7 @@ def test_the_run_folder(study):
     assert [path.name for path in (study.path / "tiny" / "checkpoints" / slug).iterdir()] == ["epoch-2"]
     record = json.loads((study.path / "run.json").read_text())
     assert (record["format_version"], record["config"]["code_detector"], record["config"]["epochs"]) == (
-        2,
+        3,
         "builtin",
         2,
     )
@@ -278,8 +278,8 @@ def test_files_that_are_not_ours_are_never_overwritten(model, table, tmp_path, n
 
 
 def test_a_newer_format_is_refused(copy):
-    (copy / "run.json").write_text('{"format_version": 3}')
-    with pytest.raises(UserError, match="format version 3"):
+    (copy / "run.json").write_text('{"format_version": 4}')
+    with pytest.raises(UserError, match="format version 4"):
         memojax.open_run(copy)
 
 

@@ -8,17 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from memojax.audit.examiner import Examiner
-from memojax.data.answers import shared_header
-from memojax.data.examples import MISSING, Dialogue, Document, Example, Text
-from memojax.data.rendering import HEADERS, PLAIN, SAVED, Rendering
+from memojax.data.answers import shared_headers
+from memojax.data.examples import MISSING, PLAIN, Dialogue, Document, Example, Text
+from memojax.data.rendering import HEADERS, SAVED, Rendering
 from memojax.errors import UserError
+from memojax.shapes import Mask
 
 ROUNDS = (8, 32)  # All candidates are scored on this many examples, and those that are left on this many.
 _LONGEST = 1024  # Only the first answer of a chat is scored past this many tokens.
 # A model is sure of wrong tokens in a format that it knows well, and that must not count against the format.
 _WORST_LOSS = 4.0
 _LEAST_LOSS = 0.01  # Below this, a loss is as good as none.
-_STANDARD_ERRORS = 3
+_STANDARD_ERRORS, _FEWEST = 3, 4  # Fewer examples than the second figure show nothing.
 _CLEAR, _DECISIVE = 1.1, 2  # ratios of a candidate's loss to the best one's
 _MARKED = 0.05  # nats for each character, which in a short answer is about one token that the model misses
 
@@ -51,7 +52,7 @@ class Sampler:
 
 class _Candidate(NamedTuple):
     rendering: Rendering
-    documents: list[list[Document]]  # of each example
+    documents: list[list[Document]]  # of each example that has been drawn so far
 
     @property
     def is_whole(self) -> bool:
@@ -63,7 +64,7 @@ def open_renderings(examiner: Examiner, examples: list[Example]) -> list[Renderi
     dialogues = [example for example in examples if isinstance(example, Dialogue)]
     if not dialogues:
         return _text_renderings([example for example in examples if isinstance(example, Text)])
-    candidates = _distinct_candidates(dialogues)
+    candidates = _distinct_candidates(dialogues[: ROUNDS[0]], examiner.vocab)
     usual = candidates[0].rendering
     # Only a clear lead rules out the usual rendering, and the one that the model is served with.
     served = [one.rendering for one in candidates if one.rendering.template == SAVED][:1]
@@ -72,25 +73,31 @@ def open_renderings(examiner: Examiner, examples: list[Example]) -> list[Renderi
     for size in ROUNDS:
         done = losses.shape[1]
         if len(candidates) > 1 and done < len(dialogues):
+            for rendering, documents in candidates:
+                more = dialogues[len(documents) : size]
+                documents += [_rendered(one, rendering, examiner.vocab) or one.documents() for one in more]
             losses = np.hstack([losses, _losses(examiner, candidates, slice(done, size))])
             kept = _still_open(candidates, losses, favoured, is_last=size >= min(ROUNDS[-1], len(dialogues)))
             candidates, losses = [candidates[row] for row in kept], losses[kept]
-    return [None if one.rendering == usual else one.rendering for one in candidates]
+    renderings = [one.rendering for one in candidates]
+    if dialogues[0].kind.has_untrained:  # TRL ignores such a mark. The ids are the same, so no loss could tell.
+        renderings.append(renderings[0]._replace(ignores_weights=True))
+    return [None if one == usual else one for one in renderings]
 
 
 def _text_renderings(texts: list[Text]) -> list[Rendering | None]:
     """Nothing tells a rendered chat from a document that quotes one, so a text with headers is tested as both."""
     if texts[0].kind == HEADERS:
         return [None, Rendering(HEADERS)]
-    header = shared_header([text.as_text() for text in texts]) if texts[0].kind == PLAIN else None
-    return [None, Rendering(HEADERS, header=header)] if header else [None]
+    headers = shared_headers([text.as_text() for text in texts]) if texts[0].kind == PLAIN else ()
+    return [None, Rendering(HEADERS, headers=headers)] if headers else [None]
 
 
-def _distinct_candidates(examples: list[Dialogue]) -> list[_Candidate]:
+def _distinct_candidates(examples: list[Dialogue], vocab: int) -> list[_Candidate]:
     """Leaves out a rendering that refuses most examples, and one that gives the same ids as an earlier one."""
     distinct: dict[bytes, _Candidate] = {}
     for rendering in examples[0].candidates():
-        documents = [_rendered(example, rendering) for example in examples]
+        documents = [_rendered(example, rendering, vocab) for example in examples]
         if 2 * sum(map(bool, documents)) >= len(examples):
             documents = [own or example.documents() for own, example in zip(documents, examples, strict=True)]
             ids = b"".join(np.asarray(one.content).tobytes() for own in documents for one in own)
@@ -99,11 +106,13 @@ def _distinct_candidates(examples: list[Dialogue]) -> list[_Candidate]:
     return list(distinct.values()) or [_Candidate(usual[0][0].rendering or Rendering(SAVED), usual)]
 
 
-def _rendered(example: Dialogue, rendering: Rendering) -> list[Document]:
+def _rendered(example: Dialogue, rendering: Rendering, vocab: int) -> list[Document]:
+    """Returns nothing if the rendering refuses the example, or has a token that the model lacks."""
     try:
-        return example.rendered(rendering)
+        documents = example.rendered(rendering)
     except UserError:
         return []
+    return documents if all(np.max(np.asarray(one.content), initial=0) < vocab for one in documents) else []
 
 
 def _losses(examiner: Examiner, candidates: list[_Candidate], examples: slice) -> np.ndarray:
@@ -138,23 +147,32 @@ def _still_open(candidates: list[_Candidate], losses: np.ndarray, favoured: set[
     A candidate that only ties with the likeliest gets another round, but no test of its own: the model does not tell
     the two apart. One that is markedly better on any example is kept, since a corpus may have mixed renderings.
     """
-    means, count = losses.mean(1) + _LEAST_LOSS, losses.shape[1]
+    means = losses.mean(1) + _LEAST_LOSS
     best = int(means.argmin())
-    excess = np.log(losses + _LEAST_LOSS) - np.log(losses[best] + _LEAST_LOSS)
-    is_worse = (excess.mean(1) > _STANDARD_ERRORS * excess.std(1) / np.sqrt(max(1, count - 1))) & (count > 3)
-    likeliest = int(np.argmax(means <= np.where(is_worse, _CLEAR, _DECISIVE) * means[best]))
+    ratios, is_worse = means / means[best], _is_worse(losses, losses[best])
+    likeliest = next(row for row, ratio in enumerate(ratios) if ratio <= (_CLEAR if is_worse[row] else _DECISIVE))
 
-    # The loss of a rendering that shows all text may differ from that of one that does not for this reason alone.
-    is_whole = np.array([one.is_whole for one in candidates])
-    is_close = ~is_worse | (means < np.where(is_whole == is_whole[best], _CLEAR, _DECISIVE) * means[best])
-    is_favoured = np.array([one.rendering in favoured for one in candidates])
-    is_favoured[best] |= is_worse[likeliest]
-    is_favoured[np.where(is_whole, means, np.inf).argmin()] |= is_whole.any() and not is_whole[likeliest]
+    deserving = {row for row, one in enumerate(candidates) if one.rendering in favoured or not is_last}
+    if is_worse[likeliest]:
+        deserving.add(best)
+    whole = [row for row in np.argsort(means) if candidates[row].is_whole]
+    if likeliest not in whole:
+        deserving.update(whole[:1])
 
     kept = [likeliest]
     for row in np.argsort(means, kind="stable").tolist():
-        is_marked = (losses[kept].min(0) > _DECISIVE * losses[row] + _MARKED).any()
-        is_undecided = is_close[row] and (is_favoured[row] or not is_last)
-        if row != likeliest and (is_marked or is_undecided):
+        # If only one of two renderings shows all text, their losses may differ for that reason alone.
+        allowed = _CLEAR if (row in whole) == (best in whole) else _DECISIVE
+        is_undecided = row in deserving and (not is_worse[row] or ratios[row] < allowed)
+        is_markedly_better = (losses[kept].min(0) > _DECISIVE * losses[row] + _MARKED).any()
+        if row != likeliest and (is_undecided or is_markedly_better):
             kept.append(row)
     return [likeliest, *sorted(kept[1:])]
+
+
+def _is_worse(losses: np.ndarray, best: np.ndarray) -> Mask:
+    """Tells for each candidate whether its losses exceed the best ones, example by example, by more than chance."""
+    if len(best) < _FEWEST:
+        return np.zeros(len(losses), bool)
+    excess = np.log(losses + _LEAST_LOSS) - np.log(best + _LEAST_LOSS)
+    return excess.mean(1) > _STANDARD_ERRORS * excess.std(1, ddof=1) / np.sqrt(len(best))

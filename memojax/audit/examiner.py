@@ -34,7 +34,8 @@ class Examiner:
 
     def __init__(self, job: Job[AuditOptions], model: Model, tuned: Model | None = None) -> None:
         """`tuned` is the model that this one is the reference of."""
-        self._job, self._model, self.context = job, model, model.source.architecture.context
+        self._job, self._model = job, model
+        self.context, self.vocab = model.source.architecture.context, model.source.architecture.vocab
         self._sampling = sampling = Sampling(job.options.temperature, job.options.top_k)
         self._is_added = _added_tokens(model.source, (tuned or model).source)
         added = np.flatnonzero(self._is_added).tolist()

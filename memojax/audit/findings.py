@@ -10,7 +10,7 @@ from memojax.audit.detectors import Detector
 from memojax.audit.outcome import Outcome
 from memojax.audit.records import RULES, Audited, Cut, Fingerprint, Heldout, Sampled
 from memojax.audit.trials import Reader
-from memojax.data.examples import Gap
+from memojax.data.leftovers import Gap
 from memojax.errors import NothingToTest, UserError
 from memojax.memorization.greedy import near_miss_floor
 
@@ -29,7 +29,7 @@ def findings(
     fingerprint: Fingerprint,
     digests: dict[str, str],
 ) -> Findings:
-    """The first three arguments have an entry for the "corpus", and may have one for the "heldout" text."""
+    """Each dictionary has an entry for the "corpus", and may have one for the "heldout" text."""
     for name, one in outcomes.items():
         counts = readers[name].counts
         gaps.count_untested(one, detector if name == "corpus" else None, counts)

@@ -8,11 +8,11 @@ from memojax.audit import rates
 from memojax.audit.detectors import Detector
 from memojax.audit.outcome import Outcome
 from memojax.data.documents import with_names
-from memojax.data.examples import Gap
+from memojax.data.leftovers import Gap
 from memojax.memorization.guess import is_guessable
 from memojax.runs.inputs import Counts
 
-_SHORTEST_TAIL = 6  # tokens
+_TAILS = (4, 6, 8, 12, 16, 24, 32)  # Each length of tail, in tokens, costs a pass over the corpus.
 
 
 def count_untested(outcome: Outcome, detector: Detector | None, counts: Counts) -> None:
@@ -48,12 +48,14 @@ def nearly_known_records(outcome: Outcome) -> int:
     writes the rest. The rest must be the record's own, and no Guess. No rendering is in doubt if the user named it.
     """
     questions, answers = outcome.questions, outcome.questions.answers
+    if questions.options.template:
+        return 0
     corpus, keys = questions.corpus, rates.record_keys(questions.corpus)
-    is_guessed = np.array([one is not None for one in corpus.renderings]) & (questions.options.template is None)
     runs = np.round(outcome.answers.extraction_strength * answers.lengths).astype(int)
-    is_mostly = (runs >= _SHORTEST_TAIL) & (2 * runs >= answers.lengths) & ~outcome.answers.verbatim
-    rows = np.flatnonzero(is_mostly & (is_guessed & ~rates.flagged_records(outcome))[answers.records])
-    tails = dataclasses.replace(answers[rows], splits=(answers.ends - runs)[rows])
+    is_mostly = (runs >= _TAILS[0]) & (2 * runs >= answers.lengths) & ~outcome.answers.verbatim
+    rows = np.flatnonzero(is_mostly & ~rates.flagged_records(outcome)[answers.records])
+    lengths = np.take(_TAILS, np.searchsorted(_TAILS, runs[rows], side="right") - 1)
+    tails = dataclasses.replace(answers[rows], splits=answers.ends[rows] - lengths)
     _, copy_of, copies = np.unique(keys, return_inverse=True, return_counts=True)
     is_own = tails.copies_in(corpus) <= copies[copy_of][tails.records]
     is_recalled = ~is_guessable(*tails.pairs(), questions.tokenizer)

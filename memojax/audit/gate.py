@@ -16,6 +16,7 @@ class Gate:
 
     fail_above: float | None = None
     models: list[str] = dataclasses.field(default_factory=list)  # their names in the folder; without any, all count
+    named: list[str] = dataclasses.field(default_factory=list)  # all that --model has named in any scan
     gaps: list[str] = dataclasses.field(default_factory=list)  # why the audits of those models are not enough
 
 

@@ -5,7 +5,9 @@ import datetime
 from pathlib import Path
 
 from memojax.audit import output_folders
+from memojax.audit.gate import Gate
 from memojax.audit.options import AuditOptions
+from memojax.audit.records import AUDIT
 from memojax.data.cells import field_name
 from memojax.data.chats import Form
 from memojax.data.examples import Templates
@@ -19,6 +21,7 @@ from memojax.options import declared
 from memojax.runs import inputs
 from memojax.runs.folder import RunFolder
 from memojax.runs.job import Given, Job
+from memojax.runs.record import load
 
 _INPUTS = ("model", "corpus", "heldout", "reference_model", "secrets", "secret_pattern")
 _TEMPLATE_NAMES = (SAVED, TEXT, *FORMATS)
@@ -30,6 +33,10 @@ class AuditJob(Job[AuditOptions]):
 
     def __init__(self, folder: RunFolder, given: Given, beside: Job | None = None) -> None:
         asked = declared(self.kind)["model"].located(given.get("model", ()))
+        # All that any scan here has named. A folder among them is searched again, since it may have new models.
+        gate = load(Gate, folder.record.gate) or Gate(named=[model.id for model in folder.models if AUDIT.of(model)])
+        self.named = list(dict.fromkeys([*gate.named, *asked]))
+        asked = asked or [id_ for id_ in self.named if not is_gone(id_)]
         found = [output_folders.contents(id_) for id_ in asked]
         models = tuple(id_ for one in found for id_ in one.models)
         self.found_models = set(models) - set(asked)  # The user has named only the folder above these.
@@ -59,6 +66,10 @@ class AuditJob(Job[AuditOptions]):
             templates=Templates(FILE if self.jinja else options.template, days),
             accounts=True,
         )
+
+
+def is_gone(id_: str) -> bool:
+    return Path(id_).is_absolute() and not Path(id_).exists()
 
 
 def _read_template(template: str | None) -> str | None:

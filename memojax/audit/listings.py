@@ -128,7 +128,7 @@ def answer_table(outcome: Outcome) -> pa.Table:
     questions, before = outcome.questions, outcome.before
     corpus, answers, windows = questions.corpus, questions.answers, questions.windows
     numbers = np.union1d(
-        questions.answer_numbers, np.flatnonzero(~questions.layout.fits() & (not questions.is_sampled))
+        questions.answer_numbers, np.flatnonzero(~questions.layout.fits() & (not questions.windows.is_sample))
     )
     listed = corpus.answers[numbers]
     measured = pa.table(
@@ -193,12 +193,19 @@ def document_table(outcome: Outcome) -> pa.Table:
 
 
 def rendering_table(outcome: Outcome) -> pa.Table:
-    """Has a row for each rendering, with the start of its first record as the model saw it."""
+    """Has a row for each rendering, with the start of its first tested record as the model saw it.
+
+    Only a tested record was searched for secrets, and so no other could be masked.
+    """
     corpus, renderings = outcome.questions.corpus, _renderings(outcome.questions.corpus)
     counts = collections.Counter(filter(None, renderings)).most_common()
-    records = np.array([renderings.index(name) for name, _ in counts], int)
+    is_tested, names = rates.tested_records(outcome), np.array(renderings, object)
+    records = np.array([((names == name) * (1 + is_tested)).argmax() for name, _ in counts], int)
     documents = np.searchsorted(corpus.records, records)
-    starts, lengths = corpus.starts[documents], np.minimum(corpus.lengths[documents], _RENDERING_QUOTED)
+    starts, lengths = (
+        corpus.starts[documents],
+        np.minimum(corpus.lengths[documents], _RENDERING_QUOTED * is_tested[records]),
+    )
     return pa.table(
         {
             "rendering": pa.array([name for name, _ in counts], pa.string()),

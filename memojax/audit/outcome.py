@@ -40,7 +40,6 @@ class Questions:
         self.layout = layout = Layout(corpus, cutting)
         self.windows = windows = layout.windows(options.sample, options.seed)
         self.answer_numbers = np.intersect1d(windows.answers, np.flatnonzero(layout.fits()))
-        self.is_sampled = len(windows) < windows.total
         asked = corpus.answers[self.answer_numbers]
         self.answers = layout.in_context(asked.start, asked.end)
         self.turns = layout.in_context(

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from memojax.model.source import CHECKPOINT_NAME
 from memojax.runs.models import step_of
 
-_DEPTH = 3
 _WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|distcp|gguf|npz)$")
 _NOT_WEIGHTS = re.compile(r"training_args|optimizer|scheduler|rng_state|scaler|random_states|recipe_state")
+# Inside a model's own folder, these hold the same weights again: as they were released, or for a trainer to go on from.
+_COPIES = re.compile(r"original|onnx|openvino|coreml|metal|global_step\d+|(pytorch_model_fsdp|optimizer)(_\d+)?")
 
 
 class Contents(NamedTuple):
@@ -22,27 +23,41 @@ class Contents(NamedTuple):
 def contents(id_: str) -> Contents:
     """Anything but a folder with models below it stands for itself."""
     top = Path(id_).expanduser()
-    found = sorted(_folders_with_weights(top, _DEPTH), key=_order) if top.is_dir() else []
-    models = [str(folder) for folder in found if _is_model(folder)]
-    unreadable = [folder for folder in found if not _is_model(folder)]
-    if not _is_model(top):
-        return Contents(models or [id_], [*unreadable, top] if models and _has_weights(top) else unreadable)
-    # A released model often comes with copies in other formats, such as Llama's folder `original`.
-    checkpoints = [folder for folder in unreadable if CHECKPOINT_NAME.search(str(folder.relative_to(top)))]
-    return Contents([*models, id_], checkpoints)
+    folders = sorted(_folders(top, set()), key=_order) if top.is_dir() else []
+    models = [str(folder) for folder in folders if folder != top and _is_model(folder)]
+    if _is_model(top) or not models:
+        models.append(id_)
+    return Contents(models, [path for folder in folders for path in _unreadable(folder)])
 
 
-def _folders_with_weights(parent: Path, depth: int) -> Iterator[Path]:
-    for folder in parent.iterdir():
-        if folder.is_dir() and not folder.name.startswith("."):
-            if _has_weights(folder):
-                yield folder
-            elif depth > 1:
-                yield from _folders_with_weights(folder, depth - 1)
+def _folders(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Yields the folder and those below it, without hidden ones, copies of a model, and memojax's own results."""
+    if folder.resolve() in seen:
+        return
+    seen.add(folder.resolve())
+    yield folder
+    for inner in filter(Path.is_dir, folder.iterdir()):
+        is_copy = _COPIES.fullmatch(inner.name) and _is_model(folder)
+        if not (inner.name.startswith(".") or is_copy or (inner / ".memojax").exists()):
+            yield from _folders(inner, seen)
 
 
-def _has_weights(folder: Path) -> bool:
-    return any(_WEIGHTS.search(path.name) and not _NOT_WEIGHTS.search(path.name) for path in folder.iterdir())
+def _unreadable(folder: Path) -> list[Path]:
+    """Returns the folder if it looks like a model and is none, or else those of its files that are other models."""
+    weights = [path for path in folder.iterdir() if _WEIGHTS.search(path.name) and not _NOT_WEIGHTS.search(path.name)]
+    if not _is_model(folder):
+        return [folder] if weights or (step_of(folder.name) is not None and not _has_folders(folder)) else []
+    is_adapter = (folder / "adapter_config.json").is_file()
+    return [
+        path
+        for path in weights
+        if (CHECKPOINT_NAME.search(path.name) and "fsdp" not in path.name)
+        or ("adapter" in path.name and not is_adapter)
+    ]
+
+
+def _has_folders(folder: Path) -> bool:
+    return any(map(Path.is_dir, folder.iterdir()))
 
 
 def _is_model(folder: Path) -> bool:

@@ -24,8 +24,9 @@ def _rates(outcome: Outcome, rows: Mask | slice = slice(None)) -> dict[str, Rate
     found = {}
     for kind, hits in kinds.items():
         count, total = int(hits[rows].sum()), len(hits[rows])
-        sampled = len(windows) < windows.total
-        low, high = map(float, scipy.stats.binomtest(count, total).proportion_ci()) if sampled else (None, None)
+        low, high = (
+            map(float, scipy.stats.binomtest(count, total).proportion_ci()) if windows.is_sample else (None, None)
+        )
         found[kind] = Rate(count, count / total, low, high)
     return found
 
@@ -83,7 +84,7 @@ def highest_share(outcome: Outcome) -> float | None:
     A flagged record has at least one window that shows it, so there are no more such records than such windows.
     """
     windows = outcome.questions.windows
-    if not outcome.questions.is_sampled:
+    if not windows.is_sample:
         return None
     showing = int(flagged_records(outcome)[windows.records].sum())
     most_windows = scipy.stats.binomtest(showing, len(windows)).proportion_ci().high * windows.total

@@ -60,7 +60,7 @@ def find_secrets(layout: Layout, windows: Windows, tokenizer: Tokenizer | None, 
 
 
 def _pieces(layout: Layout, windows: Windows) -> Iterator[tuple[int, int, int]]:
-    sampled = len(windows) < windows.total
+    sampled = windows.is_sample
     documents = np.isin(layout.corpus.records, windows.records) if sampled else layout.ends > layout.starts
     for document in np.flatnonzero(documents).tolist():
         start, end = int(layout.starts[document]), int(layout.ends[document])

@@ -88,6 +88,10 @@ class Windows(Spans):
     cut: Mask  # The model is given only the tokens from the position on.
     total: int  # how many the corpus has, of which these may be a sample
 
+    @property
+    def is_sample(self) -> bool:
+        return len(self) < self.total
+
 
 class Layout:
     """Where each document's own text starts, and what the model is shown before it."""

@@ -17,7 +17,7 @@ from memojax.audit.detectors import Detector
 from memojax.audit.examiner import Examiner
 from memojax.audit.findings import Findings, findings
 from memojax.audit.gate import Gate
-from memojax.audit.job import AuditJob
+from memojax.audit.job import AuditJob, is_gone
 from memojax.audit.options import ALL, NONE, SETTINGS, AuditOptions
 from memojax.audit.outcome import examine
 from memojax.audit.records import AUDIT, RULES, TABLES, Fingerprint, table_path
@@ -51,7 +51,7 @@ def audit(job: AuditJob, is_studied: Callable[[Model], bool], cases_changed: Cal
     if bool(options.prompt_field) != bool(options.answer_field):
         raise UserError("--prompt_field and --answer_field go together: give both or neither")
     detector = Detector(options.secret_pattern, read_listed(options.secrets))
-    gate = Gate(options.fail_above, gaps=job.gaps)
+    gate = Gate(options.fail_above, named=job.named, gaps=job.gaps)
     tasks = _tasks(job, detector, gate)
     gate.models = [task.model.name for task in tasks]
     for task in itertools.filterfalse(_is_current, tasks):
@@ -80,7 +80,7 @@ def _tasks(job: AuditJob, detector: Detector, gate: Gate) -> list[_Task]:
     settings = _digest(RULES, files, [getattr(options, name) for name in SETTINGS], detector.listed, job.jinja)
     models = checkpoints.in_order(job.named_models())
     if "model" not in job.given:  # A Trainer deletes its older checkpoints. Their results stand, and decide nothing.
-        models = [one for one in models if not Path(one.id).is_absolute() or Path(one.id).exists()] or models
+        models = [one for one in models if not is_gone(one.id)] or models
     tasks, refusals, references = [], [], dict[str, Model]()
     for model in models:
         try:

@@ -16,7 +16,8 @@ from memojax.audit.outcome import Outcome, Questions, examine
 from memojax.audit.spans import Cutting
 from memojax.data.corpus import Corpus
 from memojax.data.documents import read_corpus
-from memojax.data.examples import Example, Gap
+from memojax.data.examples import Example
+from memojax.data.leftovers import Gap
 from memojax.data.records import Choice, Reading
 from memojax.data.rendering import Rendering
 from memojax.runs import inputs
@@ -70,7 +71,9 @@ class Reader:
         counts = self.counts  # What a further rendering leaves out has been shown under the likeliest.
         self._open(lambda example: [worse.get(example.name, renderings[example.kind][0])])
         self.counts = counts
-        if outcome.questions.is_sampled:  # The next sample is drawn from other windows, and may miss these records.
+        if (
+            outcome.questions.windows.is_sample
+        ):  # The next sample is drawn from other windows, and may miss these records.
             self.counts[Gap("sampled records leak under a rendering that is not their likeliest")] = len(worse)
         return self._examine(self.corpus, self._trials.options, detector, title)
 
@@ -81,7 +84,7 @@ class Reader:
     def _worse_renderings(self, first: Outcome, detector: Detector | None, title: str) -> dict[str, Rendering | None]:
         """Tests the further renderings, and returns by name the records that leak more under one of them."""
         trials, names = self._trials, first.questions.corpus.record_names
-        is_asked = rates.tested_records(first) | (not first.questions.is_sampled)
+        is_asked = rates.tested_records(first) | (not first.questions.windows.is_sample)
         worst = {name: leak for name, leak, asked in zip(names, _leaks(first), is_asked, strict=True) if asked}
 
         def further(example: Example) -> Sequence[Rendering | None]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from memojax.audit import membership
 from memojax.audit.checkpoints import comparable, in_order
-from memojax.audit.gate import PASS, Decision, Gate, decide, flagged_share, together
+from memojax.audit.gate import FAIL, PASS, Decision, Gate, decide, flagged_share, together
 from memojax.audit.masking import Masker
 from memojax.audit.options import ALL
 from memojax.audit.records import AUDIT, RULES, Audited, Rate, table_path
@@ -181,7 +181,13 @@ def read_audits(folder: RunFolder, given: Given) -> Audits | None:
     gate: Gate = load(Gate, folder.record.gate) or Gate()
     paths = [path for model, _ in audits if (path := table_path(model, "secrets")).exists()]
     secrets = {text for path in paths for text in sheets.read_table(path)["text"].to_pylist()}
-    audits.sort(key=lambda one: one.model.name in gate.models)
+
+    def place(one: One) -> tuple[bool, bool]:
+        """Nothing says which of several models without a step is the last, so one that fails counts as that."""
+        fails = decide(one.model.name, one.facts, gate.fail_above).status == FAIL
+        return one.model.name in gate.models, fails and step_of(one.model.id) is None
+
+    audits.sort(key=place)
     return Audits(audits, gate, unmasked if given.get("show_secrets") else Masker(sorted(secrets)))
 
 

@@ -3,6 +3,7 @@
 import collections
 import functools
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +16,14 @@ _BEFORE = (
     rb"\[/INST\]|<[^<>\s]{0,20}(?:assistant|chatbot)[^<>\s]{0,9}>|>(?:assistant|model)\b|(?-i: ASSISTANT:)|"
     + _LABEL % rb"assistant|response|answer|output|completion|solution|bot|gpt|ai|a"
 )
-_AFTER = rb"\[INST\]|<[^<>\s]{0,20}user[^<>\s]{0,9}>|(?-i: USER:)|" + _LABEL % rb"user|human|question|instruction|q"
+_AFTER = (
+    rb"<\|\w+\|>|</s>|<end_of_turn>|\#\#\# End\b|\[INST\]|<[^<>\s]{0,20}user[^<>\s]{0,9}>|(?-i: USER:)|"
+    + _LABEL % rb"user|human|question|instruction|q"
+)
 _FLAGS = re.IGNORECASE | re.MULTILINE
-_FEWEST_TEXTS, _NEARLY_ALL = 4, 0.9
+_SPEAKER = re.compile(r"[^\W\d_a-z]\w*:|<\S+>|\[\D\S*]")  # such as Agent: or <reply>
+_SHORTEST_HEADER = 3
+_FEWEST_TEXTS, _NEARLY_ALL, _MANY = 4, 0.9, 0.4
 
 
 class Answer(NamedTuple):
@@ -30,17 +36,27 @@ class Answer(NamedTuple):
     turn_end: int  # after the token that ends the turn, if there is one
 
 
-def shared_header(texts: list[str]) -> str | None:
-    """Returns the last word with punctuation that stands once inside nearly every text, as a header would."""
-    places = collections.defaultdict(list)
+def shared_headers(texts: list[str]) -> tuple[str, ...]:
+    """Returns what these texts share that a trainer may have put before their answers.
+
+    That is each speaker's label that many have inside, and the last word with punctuation that stands once inside
+    nearly all. Without either, it is their one line break.
+    """
+    if len(texts) < _FEWEST_TEXTS:
+        return ()
+    speakers, places = collections.Counter[str](), collections.defaultdict(list)
     for text in texts:
         words = text.split()
         counts = collections.Counter(words)
+        speakers.update(set(filter(_SPEAKER.fullmatch, words[1:-1])))
         for place, word in enumerate(words[1:-1], 1):
             if counts[word] == 1 and not word.isalnum():
                 places[word].append(place / len(words))
-    shared = [word for word, own in places.items() if len(own) >= max(_FEWEST_TEXTS, _NEARLY_ALL * len(texts))]
-    return max(shared, key=lambda word: np.mean(places[word]), default=None)
+    labels = sorted(word for word, count in speakers.items() if count >= _MANY * len(texts))
+    shared = [word for word, own in places.items() if len(own) >= _NEARLY_ALL * len(texts)]
+    last = sorted(shared, key=lambda word: np.mean(places[word]))[-1:]
+    has_one_break = all(text.strip().count("\n") == 1 for text in texts)
+    return tuple(dict.fromkeys(labels + last)) or (("\n",) if has_one_break else ())
 
 
 class Markup:
@@ -71,16 +87,19 @@ class Markup:
     def _is_blank(self, id_: int) -> bool:
         return self._tokenizer is not None and self._tokenizer.decode([id_]).isspace()
 
+    def has_own_header(self, text: str) -> bool:
+        return len(self._header) >= _SHORTEST_HEADER and self._header in text
+
     def has_headers(self, text: str) -> bool:
         """Tells whether a text may be a chat that was rendered already."""
         return any(pattern.search(text.encode()) for pattern in self._before)
 
-    def after_headers(self, ids: np.ndarray, own: str = "") -> list[Answer]:
+    def after_headers(self, ids: np.ndarray, own: Sequence[str] = ()) -> list[Answer]:
         """Finds the answers of a chat that was rendered already, by what stands before and after each."""
         assert self._tokenizer
         spellings = self._tokenizer.spell(ids)
         text, token_ends = b"".join(spellings), np.cumsum(list(map(len, spellings)))
-        patterns = [re.compile(re.escape(own.encode()))] if own else self._before
+        patterns = [re.compile(b"|".join(re.escape(one.encode()) for one in own))] if own else self._before
         headers = next(filter(None, (list(pattern.finditer(text)) for pattern in patterns)), [])
         answers: list[Answer] = []
         for header, following in zip(headers, [*headers[1:], None], strict=False):
@@ -104,7 +123,7 @@ class Markup:
         """Patterns for what stands before an answer. The first one that a text has counts."""
         assert self._tokenizer
         inner = self.ids - {*self.end_ids, *self._tokenizer.lead, *self._tokenizer.filler_ids}
-        own = [re.compile(re.escape(self._header.encode()))] if len(self._header) > 2 else []
+        own = [re.compile(re.escape(self._header.encode()))] if len(self._header) >= _SHORTEST_HEADER else []
         return [*own, re.compile(_BEFORE, _FLAGS), re.compile(self._spelled(inner))]
 
     @functools.cached_property

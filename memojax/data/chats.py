@@ -8,17 +8,16 @@ from typing import Any, NamedTuple
 
 from memojax.data.cells import field_name
 from memojax.data.files import Record
-from memojax.data.messages import Message, are_messages, as_objects, read_message, role_of, without_nulls
+from memojax.data.messages import Message, are_messages, as_objects, is_trained_on, read_message, role_of, without_nulls
 from memojax.errors import UserError
 
 MESSAGES = ("messages", "conversations", "conversation", "contents", "chat", "dialog", "dialogue", "turns")
 _PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input")
 _CONTEXTS = ("input", "context")  # One of these may follow a prompt.
-_ANSWERS = ("completion", "response", "output", "answer", "solution", "reply", "target")
+ANSWERS = ("completion", "response", "output", "answer", "solution", "reply", "target")
 _PREFERENCES = ("chosen", "rejected")
 _SYSTEMS = ("system", "system_prompt", "system_instruction", "systeminstruction")
-_SETTINGS = ("tools", "chat_template_kwargs", "history")
-FIELDS = (*MESSAGES, *_PROMPTS, *_ANSWERS, *_PREFERENCES)  # Any of these suggests that a record is a dialogue.
+FIELDS = (*MESSAGES, *_PROMPTS, *ANSWERS, *_PREFERENCES)  # Any of these suggests that a record is a dialogue.
 
 
 class Form(NamedTuple):
@@ -29,7 +28,9 @@ class Form(NamedTuple):
 
     @property
     def fields(self) -> set[str]:
-        return {*self.prompt, *self.answers, *_SYSTEMS, *_SETTINGS}
+        """The fields whose text always reaches the template. That of a `system` beside a system message does not."""
+        history = () if set(self.prompt) <= set(MESSAGES) else ("history",)
+        return {*self.prompt, *self.answers, *history, "tools", "chat_template_kwargs"}
 
 
 class Chat(NamedTuple):
@@ -44,8 +45,7 @@ class Chat(NamedTuple):
         """Yields the place of each message that the model was trained to write, and its turn from 1."""
         places = [place for place, message in enumerate(self.messages) if role_of(message) == "assistant"]
         for turn, place in enumerate(places, 1):
-            message = self.messages[place]
-            if place >= self.given and 0 not in (message.get("weight"), message.get("train")):
+            if place >= self.given and is_trained_on(self.messages[place]):
                 yield place, turn
 
 
@@ -53,14 +53,17 @@ def form_of(values: Record) -> Form | None:
     """Takes a record's values by their `field_name`. A prompt may have an answer whose cell is empty."""
     filled = {name for name, value in values.items() if value is not None}
     chat = next((name for name in MESSAGES if name in filled and are_messages(values[name])), None)
-    preferences = tuple(name for name in _PREFERENCES if name in filled)
+    preferences = tuple(name for name in _PREFERENCES if isinstance(values.get(name), str | list | dict))
     if chat:
         # Some data sets repeat the chosen chat as `messages`.
         is_repeated = any(values[name] == values[chat] for name in preferences)
         return Form(() if is_repeated else (chat,), preferences)
     prompt = _first_of(_PROMPTS, values, filled)
-    answers = preferences or _first_of(_ANSWERS, values, filled)
-    if prompt and answers and filled.intersection(prompt + answers):
+    texts = tuple(name for name in ANSWERS if isinstance(values.get(name), str) and values[name].strip())
+    answers = preferences or (texts if len(texts) > 1 else _first_of(ANSWERS, values, filled))
+    # Beside a text, a number or a list is a label.
+    is_label = "text" in filled and not any(isinstance(values[n], str) or are_messages(values[n]) for n in answers)
+    if prompt and answers and not is_label and filled.intersection(prompt + answers):
         contexts = [name for name in _CONTEXTS if name not in prompt]
         return Form(prompt + _first_of(contexts, values, filled), answers)
     return Form((), preferences) if preferences else None
@@ -82,7 +85,7 @@ def read_chats(values: Record, form: Form) -> list[Chat]:
 
     chats = []
     for answer in form.answers or (None,):
-        messages, given, strings = _messages(values, form.prompt, answer)
+        messages, given, strings = _exchange(values, form.prompt, answer)
         messages = [read_message(one) for one in (without_nulls(messages, "content") if has_nulls else messages)]
         if not messages:
             raise UserError(f"`{form.prompt[0]}` has no messages")
@@ -97,27 +100,38 @@ def _has_null_keys(values: Record, form: Form) -> bool:
     return any(value is None and key != "content" for message in messages for key, value in message.items())
 
 
-def _messages(values: Record, prompt: tuple[str, ...], answer: str | None) -> tuple[list[dict], int, dict[str, str]]:
-    """Returns the messages as the record has them, how many of them are only a prompt, and the `Chat.strings`."""
+class _Exchange(NamedTuple):
+    """The first fields of a `Chat`, with the messages as the record has them."""
+
+    messages: list[dict]
+    given: int
+    strings: dict[str, str]
+
+
+def _exchange(values: Record, prompt: tuple[str, ...], answer: str | None) -> _Exchange:
+    """Joins a prompt and its answer, each of which may be text or messages."""
     if answer is None:
-        return as_objects(prompt[0], values[prompt[0]]), 0, {}
+        return _Exchange(as_objects(prompt[0], values[prompt[0]]), 0, {})
     value = values.get(answer)
     reply = [value] if isinstance(value, dict) else as_objects(answer, value) if are_messages(value) else None
     if reply and len(reply) > 1 and role_of(read_message(reply[0])) in ("system", "user"):
-        return reply, 0, {}  # This answer repeats its prompt.
-    if prompt and are_messages(values.get(prompt[0])):
-        before = as_objects(prompt[0], values[prompt[0]])
-        reply = reply or [{"role": "assistant", "content": _text(values, answer)}]
-        return before + reply, 0 if prompt[0] in MESSAGES else len(before), {}
+        return _Exchange(reply, 0, {})  # This answer repeats its prompt.
+    if not prompt or not are_messages(values.get(prompt[0])):
+        return _exchange_of_text(values, prompt, answer, reply)
+    before = as_objects(prompt[0], values[prompt[0]])
+    reply = reply or [{"role": "assistant", "content": _text(values, answer)}]
+    return _Exchange(before + reply, 0 if prompt[0] in MESSAGES else len(before), {})
 
-    strings = {name: _text(values, name) for name in prompt}
-    if not prompt and not reply:
-        strings = {"prompt": _shared_start(values)}
-    question = {"role": "user", "content": "\n".join(filter(None, strings.values()))}
+
+def _exchange_of_text(values: Record, prompt: tuple[str, ...], answer: str, reply: list[dict] | None) -> _Exchange:
+    """The prompt is text, and so is the answer unless there is a `reply` of messages."""
+    shared = "" if prompt or reply else _shared_start(values)
+    strings = {name: _text(values, name) for name in prompt} or {"prompt": shared}
+    before = [*_history(values), {"role": "user", "content": "\n".join(filter(None, strings.values()))}]
     if reply:
-        return [*_history(values), question, *reply], 0, {}
-    strings[answer] = _text(values, answer).removeprefix("" if prompt else strings["prompt"])
-    return [*_history(values), question, {"role": "assistant", "content": strings[answer]}], 0, strings
+        return _Exchange(before + reply, 0, {})
+    text = _text(values, answer).removeprefix(shared)
+    return _Exchange([*before, {"role": "assistant", "content": text}], 0, strings | {answer: text})
 
 
 def _shared_start(values: Record) -> str:
@@ -130,10 +144,7 @@ def _shared_start(values: Record) -> str:
 def _system_messages(values: Record) -> list[Message]:
     """Gemini has an object with parts here, and Bedrock a list of parts."""
     system = next((values[name] for name in _SYSTEMS if _is_filled(values.get(name))), None)
-    if not system:
-        return []
-    content = system.get("parts", system.get("content")) if isinstance(system, dict) else system
-    return [read_message({"role": "system", "content": content})]
+    return [read_message({"role": "system", "content": system})] if system else []
 
 
 def _history(values: Record) -> list[dict]:

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from memojax.data import arrays, files, hub
-from memojax.data.examples import Document, Example, Gap
+from memojax.data.examples import Document, Example
 from memojax.data.formats import SOURCE_CODE, Kind, Unreadable, identify, open_text, opening, shown, suffix
+from memojax.data.leftovers import Gap
 from memojax.data.listing import METADATA, Listing, find_files
 from memojax.data.records import Reading, id_examples, id_of, read_examples, to_documents
 from memojax.errors import UserError
@@ -23,6 +24,8 @@ from memojax.options import HUB_PREFIX
 
 _PART = 1 << 20  # characters
 _NAMES_SHOWN = 3
+_FIRST_IDS = 1 << 16  # of a stream, in which chats are looked for
+_STREAM_OF_CHATS = Gap("files hold rendered chats in one stream, and were tested only as plain text")
 # These hold no text that a model could have been trained on. Any other binary file may, and so it stops the job.
 _NO_TEXT = re.compile(
     r"\.(png|jpe?g|gif|bmp|tiff?|webp|avif|heic|ico|icns|psd|wav|mp[34]|flac|ogg|m4a|mov|avi|mkv|webm|[ot]tf|eot|woff2?"
@@ -130,7 +133,10 @@ class _Reader:
         if isinstance(role.value, str):
             self._note(role.value, name)
         if role in (_Role.TEXT, _Role.SETTINGS):
-            collections.deque(_parts(path), maxlen=0)  # A fault must show before any of the text is used.
+            # All is read once, since a fault must show before any of the text is used.
+            has_chats = [self._has_chats(part) for part in _parts(path)]
+            if any(has_chats) and not SOURCE_CODE.search(path.name):
+                self._note(_STREAM_OF_CHATS, name)
             yield Document(name, _parts(path))
         elif role is _Role.DATA and (kind := identify(path, reading.headings)) in (Kind.NPY, Kind.BIN):
             vocab = reading.renderer.source.architecture.vocab
@@ -138,9 +144,15 @@ class _Reader:
                 if number:
                     yield from self._documents(id_examples(f"{name}:{number}", ids, reading, {}))
                 else:
+                    tokenizer = reading.renderer.source.tokenizer
+                    if tokenizer and self._has_chats(tokenizer.decode([ids[:_FIRST_IDS].clip(0, vocab)])[0]):
+                        self._note(_STREAM_OF_CHATS, name)
                     yield Document(name, ids)
         elif role is _Role.DATA:
             yield from self.from_records(name, files.read_records(path, kind, reading.headings))
+
+    def _has_chats(self, text: str) -> bool:
+        return self._reading.accounts and self._reading.renderer.markup.has_own_header(text)
 
     def _find_role(self, path: Path) -> _Role:
         found = path not in self._listing.named
@@ -169,7 +181,7 @@ class _Reader:
         return any(
             self._reading.fields_of(record)
             or "text" in record
-            or self._reading.is_dialogue(record)
+            or self._reading.is_dialogue(record, strictly=self._has_code)
             or _longest(record) >= least
             for _, record in files.read_records(path, kind, self._reading.headings)
         )
@@ -181,7 +193,8 @@ class _Reader:
         with contextlib.suppress(Unreadable):
             if path.suffix == ".json" and identify(path) is Kind.JSON:
                 with contextlib.closing(files.read_records(path, Kind.JSON, ())) as records:  # type: ignore[type-var]
-                    if any(self._reading.fields_of(record) for _, record in itertools.islice(records, 1)):
+                    first = next(records, (0, {}))[1]
+                    if self._reading.fields_of(first) or self._reading.is_dialogue(first):
                         return path.name == "vocab.json"
             if path.name == "README.md" and path.is_file() and _DATASET_CARD.match(next(_parts(path), "")):
                 return True

@@ -13,16 +13,13 @@ from memojax.data import messages
 from memojax.data.answers import Answer
 from memojax.data.chats import Chat, Form
 from memojax.data.files import Record
+from memojax.data.leftovers import Gap, texts_by_field, untested_fields
 from memojax.data.prompt_formats import FORMATS
-from memojax.data.rendering import HEADERS, PLAIN, SAVED, TEXT, Layout, Renderer, Rendering
+from memojax.data.rendering import HEADERS, SAVED, TEXT, Layout, Reasoning, Rendered, Renderer, Rendering
 from memojax.errors import UserError
 
-_PROSE_WORDS, _PROSE_BYTES = 5, 30  # A text with this many words, or bytes beyond ASCII's, is more than a label.
+PLAIN = "plain"  # the kind of a text that has no well-known header
 _LONGEST_CHAT = 1 << 20  # A text with more characters or tokens than this is a plain document.
-
-
-class Gap(str):
-    """Says what was not tested, where that is so much that the audit cannot support a pass."""
 
 
 MISSING = Gap("records have text that their rendering leaves out")
@@ -65,13 +62,13 @@ class Text:
 
     def documents(self, how: Rendering | None = None) -> list[Document]:
         content, answers = self.content, self.labelled
-        untested = _other_fields(_texts_by_field(self.other_fields), content) if isinstance(content, str) else []
+        untested = untested_fields(texts_by_field(self.other_fields), content) if isinstance(content, str) else []
         if how and how.template == HEADERS:
             tokenizer = self.renderer.tokenizer
             ids = tokenizer.encode(content) if isinstance(content, str) else content
             if isinstance(content, str) and tuple(ids[: len(tokenizer.lead)]) != tokenizer.lead:
                 ids = np.r_[tokenizer.lead, ids]
-            content, answers = ids, self.renderer.markup.after_headers(ids, how.header)
+            content, answers = ids, self.renderer.markup.after_headers(ids, how.headers)
         return [Document(self.name, content, answers, rendering=how, untested=untested)]
 
 
@@ -106,6 +103,8 @@ class Dialogue:
             has_tools=bool(first.tools),
             has_turns=sum(messages.role_of(message) == "user" for message in first.messages) > 1,
             is_respelled=first.has_system_field or any(messages.standardized(one) != one for one in every),
+            has_spaces=any(text != text.strip() for text in first.strings.values()),
+            has_untrained=not all(map(messages.is_trained_on, every)),
             has_calls=any(message.get("tool_calls") for message in every),
             has_reasoning=any(map(messages.has_reasoning, every)),
         )
@@ -133,28 +132,28 @@ class Dialogue:
                 yield name
 
     def _variants(self, template: str) -> Iterator[Rendering]:
-        """Each choice of a trainer is tried only where it can matter."""
+        """Each choice of a trainer is tried only where it can matter. A user who names a template settles some."""
         kind, jinja = self.kind, self.renderer.jinja(template, self.kind.has_tools)
-        if not jinja:
-            yield Rendering(template, keeps_reasoning=kind.has_reasoning and template != TEXT)
-            return
+        is_open = bool(jinja) and not self.templates.named
+        is_written = template != TEXT
+        layouts = [one for one in Layout if one is not Layout.TURNS or kind.has_turns]
 
         def either(matters: object) -> tuple[bool, ...]:
             return (False, True) if matters else (False,)
 
-        is_open = not self.templates.named
-        layouts = [one for one in Layout if one is not Layout.TURNS or kind.has_turns] if is_open else [Layout.WHOLE]
-        days = self.templates.days if "strftime_now" in jinja else ()
-        choices = itertools.product(
-            layouts,
-            either(kind.is_respelled),
-            either(kind.has_calls),
-            either(kind.has_reasoning and is_open),
-            either(is_open and self.renderer.prefill(jinja)),
-            either(self.renderer.tokenizer.lead),
-            (*days, None),
-        )
-        yield from (Rendering(template, *choice) for choice in choices)
+        choices: dict[str, Sequence] = {
+            "layout": layouts if is_open else [Layout.WHOLE],
+            "as_written": either(jinja and kind.is_respelled),
+            "other_arguments": either(jinja and kind.has_calls),
+            "reasoning": list(Reasoning) if kind.has_reasoning and is_written else [Reasoning.TEMPLATE],
+            "prefills": either(is_open and self.renderer.prefill(jinja)),
+            "is_stripped": either(kind.has_spaces and is_written),
+            "is_split": (False, True),
+            "adds_bos": either(jinja and self.renderer.tokenizer.lead),
+            "today": [*(self.templates.days if "strftime_now" in jinja else ()), None],
+        }
+        for values in itertools.product(*choices.values()):
+            yield Rendering(template, **dict(zip(choices, values, strict=True)))
 
     def documents(self, how: Rendering | None = None) -> list[Document]:
         """If that rendering does not take this record, or none is named, the first candidate that takes it counts."""
@@ -174,29 +173,31 @@ class Dialogue:
             renderings = [one for one in renderings if one.answers][:1]
             if not renderings:
                 raise UserError("its `text` does not hold its answers")
-        every = [message for chat in self.chats for message in chat.messages]
-        others = [
-            *_texts_by_field(self.other_fields),
-            *(one for message in every for one in messages.other_texts(message)),
-        ]
-        if how.template != TEXT:  # A `text` that repeats the answers is one more rendering of the same chat.
-            others = [(name, text) for name, text in others if name != "text" or not self._repeats_answer(text)]
-        untested = _other_fields(others, "".join(one.text for one in renderings))
-        if len(renderings) < len(self.chats) or not all(one.is_whole for one in renderings):
-            untested.append(MISSING)
-        if not all(map(messages.role_of, every)):
-            untested.append(UNKNOWN_ROLE)
-        if not any(any(chat.answers()) for chat in self.chats):
-            untested.append(NO_ANSWER)
-        elif not any(one.answers for one in renderings) and MISSING not in untested:
-            untested.append("records have an empty answer, and were tested only as plain text")
-        if any(0 in (message.get("weight"), message.get("train")) for message in every):
-            untested.append("chats have a turn that is marked as not trained on, which was not tested")
+        untested = list(self._untested(renderings))
         return [Document(self.name, one.ids, one.answers, rendering=how, untested=untested) for one in renderings]
 
-    def _repeats_answer(self, text: str) -> bool:
-        last = messages.joined_content(self.chats[0].messages[-1])
-        return isinstance(last, str) and bool(last.strip()) and last.strip() in text
+    def _untested(self, renderings: list[Rendered]) -> Iterator[str]:
+        """Yields what the counts must say of the record under these renderings of its chats."""
+        every = [message for chat in self.chats for message in chat.messages]
+        fields = {name: value for name, value in self.other_fields.items() if name != "text" or not self._text_is_chat}
+        others = itertools.chain(texts_by_field(fields), *map(messages.other_texts, every))
+        yield from untested_fields(others, "".join(one.text for one in renderings))
+        has_answer = any(any(chat.answers()) for chat in self.chats)
+        if len(renderings) < len(self.chats) or not all(one.is_whole for one in renderings):
+            yield MISSING
+        elif has_answer and not any(one.answers for one in renderings):
+            yield "records have an empty answer, and were tested only as plain text"
+        if not has_answer:
+            yield NO_ANSWER
+        if not all(map(messages.role_of, every)):
+            yield UNKNOWN_ROLE
+        if self.kind.has_untrained:
+            yield "chats have a turn that is marked as not trained on, which counts only if it comes out"
+
+    @functools.cached_property
+    def _text_is_chat(self) -> bool:
+        """Tells whether the record's `text` is only one more rendering of its chat."""
+        return self.renderer.render(self.chats[0], Rendering(TEXT), self.fields).is_whole
 
 
 class _Kind(NamedTuple):
@@ -209,26 +210,10 @@ class _Kind(NamedTuple):
     has_tools: bool
     has_turns: bool
     is_respelled: bool
+    has_spaces: bool  # around the text of a field
+    has_untrained: bool
     has_calls: bool
     has_reasoning: bool
 
 
 Example = Text | Dialogue
-
-
-def _texts_by_field(fields: Record) -> Iterator[tuple[str, str]]:
-    return ((name, text) for name, value in fields.items() for text in messages.texts_in(value))
-
-
-def _other_fields(texts: Iterable[tuple[str, str]], shown: str) -> list[str]:
-    """Says which fields hold text that the model was not shown. A label, such as a source or a date, leaves no gap."""
-    notes: dict[str, None] = {}
-    for name, text in texts:
-        if text.strip() in shown:
-            continue
-        is_prose = len(text.split(maxsplit=_PROSE_WORDS)) >= _PROSE_WORDS
-        if is_prose or len(text.encode(errors="replace")) - len(text) >= _PROSE_BYTES:
-            notes[Gap(f"records have text in `{name:.40}` that was not tested")] = None
-        else:
-            notes[f"records have a short `{name:.40}`, which was not tested"] = None
-    return list(notes)

@@ -69,7 +69,7 @@ _HEADING = r'"?[\w.-]*(?: [\w.-]+){0,2}"?'
 _CSV_HEADER = re.compile(rf"{_HEADING}(?:[,;\t](?! ){_HEADING})+\r?\n")
 _HEAD, _BLOCK = 4096, 1 << 16  # the bytes by which a file's kind is told, and those by which its encoding is
 # How garbled a text may look in each encoding. Nearly any bytes are valid Windows-1252, so that has a limit.
-_ENCODINGS = {"utf_8": math.inf, "utf_16": math.inf, "cp1252": 0.2}
+_ENCODINGS = {"utf_16": math.inf, "cp1252": 0.2}
 _FAULTS = (OSError, EOFError, ValueError, OverflowError, csv.Error, zlib.error, lzma.LZMAError, pa.ArrowException)
 
 
@@ -137,20 +137,35 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def open_text(path: Path, newline: str | None = None) -> Iterator[IO[str]]:
-    with open_bytes(path) as file:
-        blocks = iter(functools.partial(file.read, _BLOCK), b"")
-        encoding = _encoding(next(itertools.filterfalse(bytes.isascii, blocks), b""))
+    encoding = _file_encoding(path, path.stat().st_size, path.stat().st_ctime_ns)
     with open_bytes(path) as file, io.TextIOWrapper(file, encoding=encoding, newline=newline) as text:
         yield text
 
 
+@functools.lru_cache(maxsize=8)
+def _file_encoding(path: Path, *_stamp: int) -> str:
+    """Looks at the first block that is not ASCII. A table is opened several times, and may have no such block."""
+    with open_bytes(path) as file:
+        blocks = iter(functools.partial(file.read, _BLOCK), b"")
+        return _encoding(next(itertools.filterfalse(bytes.isascii, blocks), b""))
+
+
 def _encoding(block: bytes) -> str:
-    """Names the encoding of a block of text. The library's own ranking takes 3% of valid UTF-8 for Windows-1252."""
+    """Names the encoding of a block of text."""
     # A full block may end inside a character, so it is cut after its last two bytes of ASCII.
     whole = re.sub(rb"(?s)^((?:..)*[\0-\x7f]{2}).*", rb"\1", block) if len(block) in (_HEAD, _BLOCK) else block
     matches = charset_normalizer.from_bytes(whole, cp_isolation=list(_ENCODINGS), threshold=math.inf)
-    possible = {name for match in matches for name in match.could_be_from_charset if match.chaos < _ENCODINGS[name]}
-    return next((name for name in ("utf_16", "cp1252") if name in possible and "utf_8" not in possible), "utf-8-sig")
+    possible = {
+        name for match in matches for name in match.could_be_from_charset if match.chaos < _ENCODINGS.get(name, 0)
+    }
+    if "utf_16" in possible:
+        return "utf_16"
+    # The library's own ranking takes 3% of valid UTF-8 for Windows-1252, and damaged UTF-8 must be refused.
+    return (
+        "cp1252"
+        if "cp1252" in possible and not whole.isascii() and block.decode(errors="ignore").isascii()
+        else "utf-8-sig"
+    )
 
 
 @contextlib.contextmanager

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from memojax.data.arrays import index_of
-from memojax.data.examples import Gap
 from memojax.data.formats import shown, suffix
+from memojax.data.leftovers import Gap
 from memojax.errors import UserError
 
 LICENCE = re.compile(r"licen[cs]e|copying|notice|copyright", re.IGNORECASE)
@@ -87,7 +87,7 @@ def _walk(folder: Path, listing: Listing, seen: set[str]) -> Iterator[Path]:
         if path.name in results:
             listing.passed_over["results of memojax, left out"].append(shown(path))
         elif path.name.startswith(".") or path.name == "__MACOSX":
-            if suffix(path) in _DATA_SUFFIXES and not path.name.startswith("._"):  # macOS keeps attributes in those.
+            if _hides_data(path):
                 listing.passed_over[Gap("hidden data files, left out")].append(shown(path))
             elif path.name != ".memojax":
                 listing.passed_over["hidden files and folders, left out"].append(shown(path))
@@ -95,6 +95,14 @@ def _walk(folder: Path, listing: Listing, seen: set[str]) -> Iterator[Path]:
             listing.passed_over["cache files of a saved data set, left out"].append(shown(path))
         else:
             yield from _walk(path, listing, seen) if path.is_dir() else [path]
+
+
+def _hides_data(path: Path) -> bool:
+    """Tells a hidden file of records, or a hidden folder with one, from what an editor or a system leaves behind."""
+    if path.name.startswith(("._", ".ipynb_checkpoints", "__MACOSX")):
+        return False
+    files = list(path.iterdir()) if path.is_dir() else [path]
+    return any(suffix(file) in _DATA_SUFFIXES or (suffix(file) == "json" and _is_array(file)) for file in files)
 
 
 def _glob(pattern: Path, listing: Listing, seen: set[str]) -> Iterator[Path]:
@@ -122,6 +130,12 @@ def _shards(folder: Path) -> list[Path]:
     with contextlib.suppress(KeyError, TypeError):
         return [folder / Path(shard["filename"]).name for shard in _json(folder / "state.json")["_data_files"]]
     return []
+
+
+def _is_array(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(64).lstrip().startswith(b"[")
+    return False
 
 
 def _json(path: Path) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from memojax.data.messages import TEXT_KEYS, Message
 BLANK = "zqjzq"  # a mark that only keeps a template from recognizing what it stands in
 _MARK = re.compile(r"zqj(?:(\d+)([ab]))?zq", re.IGNORECASE)
 _PIECE = re.compile(r"\S(?:.*\S)?")
+_NEAR = 1000  # A piece is looked for as whole words within this many characters of its first place.
 _TAG = re.compile(r"</?\|?[a-z_]+\|?>")
 
 
@@ -94,9 +95,14 @@ def search(text: str, pieces: list[Piece]) -> list[Found]:
     """Finds the pieces in a text that has no marks: each after the one before it if possible, and as whole words."""
     found, cursor = [], 0
     for piece in pieces:
-        whole = re.compile(rf"(?<!\w){re.escape(piece.text)}(?!\w)").search(text, cursor)
-        start = whole.start() if whole else text.find(piece.text, cursor)
-        start = start if start >= 0 else text.find(piece.text)
+        start = text.find(piece.text, cursor)
+        if start >= 0:
+            whole = re.compile(rf"(?<!\w){re.escape(piece.text)}(?!\w)").search(
+                text, start, start + len(piece.text) + _NEAR
+            )
+            start = whole.start() if whole else start
+        else:
+            start = text.find(piece.text)
         if start >= 0:
             found.append(Found(start, start + len(piece.text), piece))
             cursor = max(cursor, found[-1].end)

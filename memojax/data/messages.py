@@ -15,6 +15,7 @@ TEXT_KEYS = ("content", *REASONING, "tool_calls")
 _SPEAKER_KEYS = ("role", "from", "speaker", "author", "sender")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "message", "utterance")
 _LABEL_KEYS = ("role", "name", "id", "tool_call_id", "type")
+_PART_LABELS = ("type", "role", "thought", "cache_control")
 _SPELLINGS = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
@@ -28,6 +29,11 @@ _AS_JSON = re.compile(rf'\s*\[\s*\{{\s*"({"|".join(_SPEAKER_KEYS + _CONTENT_KEYS
 def role_of(message: Message) -> str | None:
     """Returns "system", "user", "assistant" or "tool", or None for a role that we do not know."""
     return _ROLES.get(message["role"].strip().lower())
+
+
+def is_trained_on(message: Message) -> bool:
+    """OpenAI's data and axolotl's can say that a turn gets no loss."""
+    return message.get("weight") != 0 and message.get("train") != 0
 
 
 def are_messages(value: Any) -> bool:
@@ -54,10 +60,12 @@ def read_message(given: dict) -> Message:
         content = _read_parts(content.get("parts") or [content], message)
     elif isinstance(content, int | float):
         content = str(content)
+    if isinstance(message.get("function_call"), dict):  # OpenAI's older form
+        message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
     if isinstance(message.get("tool_calls"), str):
         message["tool_calls"] = as_objects("tool_calls", message["tool_calls"])
     message = {"role": speaker, **({"content": content} if has_content else {}), **message}
-    if not any(message.get(key) for key in TEXT_KEYS) and any(other_texts(message)):
+    if not has_content and not message.get("tool_calls"):
         raise UserError(f"a message has no `content` (it has {', '.join(map(str, given)):.200})")
     return message
 
@@ -69,13 +77,16 @@ def _take(message: dict, keys: tuple[str, ...]) -> Any:
 
 
 def _read_parts(parts: list, message: Message) -> list[dict]:
-    """Returns the parts that are the message's text, and gives the message those that are its reasoning."""
+    """Returns the parts that are the message's text, and gives the message their reasoning and other keys."""
     texts = []
     for given in parts:
         part = dict(given) if isinstance(given, dict) else {"text": given}
         text = _take(part, (*_CONTENT_KEYS, *REASONING))
-        if not isinstance(text, str):
+        others = {key: value for key, value in part.items() if key not in _PART_LABELS and value is not None}
+        if not isinstance(text, str) or any(isinstance(value, dict) for value in others.values()):
             raise UserError("a message has a part that is not text, which a language model cannot be shown")
+        if others:
+            message.setdefault("parts", []).append(others)
         if part.get("type") in REASONING or part.get("thought"):
             message["reasoning_content"] = (message.get("reasoning_content") or "") + text
         else:
@@ -115,12 +126,13 @@ def has_reasoning(message: Message) -> bool:
     return any(message.get(key) for key in REASONING) or "</think>" in str(message.get("content"))
 
 
-def with_reasoning_inline(message: Message) -> Message:
+def with_reasoning_inline(message: Message, tight: bool) -> Message:
     """Moves the reasoning from its own key to the start of the content, where DeepSeek-R1 writes it."""
     reasoning = next((message[key] for key in REASONING if message.get(key)), None)
     if not reasoning:
         return message
-    content = f"<think>\n{reasoning}\n</think>\n\n{joined_content(message) or ''}"
+    thought = f"<think>{reasoning}</think>" if tight else f"<think>\n{reasoning}\n</think>\n\n"
+    content = thought + (joined_content(message) or "")
     return {key: value for key, value in message.items() if key not in REASONING} | {"content": content}
 
 

@@ -12,13 +12,14 @@ from memojax.data.cells import field_name
 from memojax.data.examples import Dialogue, Document, Example, Templates, Text
 from memojax.data.files import Record
 from memojax.data.formats import Unreadable
+from memojax.data.leftovers import is_prose, texts_by_field
 from memojax.data.messages import are_messages
 from memojax.data.rendering import SAVED, Renderer, Rendering, readable
 from memojax.data.token_rows import read_ids, token_rows
 from memojax.errors import UserError
 
 _IDS = ("id", "_id", "uid", "uuid", "record_id")
-# A record with one of these is a dialogue that we cannot read, and not a file of settings that may be passed over.
+# A record with one of these is a dialogue even if we cannot read it, and never settings that may be passed over.
 _DIALOGUE = {"messages", "conversation", "conversations", "prompt", "completion", "instruction", "chosen", "response"}
 
 Choice = Callable[[Example], Sequence[Rendering | None]]  # None stands for the example's most usual rendering.
@@ -54,11 +55,12 @@ class Reading:
         wanted = {field_name(self.field)} if self.field else {"text", "tokens"}
         return [name for name in record if field_name(name) in wanted]
 
-    def is_dialogue(self, record: Record) -> bool:
+    def is_dialogue(self, record: Record, strictly: bool = False) -> bool:
+        """If it is asked `strictly`, fields that settings have too, such as `input` and `output`, are not enough."""
         values = chats.by_field_name(record)
         if self.form:
             return self.form.answers[0] in values
-        return any(values.get(name) for name in _DIALOGUE) or bool(chats.form_of(values))
+        return any(values.get(name) for name in _DIALOGUE) or (not strictly and bool(chats.form_of(values)))
 
 
 def to_documents(example: Example, reading: Reading, id_: Any = None) -> Iterator[Document]:
@@ -86,17 +88,21 @@ def read_examples(name: str, record: Record, reading: Reading) -> Sequence[Examp
 
     values = chats.by_field_name(record)
     form = _form(values, field_name(field), reading)
-    others = _other_fields(values, form.fields if form else {field_name(field)}, reading)
+    others = _other_fields(values, form, reading)
     if form:
         templates = reading.templates._replace(named=reading.templates.named or (SAVED if reading.chat else None))
         return [Dialogue(name, reading.renderer, templates, form, chats.read_chats(values, form), values, others)]
-    # Arrow gives every record the fields of all the others, so an empty `text` beside a dialogue means nothing.
-    is_null_chat = any(key in chats.FIELDS for key in values) and not any(map(values.get, chats.FIELDS))
-    lacks_field = not (present or is_null_chat) or (not value and not reading.field and reading.is_dialogue(record))
-    if lacks_field or (reading.chat and value):
+    if value:
+        is_refused = reading.chat
+    elif present:  # Arrow gives every record the fields of all the others, so this empty one may mean nothing.
+        is_refused = not reading.field and reading.is_dialogue(record)
+    else:
+        is_null_chat = not values.keys().isdisjoint(chats.FIELDS) and not any(map(values.get, chats.FIELDS))
+        is_refused = not is_null_chat
+    if is_refused:
         raise _missing(record, reading)
-    if not field:
-        return []
+    if not field:  # Any prose in its other fields is counted as that of an empty text.
+        return [Text(name, reading.renderer, "", other_fields=others)] if _has_prose(others) else []
     if field_name(field) == "tokens" or not isinstance(value, str):
         return id_examples(name, read_ids(field, value), reading, record)
     return [Text(name, reading.renderer, readable(value), other_fields=others)]
@@ -124,14 +130,23 @@ def _form(values: Record, text_field: str, reading: Reading) -> chats.Form | Non
     if reading.field:
         is_chat = text_field and (reading.chat or are_messages(values[text_field]))
         return chats.Form((text_field,)) if is_chat else None
-    return chats.form_of(values)
+    form = chats.form_of(values)
+    # Only an audit weighs a `text` against the question and the answer beside it. All else takes the text.
+    is_instruction = form and form.answers and form.prompt[:1] != ("prompt",) and not reading.chat
+    return None if is_instruction and values.get("text") and not reading.accounts else form
 
 
-def _other_fields(values: Record, used: set[str], reading: Reading) -> Record:
+def _other_fields(values: Record, form: chats.Form | None, reading: Reading) -> Record:
     """Returns the fields that a trainer may have shown too. There are none if the user has said what it showed."""
-    if reading.named_fields or reading.templates.named or not reading.accounts:
+    has_named = reading.named_fields and all(field_name(name) in values for name in reading.named_fields)
+    if has_named or (form and reading.templates.named) or not reading.accounts:
         return {}
-    return {name: value for name, value in values.items() if name not in used and name not in _IDS and name != "tokens"}
+    used = {*(form.fields if form else ["text"]), *_IDS, "tokens"}
+    return {name: value for name, value in values.items() if name not in used}
+
+
+def _has_prose(fields: Record) -> bool:
+    return any(is_prose(text) for _, text in texts_by_field(fields))
 
 
 def _missing(record: Record, reading: Reading) -> UserError:

@@ -7,7 +7,7 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from memojax.data import marks, messages
 from memojax.data.answers import Answer, Markup
 from memojax.data.chats import Chat
+from memojax.data.leftovers import is_prose
 from memojax.data.messages import Message
 from memojax.data.prompt_formats import FORMATS
 from memojax.errors import UserError
@@ -22,7 +23,7 @@ from memojax.model.source import Source
 from memojax.model.tokenizer import TEMPLATE_DATE, Tokenizer
 
 # These stand beside the names of the `FORMATS`.
-SAVED, FILE, TEXT, PLAIN, HEADERS = "saved", "file", "text", "plain", "headers"
+SAVED, FILE, TEXT, HEADERS = "saved", "file", "text", "headers"
 _DESCRIPTIONS = {name: one.description for name, one in FORMATS.items()} | {
     SAVED: "the tokenizer's chat template",
     FILE: "the template that --template names",
@@ -51,6 +52,12 @@ class Layout(enum.Enum):
     BARE = "turn by turn and without its preamble"
 
 
+class Reasoning(enum.Enum):
+    TEMPLATE = ""  # The template decides what becomes of it.
+    KEPT = "with all reasoning kept"
+    TIGHT = "with all reasoning kept and no line breaks at its tags"
+
+
 class Rendering(NamedTuple):
     """A template, and what a trainer did besides running it."""
 
@@ -58,21 +65,27 @@ class Rendering(NamedTuple):
     layout: Layout = Layout.WHOLE
     as_written: bool = False  # Roles keep their spelling, parts stay apart, and a field `system` is ignored.
     other_arguments: bool = False
-    keeps_reasoning: bool = False
+    reasoning: Reasoning = Reasoning.TEMPLATE
     prefills: bool = False  # The last answer follows all that the template writes when it asks the model for one.
+    is_stripped: bool = False
+    is_split: bool = False
     adds_bos: bool = False
     today: datetime.date | None = None
-    header: str = ""  # stands before the answer of a rendered text, where none of the well-known ones does
+    ignores_weights: bool = False
+    headers: tuple[str, ...] = ()  # These stand before the answers of a rendered text that has no well-known one.
 
     def describe(self) -> str:
         notes = {
             self.layout.value: self.layout.value,
             "with roles and parts as the records spell them": self.as_written,
             "with the arguments of tool calls converted from or to JSON": self.other_arguments,
-            "with all reasoning kept": self.keeps_reasoning,
+            self.reasoning.value: self.reasoning.value,
             "with the answer after the whole generation prompt": self.prefills,
+            "without the spaces around each field": self.is_stripped,
+            "with each answer tokenized apart from its prompt": self.is_split,
             "after one more BOS token": self.adds_bos,
             f"dated {self.today}": self.today,
+            "with the turns that are marked as not trained on": self.ignores_weights,
         }
         return ", ".join([_DESCRIPTIONS[self.template], *(note for note, holds in notes.items() if holds)])
 
@@ -125,14 +138,14 @@ class Renderer:
     def render(self, chat: Chat, how: Rendering, fields: dict[str, Any]) -> Rendered:
         """`fields` are all those of the chat's record."""
         jinja = self.jinja(how.template, bool(chat.tools))
-        prepared = _prepared(chat, how)
+        chat = _prepared(chat, how)
         marker = self._marker(jinja)
-        marked, pieces = marker.pieces(prepared)
+        marked, pieces = marker.pieces(chat.messages)
         if how.template == TEXT:
             text = readable(str(fields.get("text") or ""))
             found = marks.search(text, pieces)
         else:
-            text = marks.unmarked(self._write(chat._replace(messages=prepared), how, jinja, fields))
+            text = marks.unmarked(self._write(chat, how, jinja, fields))
             strings = {
                 name: marker.mark(value, len(marked) - (1 if place == len(chat.strings) else 2), pieces)
                 for place, (name, value) in enumerate(chat.strings.items(), 1)
@@ -142,24 +155,25 @@ class Renderer:
             is_alike = marks.unmarked(with_marks) == text
             found = marks.follow(with_marks, pieces) if is_alike else marks.search(text, list(dict.fromkeys(pieces)))
 
-        ids, offsets = self._encode(text, how, has_template=bool(jinja))
+        ids, offsets = self._encode(text, _answer_starts(chat, found, text) if how.is_split else [], how, bool(jinja))
         header = self._header(jinja) if jinja else ""
         answers = self._answers(chat, found, text, ids, offsets, header)
-        tools = [str(tool.get("function", tool).get("name", "")) for tool in chat.tools]
-        is_whole = set(pieces) <= {one.piece for one in found} and all(name in text for name in tools)
+        is_whole = set(pieces) <= {one.piece for one in found} and all(_name(tool) in text for tool in chat.tools)
+        if how.template == TEXT and found:  # What the record's own text has after the chat would never be tested.
+            is_whole &= not is_prose(text[max(one.end for one in found) :])
         return Rendered(text, ids, answers, is_whole)
 
     def _write(self, chat: Chat, how: Rendering, jinja: str, fields: dict[str, Any]) -> str:
         shown = chat.messages[1:] if how.as_written and chat.has_system_field else chat.messages
-        if how.keeps_reasoning:
+        if how.reasoning is not Reasoning.TEMPLATE:
             shown = [_with_hidden_tags(message) for message in shown]
         if how.template in FORMATS:
             end_of_text = self.tokenizer.decode(list(self.markup.end_ids[:1])) or ""
             return readable(FORMATS[how.template].write(shown, chat.strings, end_of_text))
         if not jinja:
             raise UserError(
-                f"the tokenizer of {self.tokenizer.name} has no chat template; name the one that training used with "
-                "--template, or put it into chat_template.jinja beside the tokenizer's files"
+                f"the tokenizer of {self.tokenizer.name} has no chat template; put the one that training used into "
+                "chat_template.jinja beside the tokenizer's files, or give it to scan as --template"
             )
         own = {name: value for name, value in (fields | chat.strings).items() if name not in _RESERVED}
         variables = (own if how.template == FILE else {}) | chat.variables
@@ -171,21 +185,20 @@ class Renderer:
 
         if how.layout is Layout.WHOLE:
             return run(shown, with_tools=True)
-        # The template writes each turn as the last of a chat, and what it writes before that is cut off.
-        opening, _, closing = run(_EARLIER_TURNS).rpartition(_EARLIER_TURNS[-1]["content"])
         first, *later = turns = _turns(shown)
         if how.layout is Layout.TURNS:
-            text, turns = run(first, with_tools=True), later
-        else:
-            text = self.tokenizer.bos_token if opening.startswith(self.tokenizer.bos_token) else ""
-        for turn in turns:
-            rest = run(_EARLIER_TURNS + turn).partition(_EARLIER_TURNS[-1]["content"])[2]
-            text += rest.removeprefix(os.path.commonprefix([rest, closing]))  # noqa: RUF071
-        return text
+            return run(first, with_tools=True) + _turn_by_turn(run, later)
+        bos = self.tokenizer.bos_token
+        return (bos if run(_EARLIER_TURNS).startswith(bos) else "") + _turn_by_turn(run, turns)
 
-    def _encode(self, text: str, how: Rendering, has_template: bool) -> tuple[np.ndarray, np.ndarray]:
-        """A chat template writes its own special tokens. Around any other text, a trainer puts BOS and end-of-text."""
-        ids, offsets = self.tokenizer.encode_with_offsets(text)
+    def _encode(self, text: str, cuts: list[int], how: Rendering, has_template: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the ids and their characters, with the text tokenized apart between the `cuts`.
+
+        A chat template writes its own special tokens. Around any other text, a trainer puts BOS and end-of-text.
+        """
+        parts = [self.tokenizer.encode_with_offsets(text[a:b]) for a, b in itertools.pairwise([0, *cuts, len(text)])]
+        ids = np.concatenate([own for own, _ in parts])
+        offsets = np.concatenate([own + start for (_, own), start in zip(parts, [0, *cuts], strict=True)])
         lead, end = self.tokenizer.lead, self.markup.end_ids[:1]
         if not how.adds_bos and (has_template or tuple(ids[: len(lead)]) == lead):
             lead = ()
@@ -218,11 +231,38 @@ class Renderer:
         return answers
 
 
-def _prepared(chat: Chat, how: Rendering) -> list[Message]:
-    prepared = chat.messages if how.as_written else list(map(messages.standardized, chat.messages))
+def _name(tool: dict) -> str:
+    function = tool.get("function", tool)
+    return str(function.get("name", "") if isinstance(function, dict) else function)
+
+
+def _prepared(chat: Chat, how: Rendering) -> Chat:
+    """Returns the chat as the trainer handed it to its template."""
+    prepared, strings = chat.messages, chat.strings
+    if not how.as_written:
+        prepared = list(map(messages.standardized, prepared))
     if how.other_arguments:
         prepared = list(map(messages.with_other_arguments, prepared))
-    return list(map(messages.with_reasoning_inline, prepared)) if how.keeps_reasoning else prepared
+    if how.reasoning is not Reasoning.TEMPLATE:
+        prepared = [messages.with_reasoning_inline(one, tight=how.reasoning is Reasoning.TIGHT) for one in prepared]
+    if how.is_stripped and strings:
+        prepared = [*prepared[:-2], *(one | {"content": one["content"].strip()} for one in prepared[-2:])]
+        strings = {name: text.strip() for name, text in strings.items()}
+    if how.ignores_weights:
+        prepared = [one | {"weight": 1, "train": True} for one in prepared]
+    return chat._replace(messages=prepared, strings=strings)
+
+
+def _answer_starts(chat: Chat, found: list[marks.Found], text: str) -> list[int]:
+    """Returns the character at which each answer starts, with any white space that its own content starts with."""
+    firsts = {one.piece.message: one.start for one in reversed(found)}
+    starts = []
+    for place, _ in chat.answers():
+        content = str(chat.messages[place].get("content") or "")
+        spaces = content[: len(content) - len(content.lstrip())]
+        if place in firsts:
+            starts.append(firsts[place] - (len(spaces) if text.endswith(spaces, 0, firsts[place]) else 0))
+    return sorted(starts)
 
 
 def _prefilled(text: str, header: str, prefill: str) -> str:
@@ -239,6 +279,14 @@ def _with_hidden_tags(message: Message) -> Message:
         if isinstance(content, str)
         else message
     )
+
+
+def _turn_by_turn(run: Callable[[list[Message]], str], turns: list[list[Message]]) -> str:
+    """Has a template write each turn as the last one of a chat, and cuts off what it writes before that."""
+    earlier_answer = _EARLIER_TURNS[-1]["content"]
+    closing = run(_EARLIER_TURNS).partition(earlier_answer)[2]
+    texts = (run(_EARLIER_TURNS + turn).partition(earlier_answer)[2] for turn in turns)
+    return "".join(text.removeprefix(os.path.commonprefix([text, closing])) for text in texts)  # noqa: RUF071
 
 
 def _turns(chat: Sequence[Message]) -> list[list[Message]]:

@@ -29,7 +29,7 @@ def read_ids(field: str, value: Any, allow_flags: bool = False) -> np.ndarray:
         return ids.astype(np.int64)
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):
         value = value[0]
-    if not isinstance(value, list) or set(map(type, value)) - {int, bool if allow_flags else int}:
+    if not isinstance(value, list) or set(map(type, value)) - ({int, bool, float} if allow_flags else {int}):
         raise UserError(f"`{field}` holds neither text nor token ids")
     return np.array(value) if value else np.empty(0, np.int64)
 
@@ -48,19 +48,25 @@ def token_rows(ids: np.ndarray, source: Source, record: Record) -> list[TokenRow
     for name in values.keys() & _LOSS_MASKS:
         ignored |= by_token(name) == 0
     if isinstance(values.get("labels"), list | str) and str(_IGNORED_LABEL) in str(values["labels"]):
-        ignored |= by_token("labels") == _IGNORED_LABEL
+        ignored |= _unshifted(by_token("labels"), ids) == _IGNORED_LABEL
     mask = by_token("attention_mask")
     kept = np.flatnonzero(mask) if mask is not None and not mask.all() else _without_padding(ids, ignored, source, mask)
 
     # Each token gets the number of its example.
     positions, examples = by_token("position_ids"), np.zeros(len(ids), int) if mask is None else mask.astype(int)
-    if "seq_lengths" in values:
+    if isinstance(values.get("seq_lengths"), list | str):
         lengths = read_ids("seq_lengths", values["seq_lengths"])
         examples = np.searchsorted(lengths.cumsum(), np.arange(len(ids)), side="right")
     elif positions is not None:
         examples = np.cumsum(np.diff(positions, prepend=0) <= 0)
     cuts = np.flatnonzero(np.diff(examples[kept])) + 1
     return [TokenRow(ids[own], _labelled_runs(ids[own], ignored[own], source)) for own in np.split(kept, cuts)]
+
+
+def _unshifted(labels: Any, ids: np.ndarray) -> np.ndarray:
+    """Some trainers store with each token the label of the next one."""
+    shifted = np.r_[_IGNORED_LABEL, labels[:-1]]
+    return shifted if (shifted == ids).sum() > (labels == ids).sum() else labels
 
 
 def _labelled_runs(ids: np.ndarray, ignored: np.ndarray, source: Source) -> list[list[int]]:

@@ -70,6 +70,8 @@ def check_adapter(name: str, stated: dict[str, Any]) -> None:
             f"{name} is a {kind} adapter, which adds to the prompt and cannot be merged into weights; only LoRA "
             "adapters are supported, and its base model can be given by itself"
         )
+    if kind is None:
+        raise UserError(f"{name} is an adapter that peft did not save; have its own trainer merge it into its base")
     if kind != "LORA":
         raise UserError(f"{name} is an adapter of type {kind}, and only LoRA is supported; {MERGE_ADVICE}")
     if stated.get("task_type") not in (None, "CAUSAL_LM"):

@@ -31,7 +31,7 @@ _BYTES |= {chr(256 + number): byte for number, byte in enumerate(sorted(set(rang
 
 class Tokenizer:
     def __init__(self, folder: Path, name: str) -> None:
-        self.name, self.folder = name, folder
+        self.name, self._folder = name, folder
         try:
             files = {path for pattern in _FILES for path in folder.glob(pattern) if path.is_file()}
             described = cached("tokenizers", files, self._describe)
@@ -51,7 +51,7 @@ class Tokenizer:
     @functools.cached_property
     def _whole(self) -> Any:
         """This is transformers' tokenizer, which only a chat template needs once the cache has the rest."""
-        return _load(self.folder)
+        return _load(self._folder)
 
     def _describe(self) -> dict[str, Any]:
         whole = self._whole

@@ -11,8 +11,8 @@ from pathlib import Path
 from memojax import options
 from memojax.data import documents, hub, listing
 from memojax.data.corpus import Corpus
-from memojax.data.examples import Gap
 from memojax.data.formats import shown
+from memojax.data.leftovers import Gap
 from memojax.data.records import Reading
 from memojax.data.rendering import Renderer
 from memojax.errors import NothingToTest, UserError

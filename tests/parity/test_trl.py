@@ -22,7 +22,8 @@ import memojax
 from memojax import Config
 from memojax.audit.choosing import open_renderings
 from memojax.data.documents import read_corpus
-from memojax.data.examples import Gap, Templates
+from memojax.data.examples import Templates
+from memojax.data.leftovers import Gap
 from memojax.data.records import Reading, read_examples
 from memojax.data.rendering import Renderer
 from memojax.model.source import find_model
@@ -109,7 +110,7 @@ def trained_rows(model, tokenizer, records, folder, **options):
 class ByHeart:
     """Stands in for a model that is sure of the next token of one row, and knows nothing once a text has left it."""
 
-    context = 8192
+    context, vocab = 8192, 512
 
     def __init__(self, ids):
         self.ids = np.array(ids)
