@@ -13,15 +13,16 @@ from jax.sharding import PartitionSpec as P
 from benchmarks import hlo, projection
 from benchmarks.cards import Card, absent_mesh
 from memojax.devices import DATA
-from memojax.kernels import dense, direct, pool
 from memojax.kernels.products import FLOAT32
-from memojax.kernels.tuning import GPU, Kernels, tuning_for
+from memojax.kernels.tuning import GPU
 from memojax.memorization.programs import abstract_programs, size_study
 from memojax.model.architecture import Architecture
 from memojax.model.passes import Generate
 from memojax.shapes import PAPER, POOLINGS
 from memojax.study.delta import delta
 from memojax.study.probe import capacity, feed, steps
+from memojax.study.probe.kernels import dense, direct, pool
+from memojax.study.probe.tuning import Kernels, cnn_tuning
 from memojax.study.store import window_bytes
 
 _CLASSES = max(projection.CLASSES)
@@ -80,7 +81,7 @@ class Grid:
 
     def __init__(self, layers: int, card: Card, count: int) -> None:
         self._layers, self._card, self._mesh = layers, card, absent_mesh(card, count)
-        self._tuning = tuning_for(self._mesh)
+        self._tuning = cnn_tuning(self._mesh)
         room = capacity.capacity(layers, PAPER, self._tuning, count, card.memory)
         self._at_once = min(room.per_device, -(-projection.CLASSES.count(_CLASSES) // count))
         self._wave = self._at_once * count

@@ -17,7 +17,7 @@ from benchmarks.cards import A100, CARDS, Card, absent_mesh
 from benchmarks.compiled import Grid, Program
 from memojax import devices
 from memojax.errors import UserError
-from memojax.kernels.tuning import GPU
+from memojax.study.probe.tuning import GPU as CNN_GPU
 
 # These models get every pass on one device, and a pass of each kind on eight. The others get the main ones on one.
 THOROUGH = ("Pythia-2.8B", "Pythia-12B")
@@ -65,7 +65,7 @@ def cases() -> Iterator[Case]:
     for model in (model for model in shapes if model not in THOROUGH):
         names = _MAIN_PASSES if model in models.STUDY else (*_MAIN_PASSES, *_AUDIT_PASSES)
         yield from (case(model, card, 1, names, model in models.STUDY) for card in CARDS.values())
-    largest, others = THOROUGH[-1], [name for name in GPU.convolutions if name != GPU.convolution]
+    largest, others = THOROUGH[-1], [name for name in CNN_GPU.convolutions if name != CNN_GPU.convolution]
     yield case(largest, _SMALL_CARD, 8, _MAIN_PASSES, False)
     yield Case(largest, A100, 1, lambda: list(map(Grid(shapes[largest].layers, A100, 1).training, others)))
 

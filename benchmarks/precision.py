@@ -10,10 +10,10 @@ import numpy as np
 
 import memojax
 from memojax.data.table import token_rows
-from memojax.kernels.tuning import Kernels, tuning_for
 from memojax.shapes import PAPER
 from memojax.study import training
 from memojax.study.probe import grid, metrics
+from memojax.study.probe.tuning import Kernels, cnn_tuning
 from memojax.study.store import Store
 from memojax.study.taxonomy.taxonomy import parse_taxonomy
 from memojax.study.trial import Selections
@@ -62,7 +62,7 @@ def compare_scores(study: memojax.Study, layers: int, seeds: int) -> Iterator[st
     root, taxonomy = study.path / study.models[0], parse_taxonomy(study.selection()["taxonomy"][0].as_py())
     store, selections = Store(root / "attention", layers), Selections(root / "selection.parquet")
     task, labels = training.task(taxonomy, 0, selections, store), selections.side(taxonomy, "eval").labels
-    exact = grid.Settings(layers, EPOCHS, 0, "both", tuning_for().kernels(), per_device=1, data_bytes=1 << 30)
+    exact = grid.Settings(layers, EPOCHS, 0, "both", cnn_tuning().kernels(), per_device=1, data_bytes=1 << 30)
 
     def min_f1(kernels: Kernels, seed: int) -> float:
         epochs: list[grid.Trained] = []

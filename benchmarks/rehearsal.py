@@ -30,6 +30,7 @@ from memojax.study.delta.delta import delta
 from memojax.study.probe import grid, steps
 from memojax.study.probe.capacity import capacity
 from memojax.study.probe.checkpoints import save_checkpoint
+from memojax.study.probe.tuning import GPU as CNN_GPU
 from memojax.study.store import Store, part_name, write_part
 
 WAVE = len(projection.CLASSES) // 2
@@ -82,8 +83,8 @@ def train(folder: RunFolder, layers: int, memory: int, sizes: Sizes) -> None:
         raise AssertionError(f"{task.name} has no epochs done.")
 
     tasks = [task(number, classes) for classes in set(projection.CLASSES) for number in range(sizes.taxonomies)]
-    room = capacity(layers, PAPER, GPU, 1, memory)
-    settings = grid.Settings(layers, sizes.epochs, 0, "both", GPU.kernels(), *room, saves_in_background=True)
+    room = capacity(layers, PAPER, CNN_GPU, 1, memory)
+    settings = grid.Settings(layers, sizes.epochs, 0, "both", CNN_GPU.kernels(), *room, saves_in_background=True)
     grid.train_grid(tasks, store.read, settings, restore, save)
 
 

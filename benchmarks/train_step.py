@@ -10,10 +10,10 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks import baselines, harness, peer, workloads
 from memojax import devices
-from memojax.kernels.tuning import tuning_for
 from memojax.study.probe import steps
 from memojax.study.probe.feed import CALL_STEPS
 from memojax.study.probe.triangle import pack
+from memojax.study.probe.tuning import cnn_tuning
 
 LAYERS = flags.DEFINE_integer("layers", 36, "The language model's layers: the CNNs' input channels.", lower_bound=1)
 _BASELINE_STEPS = 8
@@ -26,7 +26,7 @@ def measure(layers: int) -> harness.Result:
 
     mesh, convolution = (
         jax.sharding.Mesh(np.array(jax.devices()[:1])[:, None], devices.mesh().axis_names),
-        tuning_for().kernels(),
+        cnn_tuning().kernels(),
     )
     rows = np.resize(np.arange(len(maps), dtype=np.int32), (1, CALL_STEPS, steps.BATCH))
     arrays = jax.tree.map(lambda leaf: leaf[None], state), pack(maps).astype(np.float16), rows, labels[rows]

@@ -17,10 +17,10 @@ from hypothesis import settings
 import memojax
 from memojax import devices
 from memojax.data.table import token_lists, token_rows
-from memojax.kernels.tuning import CPU, GPU
 from memojax.report import style
 from memojax.runs.folder import RunFolder
 from memojax.study.job import StudyJob
+from memojax.study.probe.tuning import CPU, GPU
 from tests import quick, tiny
 
 # The tests state what a CPU computes, and a GPU would take an hour to compile them. test_gpu.py compares the two.

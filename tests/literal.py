@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import erf, softmax
 
-from memojax.kernels import direct
+from memojax.study.probe.kernels import direct
 
 
 def decoder(tensors, config, tokens):

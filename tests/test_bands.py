@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from memojax.kernels import spectral
-from memojax.kernels.tuning import CPU
+from memojax.study.probe.kernels import spectral
+from memojax.study.probe.tuning import CPU
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
-from memojax.kernels.tuning import CPU
 from memojax.shapes import POOLINGS
 from memojax.study.probe import ensemble, metrics, steps
 from memojax.study.probe.cnn import Cnn, Variant, parameter_count, variants
 from memojax.study.probe.triangle import as_images, unpack
+from memojax.study.probe.tuning import CPU
 from tests import literal
 from tests.conftest import KERNELS
 

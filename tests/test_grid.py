@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from memojax import UserError
-from memojax.kernels.tuning import CPU, GPU
 from memojax.study.probe import feed, grid, metrics, steps
 from memojax.study.probe.checkpoints import load_checkpoint, save_checkpoint
+from memojax.study.probe.tuning import CPU, GPU
 from tests import literal
 
 LABELS = np.arange(120) % 3

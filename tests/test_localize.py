@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memojax.kernels import direct, rows, transposed
-from memojax.kernels.tuning import tuning_for
 from memojax.study.delta.delta import delta
 from memojax.study.delta.guided import guided_relu
 from memojax.study.probe import grid
 from memojax.study.probe.cnn import Cnn, Variant
+from memojax.study.probe.kernels import direct, rows, transposed
 from memojax.study.probe.triangle import as_images, pack
+from memojax.study.probe.tuning import cnn_tuning
 from tests import literal
 
 ATTENTION = literal.random_attention(5, layers=2, heads=4)
@@ -83,7 +83,7 @@ def test_delta_peaks_where_each_class_has_its_planted_pattern():
         out[:] = cells[rows]
 
     task = grid.Task("planted", 3, np.arange(120), labels[:120], np.arange(120, 144))
-    settings = grid.Settings(4, 10, 0, "both", tuning_for().kernels(), per_device=1, data_bytes=1 << 30)
+    settings = grid.Settings(4, 10, 0, "both", cnn_tuning().kernels(), per_device=1, data_bytes=1 << 30)
     grid.train_grid([task], read, settings, None, lambda _, result: trained.append(result))
     maps = delta(trained[-1].state.cnns, cells.__getitem__, task.eval_rows, labels[120:])
     for own, (layer, queries, keys) in zip(maps, planted, strict=True):

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memojax.kernels import patches
-from memojax.kernels.pool import draw_keep
+from memojax.study.probe.kernels import patches
+from memojax.study.probe.kernels.pool import draw_keep
 from tests.conftest import KERNELS
 
 

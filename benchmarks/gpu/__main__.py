@@ -11,7 +11,7 @@ from benchmarks.gpu import summary
 from benchmarks.gpu.parts import Part, run
 from benchmarks.gpu.sizes import FULL, SMALL, Sizes
 from benchmarks.gpu.timing import Figures
-from memojax.kernels.tuning import GPU
+from memojax.study.probe.tuning import GPU
 
 
 def parts(sizes: Sizes) -> Iterator[Part]:

@@ -20,6 +20,7 @@ from memojax.study.delta.delta import batch_delta
 from memojax.study.probe import ensemble, steps
 from memojax.study.probe.cnn import Cnn
 from memojax.study.probe.triangle import pack, unpack
+from memojax.study.probe.tuning import GPU as CNN_GPU
 
 _HEADS, _WINDOWS = 3, 64
 
@@ -53,7 +54,7 @@ def _flat(arrays: Any) -> np.ndarray:
 
 def training(sizes: Sizes, convolution: str) -> Figures:
     """Two taxonomies read the same windows in opposite orders of pooling, so that a mix-up of the two would show."""
-    (cnns, _, cells, labels), kernels = _start(sizes), GPU.kernels(convolution)
+    (cnns, _, cells, labels), kernels = _start(sizes), CNN_GPU.kernels(convolution)
     both = np.stack([cells, cells[:, ::-1]])
     stacked = jax.tree.map(lambda leaf: np.stack([leaf, leaf]), cnns)
 
@@ -87,7 +88,7 @@ def delta(sizes: Sizes) -> Figures:
     nets = [(cnn.variant.pooling, baselines.guide(baselines.network(cnn).eval())) for cnn in cnns]
     with torch.backends.cudnn.flags(enabled=False):  # Its Fourier transforms would break the pools' ties.
         expected = baselines.per_head_delta(nets, baselines.tensor(heads), baselines.tensor(labels)).cpu()
-    found = jax.jit(batch_delta, static_argnums=(3, 4))(cnns, cells, labels, "guided", GPU.exact)
+    found = jax.jit(batch_delta, static_argnums=(3, 4))(cnns, cells, labels, "guided", CNN_GPU.exact)
     return _within({"Delta": (_distance(found, expected), 0.01)})
 
 

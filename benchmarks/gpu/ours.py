@@ -22,6 +22,7 @@ from memojax.shapes import PAPER, POOLINGS
 from memojax.study.delta.delta import delta_program
 from memojax.study.probe import steps
 from memojax.study.probe.feed import CALL_STEPS
+from memojax.study.probe.tuning import GPU as CNN_GPU
 
 
 @functools.cache
@@ -75,7 +76,7 @@ def _grid(sizes: Sizes) -> tuple[steps.State, jax.Array, jax.Array, jax.Array]:
 
 
 def training(sizes: Sizes, convolution: str) -> Figures:
-    program, (states, *batches) = steps.training_program(start(), GPU.kernels(convolution)), _grid(sizes)
+    program, (states, *batches) = steps.training_program(start(), CNN_GPU.kernels(convolution)), _grid(sizes)
 
     def work() -> None:
         nonlocal states
@@ -86,7 +87,7 @@ def training(sizes: Sizes, convolution: str) -> Figures:
 
 
 def evaluation(sizes: Sizes) -> Figures:
-    program, (states, data, rows, _) = steps.evaluation_program(start(), GPU.kernels()), _grid(sizes)
+    program, (states, data, rows, _) = steps.evaluation_program(start(), CNN_GPU.kernels()), _grid(sizes)
 
     def work() -> None:
         jax.device_get(program(states.cnns, data, rows, np.int32(sizes.steps)))
@@ -96,7 +97,7 @@ def evaluation(sizes: Sizes) -> Figures:
 
 
 def delta(sizes: Sizes) -> Figures:
-    program, cnns = delta_program(start(), "guided", GPU.exact), devices.put(sizes.cnns(), start(), P())
+    program, cnns = delta_program(start(), "guided", CNN_GPU.exact), devices.put(sizes.cnns(), start(), P())
     cells, labels = _cells(sizes, steps.BATCH), np.arange(steps.BATCH, dtype=np.int32) % CLASSES
     flops = workloads.cnn_flops(sizes.layers, 2, 1 + CLASSES, sizes.variants)
     return timed(lambda: jax.device_get(program(cnns, cells, labels)), sizes.repeats, steps.BATCH, flops, "float32")

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from benchmarks import models, projection, workloads
 from benchmarks.gpu.sizes import Sizes
 from benchmarks.gpu.timing import Figures
-from memojax.kernels.tuning import GPU
 from memojax.shapes import PAPER
+from memojax.study.probe.tuning import GPU
 
 FORMS = ("in turn", "graph", "grouped")  # of PyTorch's training step; the first is the authors'
 

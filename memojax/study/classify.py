@@ -14,7 +14,6 @@ from memojax.data.corpus import require_known
 from memojax.data.read import named_columns, open_tables, read_samples, texts_of
 from memojax.data.table import CATEGORIES
 from memojax.errors import UserError
-from memojax.kernels.tuning import Kernels, tuning_for
 from memojax.memorization.guess import is_guessable
 from memojax.model.architecture import layer_label
 from memojax.runs.models import Model
@@ -29,6 +28,7 @@ from memojax.study.probe import ensemble
 from memojax.study.probe.cnn import Cnn
 from memojax.study.probe.steps import BATCH
 from memojax.study.probe.triangle import unpack
+from memojax.study.probe.tuning import Kernels, cnn_tuning
 from memojax.study.records import TRAIN
 from memojax.study.store import Cells
 from memojax.study.trial import Trial
@@ -95,7 +95,7 @@ def _mean_probabilities(cnns: list[Cnn], batch: jax.Array, kernels: Kernels) -> 
 
 def _probabilities(cnns: list[Cnn], maps: Cells) -> np.ndarray:
     padded = np.pad(maps, [(0, -len(maps) % BATCH), (0, 0), (0, 0), (0, 0)])
-    parts = [_mean_probabilities(cnns, part, tuning_for().kernels()) for part in np.split(padded, len(padded) // BATCH)]
+    parts = [_mean_probabilities(cnns, part, cnn_tuning().kernels()) for part in np.split(padded, len(padded) // BATCH)]
     return np.concatenate(parts)[: len(maps)]
 
 

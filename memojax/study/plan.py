@@ -21,6 +21,7 @@ from memojax.study.delta import delta
 from memojax.study.footprint import disk_bytes
 from memojax.study.job import StudyJob, shape_of
 from memojax.study.options import StudyOptions
+from memojax.study.probe import tuning as cnns
 from memojax.study.probe.capacity import capacity, taxonomy_bytes
 from memojax.study.probe.feed import CALL_STEPS
 from memojax.study.probe.steps import BATCH
@@ -35,6 +36,7 @@ class Hardware(NamedTuple):
     memory: int
     name: str
     tuning: Tuning
+    cnn_tuning: cnns.CnnTuning
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,11 +98,11 @@ def _gb(size: int) -> str:
 def _hardware(spec: str | None) -> Hardware:
     if spec is None:
         devices.start()
-        return Hardware(jax.device_count(), devices.memory(), devices.describe(), tuning_for())
+        return Hardware(jax.device_count(), devices.memory(), devices.describe(), tuning_for(), cnns.cnn_tuning())
     if not (match := re.fullmatch(r"([1-9]\d{0,4})x(\d{1,5}(?:\.\d+)?)gb", spec.lower().replace(" ", ""))):
         raise UserError(f"devices must look like 8x80GB, not {spec!r}")
     # JAX takes three quarters of a GPU unless told otherwise.
-    return Hardware(int(match[1]), int(0.75 * float(match[2]) * 2**30), f"{match[1]} x GPU", GPU)
+    return Hardware(int(match[1]), int(0.75 * float(match[2]) * 2**30), f"{match[1]} x GPU", GPU, cnns.GPU)
 
 
 class _Table:
@@ -174,7 +176,7 @@ def _plan_model(
     windows = min(repeats * windows, table.rows) if table else repeats * windows
     layers = source.architecture.layers
     most_alike = max(map(classes.count, classes), default=1)
-    room = capacity(layers, shape, hardware.tuning, hardware.devices, hardware.memory, options.data_megabytes)
+    room = capacity(layers, shape, hardware.cnn_tuning, hardware.devices, hardware.memory, options.data_megabytes)
     at_once = min(room.per_device, -(-most_alike // hardware.devices))
     at_once *= min(room.lanes, max(1, len(classes)))
     data = min(windows, at_once * max(classes, default=0) * sum(sizes)) * window_bytes(layers, shape)
@@ -191,6 +193,6 @@ def _plan_model(
         disk,
         sizing,
         at_once,
-        at_once * taxonomy_bytes(layers, shape, hardware.tuning) + data,
+        at_once * taxonomy_bytes(layers, shape, hardware.cnn_tuning) + data,
         delta.working_bytes(layers, shape),
     )

@@ -8,7 +8,6 @@ from memojax.ablation.cases import Cases
 from memojax.data.code import load_fasttext
 from memojax.data.overlap import overlap_groups, shared_runs
 from memojax.errors import UserError
-from memojax.kernels.tuning import tuning_for
 from memojax.memorization.model import sizing_here
 from memojax.runs import sheets
 from memojax.runs.models import Model
@@ -28,6 +27,7 @@ from memojax.study.job import StudyJob
 from memojax.study.options import StudyOptions
 from memojax.study.probe.capacity import capacity
 from memojax.study.probe.cnn import parameter_count, variants
+from memojax.study.probe.tuning import cnn_tuning
 from memojax.study.records import EXTRACT, LABEL, LOCALIZE, SEARCH
 from memojax.study.taxonomy.selector import SMALLEST_SIZES, asked_sizes
 from memojax.study.taxonomy.taxonomy import Taxonomy, parse_taxonomy
@@ -116,7 +116,7 @@ def _check(job: StudyJob, trains: bool) -> None:
         if not trial.selection.exists():
             architecture = trial.model.source.architecture
             sizing_here(architecture, str(options.precision), options.model_shards, options.batch_size, job.shape)
-            capacity(architecture.layers, job.shape, tuning_for(), jax.device_count(), devices.memory())
+            capacity(architecture.layers, job.shape, cnn_tuning(), jax.device_count(), devices.memory())
         if not trial.model.table.exists() and options.code_detector == "fasttext":
             load_fasttext()
 

@@ -5,11 +5,11 @@ import functools
 import jax
 
 from memojax import devices
-from memojax.kernels.tuning import tuning_for
 from memojax.study.job import StudyJob
 from memojax.study.probe import cnn, grid, steps
 from memojax.study.probe.capacity import capacity
 from memojax.study.probe.checkpoints import load_checkpoint, save_checkpoint
+from memojax.study.probe.tuning import cnn_tuning
 from memojax.study.records import TRAIN
 from memojax.study.store import Store
 from memojax.study.taxonomy.taxonomy import Taxonomy, parse_taxonomy
@@ -41,7 +41,7 @@ def train(job: StudyJob, repeat: int) -> None:
 
 
 def grid_settings(job: StudyJob, layers: int, repeat: int = 0) -> grid.Settings:
-    options, tuning = job.options, tuning_for()
+    options, tuning = job.options, cnn_tuning()
     return grid.Settings(
         layers,
         epochs(job),
@@ -56,7 +56,7 @@ def grid_settings(job: StudyJob, layers: int, repeat: int = 0) -> grid.Settings:
 
 def _train_model(job: StudyJob, trial: Trial, selections: Selections, unfinished: dict[Taxonomy, int]) -> None:
     settings = grid_settings(job, trial.model.record.layers, trial.repeat)
-    job.set(convolution=job.options.convolution or tuning_for().convolution)
+    job.set(convolution=job.options.convolution or cnn_tuning().convolution)
     job.remember("epochs", "pooling", "convolution")
     job.freeze(
         TRAIN,

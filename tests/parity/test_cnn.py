@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from benchmarks import baselines
-from memojax.kernels.tuning import tuning_for
 from memojax.study.delta.contrast import contrast
 from memojax.study.delta.delta import delta
 from memojax.study.delta.guided import RELUS
 from memojax.study.probe import ensemble, steps
 from memojax.study.probe.cnn import variants
 from memojax.study.probe.triangle import as_images
+from memojax.study.probe.tuning import cnn_tuning
 from tests import literal
 from tests.conftest import KERNELS
 
@@ -63,7 +63,7 @@ def test_guided_gradients_match_hooks_on_relu_modules(index, monkeypatch):
         logits = (baselines.guide(net) if kind == "guided" else net)(pooled)
         each = [torch.autograd.grad(logit.sum(), pooled, retain_graph=True)[0] for logit in logits.T]
         expected = torch.einsum("bc,cblyx->yxlb", weights, torch.stack(each)).cpu()
-        ours[kind] = jax.jit(contrast, static_argnums=(3, 4))(cnn, maps, LABELS, kind, tuning_for().exact)
+        ours[kind] = jax.jit(contrast, static_argnums=(3, 4))(cnn, maps, LABELS, kind, cnn_tuning().exact)
         np.testing.assert_allclose(ours[kind], expected, atol=1e-5 * float(expected.abs().max()))
     assert np.abs(ours["guided"] - ours["plain"]).max() > 0.3 * np.abs(ours["plain"]).max()
 

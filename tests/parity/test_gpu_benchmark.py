@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import models, rehearsal
 from benchmarks.gpu import checks, sizes
-from memojax.kernels import tuning
+from memojax.study.probe import tuning
 from memojax.study.store import Store
 
 

@@ -15,10 +15,10 @@ from benchmarks import baselines
 from memojax import Config
 from memojax.data import code
 from memojax.data.table import token_rows
-from memojax.kernels.tuning import tuning_for
 from memojax.model.source import find_model
 from memojax.study import inputs
 from memojax.study.probe import grid, metrics
+from memojax.study.probe.tuning import cnn_tuning
 from memojax.study.store import Store
 from memojax.study.taxonomy.families import paper
 from tests.conftest import study_options
@@ -63,7 +63,7 @@ def test_shuffled_labels_score_at_chance(trained):
     rows = store.rows(trained.selection()["sequence_id"].to_pylist())  # the training side, then the other
     rng, results = np.random.default_rng(0), []
     train_labels, eval_labels = (rng.permutation(np.arange(3 * size) % 3) for size in (280, 130))
-    settings = grid.Settings(6, 3, 0, "both", tuning_for().kernels(), per_device=1, data_bytes=1 << 30)
+    settings = grid.Settings(6, 3, 0, "both", cnn_tuning().kernels(), per_device=1, data_bytes=1 << 30)
     task = grid.Task("shuffled", 3, rows[:840], train_labels, rows[840:])
     grid.train_grid([task], store.read, settings, None, lambda _, result: results.append(result))
     scores = metrics.scores(metrics.tally(results[-1].log_probabilities, eval_labels))

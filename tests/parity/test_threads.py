@@ -6,7 +6,7 @@ from tests.conftest import finish, launch
 
 PROGRAM = """
 import hashlib, sys, jax, numpy as np
-from memojax.kernels.tuning import CPU
+from memojax.study.probe.tuning import CPU
 from memojax.study.probe import steps
 from tests import literal
 layers = int(sys.argv[1])

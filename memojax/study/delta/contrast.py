@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from memojax.kernels.pool import Maps
-from memojax.kernels.tuning import Kernels
 from memojax.study.delta.guided import RELUS
 from memojax.study.probe.cnn import Affine, Cnn
+from memojax.study.probe.kernels.pool import Maps
+from memojax.study.probe.tuning import Kernels
 
 
 def contrast(cnn: Cnn, maps: Maps, labels: Int[Array, " batch"], gradients: str, kernels: Kernels) -> Maps:

@@ -17,12 +17,12 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from memojax import devices, progress
-from memojax.kernels.tuning import Kernels, tuning_for
 from memojax.lanes import read_ahead
 from memojax.shapes import PAPER, POOLINGS, Rows, Shape
 from memojax.study.delta.contrast import contrast
 from memojax.study.probe.cnn import Cnn
 from memojax.study.probe.triangle import as_images
+from memojax.study.probe.tuning import Kernels, cnn_tuning
 from memojax.study.store import Cells
 
 BATCH = 16
@@ -84,7 +84,7 @@ def delta(
 ) -> Float[np.ndarray, "class layer query key"]:
     """Returns the mean over each class's windows and over the CNNs."""
     mesh = devices.mesh()
-    program = delta_program(mesh, gradients, tuning_for(mesh).exact)
+    program = delta_program(mesh, gradients, cnn_tuning(mesh).exact)
     size, weights = BATCH * mesh.size, devices.put(cnns, mesh, P())
 
     def load(start: int) -> tuple[Array, Array]:

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from memojax.errors import UserError
-from memojax.kernels.tuning import Tuning
 from memojax.shapes import PAPER, Shape
 from memojax.study.probe.feed import CALL_STEPS
 from memojax.study.probe.steps import BATCH
+from memojax.study.probe.tuning import CnnTuning
 from memojax.study.store import window_bytes
 
 
@@ -16,14 +16,14 @@ class Capacity(NamedTuple):
     lanes: int = 1  # waves that train side by side
 
 
-def taxonomy_bytes(layers: int, shape: Shape, tuning: Tuning) -> int:
+def taxonomy_bytes(layers: int, shape: Shape, tuning: CnnTuning) -> int:
     """Estimates from above what training one taxonomy takes on a device, without its data."""
     fixed, by_layer = tuning.taxonomy_megabytes
     return int(1e6 * (fixed + by_layer * layers) * max(shape.cells, PAPER.cells) / PAPER.cells)
 
 
 def capacity(
-    layers: int, shape: Shape, tuning: Tuning, devices: int, memory: int, data_megabytes: int | None = None
+    layers: int, shape: Shape, tuning: CnnTuning, devices: int, memory: int, data_megabytes: int | None = None
 ) -> Capacity:
     """`memory` is the bytes of one device. Several devices must all take their turns alike, so they get one lane."""
     if (one := taxonomy_bytes(layers, shape, tuning)) > memory // 2:

@@ -9,8 +9,8 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from memojax.errors import UserError
-from memojax.kernels.tuning import Product
 from memojax.shapes import PAPER, POOLINGS
+from memojax.study.probe.tuning import Product
 
 DENSE_WIDTH = 64
 # Two convolutions of side 8, each with its pool, leave one cell of a window of this many tokens.

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from memojax.kernels.pool import Keep, Maps, draw_keep
-from memojax.kernels.tuning import Block, Kernels
 from memojax.shapes import POOLINGS
 from memojax.study.probe.cnn import DENSE_WIDTH, Cnn, Variant
+from memojax.study.probe.kernels.pool import Keep, Maps, draw_keep
 from memojax.study.probe.triangle import as_images, window_length
+from memojax.study.probe.tuning import Block, Kernels
 
 Cells = Float[Array, "batch pooling layer cell"]
 

@@ -16,12 +16,12 @@ from jaxtyping import Float
 
 from memojax import devices, progress
 from memojax.errors import UserError
-from memojax.kernels.tuning import Kernels
 from memojax.lanes import run_in_lanes
 from memojax.shapes import PAPER, POOLINGS, Rows
 from memojax.study.probe import steps
 from memojax.study.probe.feed import CALL_STEPS, Feed, Reader, in_calls, rows_by_device
 from memojax.study.probe.steps import BATCH, State
+from memojax.study.probe.tuning import Kernels
 
 
 class Task(NamedTuple):

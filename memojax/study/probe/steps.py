@@ -16,10 +16,10 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from memojax.devices import DATA
-from memojax.kernels.tuning import Kernels
 from memojax.shapes import PAPER
 from memojax.study.probe import ensemble
 from memojax.study.probe.cnn import Cnn, variants
+from memojax.study.probe.tuning import Kernels
 
 BATCH = 16
 LEARNING_RATE = 1e-3

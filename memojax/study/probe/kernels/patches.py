@@ -14,8 +14,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from memojax.kernels import products
-from memojax.kernels.direct import Kernel
-from memojax.kernels.pool import Bias, Keep, Maps, Pool
+from memojax.study.probe.kernels.direct import Kernel
+from memojax.study.probe.kernels.pool import Bias, Keep, Maps, Pool
 
 Patches = Float[Array, "patch value"]
 Shifted = Float[Array, "value output"]

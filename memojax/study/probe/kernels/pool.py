@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt8
 
-from memojax.kernels import dense, fence
+from memojax.kernels import fence
+from memojax.study.probe.kernels import dense
 
 Maps = Float[Array, "y x channel batch"]
 # One byte for each 2 x 2 cell: bit i is set if dropout keeps the cell's element i. None means no dropout.

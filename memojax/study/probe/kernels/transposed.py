@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from memojax.kernels import fourier
-from memojax.kernels.direct import Kernel
-from memojax.kernels.pool import Maps
+from memojax.study.probe.kernels import fourier
+from memojax.study.probe.kernels.direct import Kernel
+from memojax.study.probe.kernels.pool import Maps
 
 _matmul = functools.partial(jnp.matmul, precision="highest")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 from jaxtyping import Array, Float
 
-from memojax.kernels.pool import Bias, Keep, Maps, Pool
+from memojax.study.probe.kernels.pool import Bias, Keep, Maps, Pool
 
 Kernel = Float[Array, "side side input channel"]
 Convolution = Callable[[Maps, Kernel], Maps]

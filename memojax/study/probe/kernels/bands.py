@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from memojax.kernels import fence, fourier
-from memojax.kernels.direct import Kernel
-from memojax.kernels.pool import Bias, Keep, Maps, Pool
+from memojax.kernels import fence
+from memojax.study.probe.kernels import fourier
+from memojax.study.probe.kernels.direct import Kernel
+from memojax.study.probe.kernels.pool import Bias, Keep, Maps, Pool
 
 ROWS = 20  # of outputs in a band
 

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from memojax.kernels import direct, pool, transposed
-from memojax.kernels.direct import Kernel
-from memojax.kernels.pool import Bias, Keep, Maps
+from memojax.study.probe.kernels import direct, pool, transposed
+from memojax.study.probe.kernels.direct import Kernel
+from memojax.study.probe.kernels.pool import Bias, Keep, Maps
 
 # Output rows that share one width. Bands may round differently, so this is even: no pool's cell spans two.
 _BAND = 20

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from memojax.kernels import bands, fourier
-from memojax.kernels.direct import Kernel
-from memojax.kernels.pool import Bias, Keep, Maps, Pool
+from memojax.study.probe.kernels import bands, fourier
+from memojax.study.probe.kernels.direct import Kernel
+from memojax.study.probe.kernels.pool import Bias, Keep, Maps, Pool
 
 # The side of an output tile. Larger tiles overlap less but cost more to transform.
 TILE = 20
