@@ -35,7 +35,7 @@ class Examiner:
     def __init__(self, job: Job[AuditOptions], model: Model, tuned: Model | None = None) -> None:
         """`tuned` is the model that this one is the reference of."""
         self._job, self._model = job, model
-        self.context, self.vocab = model.source.architecture.context, model.source.architecture.vocab
+        self.context, self.vocab = model.source.context_length, model.source.vocab_size
         self._sampling = sampling = Sampling(job.options.temperature, job.options.top_k)
         self._is_added = _added_tokens(model.source, (tuned or model).source)
         added = np.flatnonzero(self._is_added).tolist()
@@ -210,7 +210,7 @@ class Examiner:
 
 def _added_tokens(source: Source, tuned: Source) -> Mask:
     """Marks the tuned model's ids that this model has no embedding for, or only a spare one that it never used."""
-    is_added = np.arange(tuned.architecture.vocab) >= source.architecture.vocab
+    is_added = np.arange(tuned.vocab_size) >= source.vocab_size
     if source is not tuned and source.tokenizer and tuned.tokenizer:
         new = set(tuned.tokenizer.vocabulary.values()) - set(source.tokenizer.vocabulary.values())
         is_added[[id_ for id_ in new if id_ < len(is_added)]] = True

@@ -40,12 +40,12 @@ def study_table(model: Model, outcome: Outcome, duplicates: np.ndarray) -> dict[
     windows, corpus, shape = questions.windows, questions.corpus, Shape(*questions.cutting[:2])
     whole = (windows.lengths == shape.suffix) & (windows.ends - windows.positions == shape.length)
     hits = np.flatnonzero(whole & memorized)
-    hits = hits[~np.isin(corpus.windows(windows.splits[hits], shape.suffix), source.architecture.end_of_text).any(1)]
+    hits = hits[~np.isin(corpus.windows(windows.splits[hits], shape.suffix), source.config_end_ids).any(1)]
     others = np.random.default_rng(questions.options.seed).permutation(np.flatnonzero(whole & ~memorized))
     if not source.tokenizer or not (rows := np.sort(np.r_[hits, others[:_BACKGROUND]])).size:
         return {}
     samples, cut = (
-        corpus.table(windows.positions[rows], shape, source.tokenizer, source.architecture.vocab),
+        corpus.table(windows.positions[rows], shape, source.tokenizer, source.vocab_size),
         windows.cut[rows],
     )
     samples.record_verdicts(np.flatnonzero(cut), memorized[rows[cut]])

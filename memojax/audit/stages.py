@@ -141,7 +141,7 @@ def _cutting(options: AuditOptions, model: Model, reference: Model | None) -> Cu
     both, length = [model, reference or model], len(model.source.lead) + prefix + options.suffix_length
     for one in both:
         _ = one.source.weight_files
-        context = one.source.architecture.context
+        context = one.source.context_length
         if length > context:
             raise UserError(f"a window of {length} tokens does not fit the context of {one.id}, which is {context}")
     # Fine-tuning often adds a few tokens; any other difference changes what the ids mean.
@@ -154,7 +154,7 @@ def _cutting(options: AuditOptions, model: Model, reference: Model | None) -> Cu
         options.stride,
         model.source.lead,
         options.chat_template,
-        min(one.source.architecture.context for one in both),
+        min(one.source.context_length for one in both),
         options.prefix_length == ALL,
         model.source.end_ids,
     )

@@ -93,7 +93,7 @@ class Reader:
         reading, source = dataclasses.replace(trials.reading, choose=further), trials.reading.renderer.source
         documents = (one for one in read_corpus(self._paths, reading, collections.Counter()) if one.rendering)
         worse: dict[str, Rendering | None] = {}
-        with Corpus(documents, source.tokenizer, source.architecture.vocab) as corpus:
+        with Corpus(documents, source.tokenizer, source.vocab_size) as corpus:
             if corpus.names:
                 whole = dataclasses.replace(trials.options, sample=None, heldout=())
                 leaks = _leaks(self._examine(corpus, whole, detector, f"{title}, other renderings"))

@@ -139,7 +139,7 @@ class _Reader:
                 self._note(_STREAM_OF_CHATS, name)
             yield Document(name, _parts(path))
         elif role is _Role.DATA and (kind := identify(path, reading.headings)) in (Kind.NPY, Kind.BIN):
-            vocab = reading.renderer.source.architecture.vocab
+            vocab = reading.renderer.source.vocab_size
             for number, ids in arrays.read_ids(path, kind, vocab, reading.bin_type):
                 if number:
                     yield from self._documents(id_examples(f"{name}:{number}", ids, reading, {}))

@@ -136,7 +136,7 @@ def _convert(
         tokens, kept = _tokenize(given["text"], source, name, shape.length, counts)
     else:
         raise UserError(f"{name} has no `tokens` or `text` column (it has {', '.join(block.column_names)!s:.200})")
-    vocab = source.architecture.vocab
+    vocab = source.vocab_size
     if tokens.min() < 0 or tokens.max() >= vocab:
         row, position = np.argwhere((tokens < 0) | (tokens >= vocab))[0]
         raise UserError(

@@ -71,7 +71,7 @@ def _unshifted(labels: Any, ids: np.ndarray) -> np.ndarray:
 
 def _labelled_runs(ids: np.ndarray, ignored: np.ndarray, source: Source) -> list[list[int]]:
     # Collators also take the labels from a text's first token, and from end-of-text if they pad with it.
-    if not (ignored & ~np.isin(ids, source.architecture.end_of_text))[1:].any():
+    if not (ignored & ~np.isin(ids, source.config_end_ids))[1:].any():
         return []
     return np.flatnonzero(np.diff(np.r_[False, False, ~ignored[1:], False])).reshape(-1, 2).tolist()
 
@@ -80,7 +80,7 @@ def _without_padding(ids: np.ndarray, ignored: np.ndarray, source: Source, mask:
     """Returns the places of the tokens that are no padding, where no mask marks any."""
     kept = np.arange(_padding(ids, ignored, source, guess=mask is None), len(ids))
     end = _padding(ids[kept][::-1], ignored[kept][::-1], source, guess=mask is None)
-    if end and not ignored[-end] and ids[-1] in source.architecture.end_of_text:
+    if end and not ignored[-end] and ids[-1] in source.config_end_ids:
         end -= 1  # The first of them ends the document.
     return kept[: len(kept) - end]
 
@@ -89,7 +89,7 @@ def _padding(ids: np.ndarray, ignored: np.ndarray, source: Source, guess: bool) 
     """Returns how many of the first ids are padding. `ignored` marks those without a label."""
     if not len(ids):
         return 0
-    same, ends = ids == ids[0], source.architecture.end_of_text
+    same, ends = ids == ids[0], source.config_end_ids
     run, unlabelled = (int(np.argmin(np.append(marks, False))) for marks in (same, same & ignored))
     is_pad = source.tokenizer is not None and ids[0] == source.tokenizer.pad_id
     if is_pad and ids[0] not in (*ends, *source.lead):

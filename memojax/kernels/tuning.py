@@ -1,4 +1,4 @@
-"""All that the language model does differently on a CPU and on a GPU, and the one function that chooses between the two."""
+"""All that the language model does differently on a CPU and on a GPU."""
 
 from typing import NamedTuple
 

@@ -53,6 +53,28 @@ class Source:
         vocab = self.adapter.vocab(families.find(base.family).LAYOUT) or base.vocab
         return dataclasses.replace(base, vocab=vocab, weight_type="float32")
 
+    @property
+    def vocab_size(self) -> int:
+        return self.architecture.vocab
+
+    @property
+    def context_length(self) -> int:
+        return self.architecture.context
+
+    @property
+    def num_layers(self) -> int:
+        return self.architecture.layers
+
+    @property
+    def config_end_ids(self) -> tuple[int, ...]:
+        """The ids that end a text by the model's config."""
+        return self.architecture.end_of_text
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """The settings that decide what the weights compute, as run.json stores them."""
+        return dataclasses.asdict(self.architecture)
+
     @functools.cached_property
     def adapter(self) -> adapter.Adapter:
         """Only a source that has a `base` has this."""

@@ -59,7 +59,7 @@ def open_corpus(paths: Sequence[str], how: Reading, counts: Counts) -> Corpus:
         lenient = dataclasses.replace(how, skip_unreadable=True)
         found = documents.read_documents(listing.Listing(listing.own_installation()), lenient, counts)
     source = how.renderer.source
-    corpus = Corpus(found, source.tokenizer, source.architecture.vocab)
+    corpus = Corpus(found, source.tokenizer, source.vocab_size)
     if not corpus.names:
         left_out = "".join(f"; {count:,} {what}" for what, count in counts.items())
         raise NothingToTest(f"the corpus {shown(', '.join(paths))} holds no text or ids{left_out}")

@@ -97,11 +97,11 @@ class Model:
             raise UserError(f"the model in {self.id} has changed since {self.root} was made; choose another --out")
 
     def _describe(self) -> ModelRecord:
-        source, architecture = self.source, self.source.architecture
+        source = self.source
         digests = source.digest, source.tokenizer.fingerprint if source.tokenizer else None
-        described = dump(dataclasses.asdict(architecture))
+        described = dump(source.description)
         base = source.base
         adapter = AdapterRecord(str(source.adapter_digest), base.name, base.commit, base.digest) if base else None
         return ModelRecord(
-            self.id, source.commit, *digests, described, architecture.layers, self.signature(), {}, adapter
+            self.id, source.commit, *digests, described, source.num_layers, self.signature(), {}, adapter
         )

@@ -52,7 +52,7 @@ def _cut(model: Model, length: int, stride: int, texts: list[tuple[Any, str]]) -
     for id_, text in texts:
         text = text.encode(errors="replace").decode()
         (ids,), offsets = tokenizer.encode([text]), tokenizer.offsets(text)
-        require_known(f"text {id_}", ids, model.source.architecture.vocab)
+        require_known(f"text {id_}", ids, model.source.vocab_size)
         starts = range(0, len(ids) - length + 1, stride)
         windows += [ids[start : start + length] for start in starts]
         places += [{"sequence_id": id_, "token_offset": start, "offset": int(offsets[start])} for start in starts]

@@ -60,6 +60,4 @@ class StudyJob(Job[StudyOptions]):
 
     def policy(self, model: Model) -> Policy:
         labelled = LABEL.of(model)
-        return Policy(
-            self.shape, labelled.lead if labelled else model.source.lead, model.source.architecture.end_of_text
-        )
+        return Policy(self.shape, labelled.lead if labelled else model.source.lead, model.source.config_end_ids)

@@ -174,7 +174,7 @@ def _plan_model(
 
     repeats, shape = options.repeats, shape_of(options)
     windows = min(repeats * windows, table.rows) if table else repeats * windows
-    layers = source.architecture.layers
+    layers = source.num_layers
     most_alike = max(map(classes.count, classes), default=1)
     room = capacity(layers, shape, hardware.cnn_tuning, hardware.devices, hardware.memory, options.data_megabytes)
     at_once = min(room.per_device, -(-most_alike // hardware.devices))

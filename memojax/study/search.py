@@ -59,7 +59,7 @@ def search(job: StudyJob, model: Model) -> inputs.Found:
 
         def table(with_counts: bool) -> Samples:
             positions, memorized = np.array(sorted(state.found.items()), np.int64).reshape(-1, 2).T
-            samples = corpus.table(positions, shape, source.tokenizer, source.architecture.vocab)
+            samples = corpus.table(positions, shape, source.tokenizer, source.vocab_size)
             samples.record_verdicts(np.arange(len(samples)), memorized)
             inputs.add_features(samples, source, options, every_row=True)
             if with_counts:

@@ -1,0 +1,40 @@
+"""The protocol of a language model. It is all that the audit and the definitions of memorization know of one."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from memojax.model.source import Source
+
+Texts = Sequence[Int[np.ndarray, " token"]]  # rows of token ids, of any lengths
+NO_TOKEN = -1  # fills a row of generated tokens after its end
+
+
+class Sampling(NamedTuple):
+    """How a user draws tokens from the model."""
+
+    temperature: float = 1
+    top_k: int | None = None
+
+
+class TokenScores(NamedTuple):
+    """What the model makes of some true tokens, each given all the tokens before it."""
+
+    margins: Float[Any, " token"]  # The token's logit less the best other one. It is positive for the greedy token.
+    log_probabilities: Float[Any, " token"]  # under the sampling that was asked for; -inf outside the top k
+    losses: Float[Any, " token"]  # the negative log-probabilities at temperature 1, over the whole vocabulary
+    logprob_zscores: Float[Any, " token"]  # as in Min-K%++; they mean nothing unless they were asked for
+
+
+class LanguageModel(Protocol):
+    source: Source  # has the tokenizer, the fingerprint, and the sizes of the context and the vocabulary
+
+    def score_tokens(self, texts: Texts, positions: Texts, sampling: Sampling, zscores: bool = False) -> TokenScores:
+        """Scores the tokens at each text's `positions`, which rise and start at 1 or later. The results are flat."""
+
+    def generate_greedily(
+        self, contexts: Texts, steps: Int[np.ndarray, " row"], stop_ids: Sequence[int] = ()
+    ) -> Int[np.ndarray, "row step"]:
+        """Writes each context's number of greedy tokens. A row ends early before the first of the `stop_ids`."""
