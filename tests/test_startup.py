@@ -3,6 +3,8 @@
 import errno
 import fcntl
 import os
+import socket
+from pathlib import Path
 
 import jax
 import pytest
@@ -10,7 +12,7 @@ import pytest
 import memojax
 from memojax import Config, UserError, cli
 from memojax.model.model import LanguageModel
-from memojax.runs import lock
+from memojax.runs.folder import RunFolder
 from tests.conftest import SMALL, flags, has_gpu, launch
 
 
@@ -53,13 +55,31 @@ def test_running_out_of_device_memory_is_a_message(model, table, tmp_path, monke
         memojax.run(Config(model=model, samples=table, out=tmp_path), "label")
 
 
-def test_without_flock_a_live_job_keeps_others_out_and_a_dead_one_does_not(tmp_path, monkeypatch):
+@pytest.mark.filterwarnings("ignore:flock not supported")
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP])
+def test_without_flock_a_live_job_keeps_others_out_and_a_dead_ones_marker_is_named(tmp_path, monkeypatch, code):
     def missing(*_):
-        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+        raise OSError(code, os.strerror(code))
+
+    def refusal():
+        with pytest.raises(UserError, match="another memojax job") as caught, RunFolder(tmp_path).locked():
+            pass
+        return Path(str(caught.value).rpartition("delete ")[2])
 
     monkeypatch.setattr(fcntl, "flock", missing)
-    monkeypatch.setattr(lock, "_BEAT_SECONDS", 0.1)
-    (tmp_path / "lock.marker").touch()  # This is what a job leaves when it is killed on another host.
-    with lock.held(tmp_path / "lock"), pytest.raises(BlockingIOError), lock.held(tmp_path / "lock"):
+    with (folder := RunFolder(tmp_path)).locked():
+        folder.record.config["seed"] = 0
+        folder.commit()
+        marker = refusal()
+        content = marker.read_text()
+    assert not marker.exists()
+    marker.write_text(content.replace(socket.gethostname(), "elsewhere"))  # A job was killed on another host.
+    refusal().unlink()
+    with RunFolder(tmp_path).locked():
         pass
-    assert not (tmp_path / "lock.marker").exists()
+
+
+def test_a_job_that_fails_before_it_records_anything_leaves_no_folder(tmp_path):
+    with pytest.raises(ZeroDivisionError), RunFolder(tmp_path / "run").locked():
+        raise ZeroDivisionError
+    assert not (tmp_path / "run").exists()

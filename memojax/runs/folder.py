@@ -1,6 +1,7 @@
 """The run folder: its lock, its record, and writes that appear whole or not at all."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
@@ -10,33 +11,38 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 
 from memojax import devices
 from memojax.errors import UserError, first_line
-from memojax.runs import lock, privacy
+from memojax.runs import privacy
 from memojax.runs.models import Model
 from memojax.runs.record import FORMAT_VERSION, RunRecord, dump, upgraded
 
-RECORD, RANKING, FIGURES, PAGE, _WORK = "run.json", "ranking.csv", "figures", "report.html", ".memojax"
-RESERVED = (RECORD, RANKING, FIGURES, PAGE, _WORK)
+_OUTPUT_NAMES = ("run.json", "ranking.csv", "figures", "report.html")
+_RESERVED_NAMES = (*_OUTPUT_NAMES, ".memojax")
 
 Writer = Callable[[Path], object]  # It makes a file or a folder at the path that it is given.
 
 
 class RunFolder:
+    """The folder of `--out`. `record` is its run.json, which jobs change in memory and `commit` writes back."""
+
     def __init__(self, root: str | Path) -> None:
         self.root = Path(root).expanduser()
-        self.ranking, self.figures, self.page = self.root / RANKING, self.root / FIGURES, self.root / PAGE
-        self._work = self.root / _WORK
+        self._record_file, self.ranking, self.figures, self.page, self._work = map(self.root.joinpath, _RESERVED_NAMES)
         self.journals = self._work / "labels"  # where a model's answers wait until their table is written
+        self._partial = self._work / "partial"  # files that are still being written
+        self._committed = self._work / "commit"  # complete files that have yet to be moved into place
         self.writes = 0
-        self.private = False  # whether what we write is for the owner alone
-        self._read()
+        self._is_private = False  # whether what we write is for the owner alone
+        self._load_record()
 
     @property
     def exists(self) -> bool:
-        return (self.root / RECORD).exists()
+        """Whether a job has recorded anything here."""
+        return self._record_file.exists()
 
     def require_run(self) -> "RunFolder":
         if not self.exists:
@@ -45,52 +51,59 @@ class RunFolder:
 
     @property
     def models(self) -> list[Model]:
-        """Those that have results, in the order in which the user named them."""
+        """The models that have results, in the order in which the user named them."""
         ids = dict.fromkeys([*self.record.config.get("model", ()), *self._models])
-        return [self._models[id_] for id_ in ids if id_ in self._models and self._models[id_].stored]
+        return [model for model in map(self._models.get, ids) if model and model.stored]
 
     def model(self, id_: str) -> Model:
-        """A model that is new here is named for the last part of its id, with a number if that name is taken."""
+        """Returns the model with this id. A new one gets a folder that is named for the last part of its id."""
         if id_ not in self._models:
-            path, at, revision = (id_, "", "") if Path(id_).is_absolute() else id_.partition("@")
-            base = re.sub(r"[^\w.@+-]", "_", path.rpartition("/")[2] + at + revision).lstrip(".") or "model"
-            taken = {name.lower() for name in (*RESERVED, *(model.name for model in self._models.values()))}
-            name = next(n for n in (base, *(f"{base}-{i}" for i in range(2, len(taken) + 3))) if n.lower() not in taken)
-            self.require_free(name)
+            last_part = re.sub(r"^(/.*|[^@]*)/", "", id_)  # A Hub id keeps its @revision, even one with a slash.
+            name = stem = re.sub(r"[^\w.@+-]", "_", last_part).lstrip(".") or "model"
+            taken = {*_RESERVED_NAMES, *(model.name.lower() for model in self._models.values())}
+            number = 1
+            while name.lower() in taken:
+                number += 1
+                name = f"{stem}-{number}"
+            self._require_unused(name)
             self._models[id_] = Model(id_, self.root / name)
         return self._models[id_]
 
     def move_model(self, model: Model, id_: str) -> None:
+        """Gives a model the id of the place to which its weights have moved."""
         self.record.config["model"] = [id_ if one == model.id else one for one in self.record.config.get("model", ())]
         self._models[id_] = self._models.pop(model.id)
         model.id = model.record.id = id_
 
     def stored(self) -> dict[str, Any]:
         """Returns run.json as it is on disk, in whichever format version it has."""
-        return json.loads((self.root / RECORD).read_bytes())
+        return json.loads(self._record_file.read_bytes())
 
-    def _read(self) -> None:
+    def _load_record(self) -> None:
+        """Reads run.json and brings it up to the present format. Without the file, the record is empty."""
+        self.record = RunRecord()
         try:
-            if self.exists and (version := self.stored()["format_version"]) > FORMAT_VERSION:
-                raise UserError(
-                    f"{self.root} has format version {version}, and this memojax reads up to {FORMAT_VERSION}; "
-                    "upgrade memojax"
-                )
-            self.record = upgraded(self.stored()) if self.exists else RunRecord()
+            if self.exists:
+                stored = self.stored()
+                if stored["format_version"] > FORMAT_VERSION:
+                    raise UserError(
+                        f"{self.root} has format version {stored['format_version']}, "
+                        f"and this memojax reads up to {FORMAT_VERSION}; upgrade memojax"
+                    )
+                self.record = upgraded(stored)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(
-                f"{self.root / RECORD} is damaged, or was not written by memojax; choose another folder"
+                f"{self._record_file} is damaged, or was not written by memojax; choose another folder"
             ) from error
-        self._saved, elsewhere = (
-            dump(self.record),
-            [self.record.config.get(name) for name in ("tokenizer", "base_model")],
-        )
+        self._record_on_disk = dump(self.record)
+        config = self.record.config
         self._models = {
-            one.id: Model(one.id, self.root / name, one, *elsewhere) for name, one in self.record.models.items()
+            one.id: Model(one.id, self.root / name, one, config.get("tokenizer"), config.get("base_model"))
+            for name, one in self.record.models.items()
         }
 
-    def require_free(self, name: str) -> None:
-        """We are about to use this name for the first time."""
+    def _require_unused(self, name: str) -> None:
+        """Refuses a name that we are about to use for the first time, if something of the user's has it."""
         if os.path.lexists(self.root / name):
             raise UserError(
                 f"{self.root / name} was not written by memojax, which would overwrite it; choose another --out"
@@ -99,36 +112,38 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps other jobs out of this folder. A job that fails before it records anything leaves nothing behind."""
-        if self.root.exists() and not self.root.is_dir():
+        if self.root.is_file():
             raise UserError(f"{self.root} is a file; --out must be a folder")
-        was_there, holding = self.root.exists(), contextlib.ExitStack()
+        is_new = not self.root.exists()
 
         def tidy() -> None:
-            shutil.rmtree(self._work / "partial", ignore_errors=True)
+            shutil.rmtree(self._partial, ignore_errors=True)
             if not self.exists and not self.journals.exists():
                 shutil.rmtree(self._work, ignore_errors=True)
-                if not was_there and not any(self.root.iterdir()):
+                if is_new and not any(self.root.iterdir()):
                     self.root.rmdir()
 
         def acquire() -> None:
             try:
                 self._work.mkdir(parents=True, exist_ok=True)
-                holding.enter_context(lock.held(self._work / "lock"))
-            except BlockingIOError:
+                holding.enter_context(_acquire_lock(self._work / "lock"))
+            except filelock.Timeout as error:
                 raise UserError(
-                    f"another memojax job is working in {self.root}; wait for it, or choose another --out"
+                    f"another memojax job is working in {self.root}; wait for it, or choose another --out. "
+                    f"If that job was killed, delete {error.lock_file}"
                 ) from None
             except OSError as error:
                 raise UserError(f"cannot write in {self.root}: {error.strerror}; choose another --out") from error
             holding.callback(tidy)
             self._finish_commit()
-            shutil.rmtree(self._work / "partial", ignore_errors=True)
+            shutil.rmtree(self._partial, ignore_errors=True)
 
-        with holding:
+        with contextlib.ExitStack() as holding:
             devices.on_leader(acquire)
-            self._read()
-            for name in () if self.exists else set(RESERVED) - {_WORK}:
-                self.require_free(name)
+            self._load_record()
+            if not self.exists:
+                for name in _OUTPUT_NAMES:
+                    self._require_unused(name)
             yield
 
     def protect(self, inputs: Iterable[Path], remote: bool) -> None:
@@ -136,20 +151,21 @@ class RunFolder:
 
         The mode of run.json tells later jobs, which may no longer see the inputs.
         """
-        closed = self.exists and not (self.root / RECORD).stat().st_mode & 0o077
-        self.private = closed or remote or not privacy.are_public(inputs, self.root)
-        if self.private:
-            devices.on_leader(lambda: privacy.close(*(self.root / name for name in (*RESERVED, *self.record.models))))
+        was_private = self.exists and privacy.is_private(self._record_file)
+        self._is_private = was_private or remote or not privacy.are_public(inputs, self.root)
+        if self._is_private:
+            ours = map(self.root.joinpath, (*_RESERVED_NAMES, *self.record.models))
+            devices.on_leader(lambda: privacy.make_private(*ours))
 
     def write(self, path: Path, writer: Writer, together: bool = False) -> None:
         """Makes a file or folder appear in one step. The leader alone calls `writer`, unless all must `together`."""
-        partial = self._work / "partial" / path.name
+        partial = self._partial / path.name
 
         def finish() -> None:
-            self._prepare(partial, None if together else writer)
-            self._place(partial, path)
+            self._write_durably(partial, None if together else writer)
+            self._move_into_place(partial, path)
 
-        with _explaining(path):
+        with _explaining_write_errors(path):
             if together:
                 writer(partial)
             devices.on_leader(finish)
@@ -157,51 +173,58 @@ class RunFolder:
 
     def commit(self, files: Mapping[Path, Writer] | None = None) -> None:
         """Writes the files and, if it has changed, the record. After a kill the next job finds all of them or none."""
-        files, now, staged = dict(files or {}), dump(self.record), self._work / "partial" / "commit"
-        if now != self._saved:
-            files[self.root / RECORD] = lambda path: path.write_text(json.dumps(now, indent=2) + "\n", encoding="utf-8")
+        files = dict(files or {})
+        record = dump(self.record)
+        if record != self._record_on_disk:
+            files[self._record_file] = lambda path: path.write_text(json.dumps(record, indent=2) + "\n")
 
-        def finish() -> None:
+        def write_all() -> None:
+            staged = self._partial / "commit"
             for path, writer in files.items():
-                with _explaining(path):
-                    self._prepare(staged / path.relative_to(self.root), writer)
-            staged.rename(self._work / "commit")
+                with _explaining_write_errors(path):
+                    self._write_durably(staged / path.relative_to(self.root), writer)
+            staged.rename(self._committed)
             self._finish_commit()
 
         if files:
-            devices.on_leader(finish)
-            self._saved, self.writes = now, self.writes + 1
+            devices.on_leader(write_all)
+            self._record_on_disk = record
+            self.writes += 1
 
     def _finish_commit(self) -> None:
-        if (staged := self._work / "commit").exists():
-            for path in sorted(filter(Path.is_file, staged.rglob("*")), key=lambda path: path.name == RECORD):
-                self._place(path, self.root / path.relative_to(staged))
-            shutil.rmtree(staged)
+        """Moves a commit's files into place, and run.json last. A killed job may have left some of them."""
+        if self._committed.exists():
+            files = filter(Path.is_file, self._committed.rglob("*"))
+            for path in sorted(files, key=lambda path: path.name == "run.json"):
+                self._move_into_place(path, self.root / path.relative_to(self._committed))
+            shutil.rmtree(self._committed)
 
-    def _prepare(self, partial: Path, writer: Writer | None) -> None:
+    def _write_durably(self, partial: Path, writer: Writer | None) -> None:
+        """Calls the writer, if there is one, then flushes what it made to the disk and gives that the run's mode."""
         if writer:
             partial.parent.mkdir(parents=True, exist_ok=True)
             writer(partial)
         if partial.is_file():
             with partial.open("rb+") as file:
-                os.fsync(file.fileno())
-        if self.private:
-            privacy.close(partial)
+                os.fsync(file)
+        if self._is_private:
+            privacy.make_private(partial)
 
-    def _place(self, partial: Path, path: Path) -> None:
-        for folder in path.relative_to(self.root).parents[-2::-1]:
-            (self.root / folder).mkdir(0o700 if self.private else 0o777, exist_ok=True)
+    def _move_into_place(self, partial: Path, path: Path) -> None:
+        for folder in path.relative_to(self.root).parents[-2::-1]:  # from the top down, without the root
+            (self.root / folder).mkdir(0o700 if self._is_private else 0o777, exist_ok=True)
         partial.replace(path)
 
     def remove(self, folder: Path) -> None:
         devices.on_leader(lambda: shutil.rmtree(folder, ignore_errors=True))
 
-    def derive(self, path: Path, source: object, writer: Writer, load: Callable[[], object] = bool) -> None:
+    def derive(self, path: Path, source: object, writer: Writer, load: Callable[[], object] = lambda: None) -> None:
         """Writes an output that follows from stored results, unless it was already made from this `source`.
 
         All processes first call `load`, as none can read a checkpoint alone.
         """
-        key, text = path.relative_to(self.root).as_posix(), json.dumps(dump(source), default=_fingerprint)
+        key = str(path.relative_to(self.root))
+        text = json.dumps(dump(source), default=lambda array: hashlib.sha256(np.asarray(array).tobytes()).hexdigest())
         digest = hashlib.sha256(text.encode()).hexdigest()[:16]
         if not path.exists() or self.record.outputs.get(key) != digest:
             load()
@@ -209,8 +232,11 @@ class RunFolder:
             self.commit({path: writer})
 
     def require_space(self, needed: int) -> None:
+        """Refuses to go on if the folder's disk has fewer bytes free."""
+
         def check() -> None:
-            if needed > (free := shutil.disk_usage(self.root).free):
+            free = shutil.disk_usage(self.root).free
+            if needed > free:
                 raise UserError(
                     f"too little disk: the study needs {needed / 1e9:.2f} GB more in {self.root}, "
                     f"and {free / 1e9:.2f} GB is free"
@@ -219,16 +245,24 @@ class RunFolder:
         devices.on_leader(check)
 
 
-def _fingerprint(values: Any) -> str:
-    return hashlib.sha256(np.asarray(values).tobytes()).hexdigest()
+def _acquire_lock(path: Path) -> filelock.AcquireReturnProxy:
+    """Takes an flock, which ends with its process. Where the file system has none, a marker file is the lock."""
+    try:
+        return filelock.FileLock(path).acquire(blocking=False)
+    except OSError as error:
+        # filelock falls back by itself on ENOSYS, which Lustre gives, but not on what some NFS mounts give.
+        if error.errno not in (errno.ENOLCK, errno.ENOTSUP):
+            raise
+        return filelock.SoftFileLock(path.with_suffix(".marker")).acquire(blocking=False)
 
 
 @contextlib.contextmanager
-def _explaining(path: Path) -> Iterator[None]:
+def _explaining_write_errors(path: Path) -> Iterator[None]:
+    """Turns a failure to write, such as a full disk, into a message that names the file."""
     try:
         yield
     except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else first_line(error)
         raise UserError(
-            f"cannot write {path}: {os.strerror(error.errno) if error.errno else first_line(error)}. "
-            "Finished work is kept, and the same command goes on from there"
+            f"cannot write {path}: {cause}. Finished work is kept, and the same command goes on from there"
         ) from error
