@@ -20,6 +20,7 @@ _BLOCKS_A_PAGE = 4
 
 
 def blocks(rows: np.ndarray, times: int = 1) -> list[np.ndarray]:
+    """Splits rows into parts of `times` as many as the devices take between two updates of a progress bar."""
     size = times * _block_size()
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
@@ -32,26 +33,27 @@ class Journal:
     """Holds rows of a question's 64-bit key and its answer, whose `columns` map names to NumPy types.
 
     The `topic` must name all that an answer depends on, beside the question, the model and the precision.
+    On disk a journal is a folder of pages, which are Parquet files that are written once.
     """
 
     def __init__(self, job: Job, model: Model, topic: tuple, **columns: type) -> None:
-        self._run, self._type = job.folder, np.dtype([("key", np.uint64), *columns.items()])
+        self._run = job.folder
+        self._names = ["key", *columns]
+        self._row_type = np.dtype([("key", np.uint64), *columns.items()])
         asked = json.dumps([model.record.weights_sha256, model.record.architecture, job.options.precision, topic])
         self._folder = self._run.journals / hashlib.sha256(asked.encode()).hexdigest()[:24]
         self._levels: list[tuple[np.ndarray, np.ndarray]] = []  # of sorted keys and their rows, the longest first
         self._unsaved: list[np.ndarray] = []
-        pages = sorted(self._folder.glob("*.parquet"))
-        self._pages = int(pages[-1].stem) + 1 if pages else 0
         with reading(self._folder):
-            for page in map(pq.read_table, pages):
-                self._index(self._rows([page[name].to_numpy() for name in ("key", *columns)]))
+            for path in self._folder.glob("*.parquet"):
+                self._add(pq.read_table(path, columns=self._names).columns)
 
     def __len__(self) -> int:
         return sum(len(keys) for keys, _ in self._levels)
 
     def nothing(self, count: int = 0) -> np.recarray:
         """Returns rows of zeros."""
-        return np.zeros(count, self._type).view(np.recarray)
+        return np.zeros(count, self._row_type).view(np.recarray)
 
     def new(self, keys: np.ndarray) -> Rows:
         """Returns the first place of each key that has no answer yet."""
@@ -60,40 +62,45 @@ class Journal:
 
     def __call__(self, keys: np.ndarray, ask: Callable[[Rows], Sequence[np.ndarray]]) -> np.recarray:
         """Returns a row for each key. `ask` gets the `new` places, and gives an array for each column."""
-        if (new := self.new(keys)).size:
-            self._index(answers := self._rows([keys[new], *ask(new)]))
-            self._unsaved.append(answers)
+        new = self.new(keys)
+        if new.size:
+            self._unsaved.append(self._add([keys[new], *ask(new)]))
             # This goes by count and not by time, because all processes must reach each write together.
             if sum(map(len, self._unsaved)) >= _BLOCKS_A_PAGE * _block_size():
                 self.flush()
-        return self.look_up(keys)[0].view(np.recarray)
+        return self.look_up(keys)[0]
 
     def flush(self) -> None:
+        """Writes the unsaved answers as a page. It is named for its first key, which no other page has."""
         if self._unsaved:
             rows = np.concatenate(self._unsaved)
-            page = pa.table({name: rows[name] for name in self._type.names or ()})
-            self._run.write(self._folder / f"{self._pages:08}.parquet", lambda path: pq.write_table(page, path))
-            self._pages, self._unsaved = self._pages + 1, []
+            page = pa.table({name: rows[name] for name in self._names})
+            self._run.write(self._folder / f"{rows['key'][0]:016x}.parquet", lambda path: pq.write_table(page, path))
+            self._unsaved = []
 
     def forget(self) -> None:
-        """Call this once the answers are in their table."""
+        """Deletes the pages. Call this once the answers are in their table."""
         self._run.remove(self._folder)
 
-    def look_up(self, keys: np.ndarray) -> tuple[np.ndarray, Mask]:
+    def look_up(self, keys: np.ndarray) -> tuple[np.recarray, Mask]:
         """Returns a row for each key, and marks the keys that have an answer. The other rows are zeros."""
-        rows, there = np.zeros(len(keys), self._type), np.zeros(len(keys), bool)
+        rows = self.nothing(len(keys))
+        is_answered = np.zeros(len(keys), bool)
         for known, answers in self._levels:
             places = np.searchsorted(known, keys).clip(max=len(known) - 1)
             found = known[places] == keys
-            rows[found], there[found] = answers[places[found]], True
-        return rows, there
+            rows[found] = answers[places[found]]
+            is_answered |= found
+        return rows, is_answered
 
-    def _rows(self, columns: Sequence[np.ndarray]) -> np.ndarray:
-        return np.asarray(np.rec.fromarrays(columns, dtype=self._type))
+    def _add(self, columns: Sequence[np.ndarray]) -> np.ndarray:
+        """Joins columns into rows, files those for `look_up`, and returns them.
 
-    def _index(self, rows: np.ndarray) -> None:
-        """Levels of like size are merged, so there are few to search and each row is sorted only a few times."""
-        while self._levels and len(self._levels[-1][1]) <= 2 * len(rows):
-            rows = np.concatenate([self._levels.pop()[1], rows])
-        rows = rows[np.argsort(rows["key"], kind="stable")]
-        self._levels.append((rows["key"].copy(), rows))
+        Levels of like size are merged, so there are few to search and each row is sorted only a few times.
+        """
+        level = rows = np.asarray(np.rec.fromarrays(columns, self._row_type))
+        while self._levels and len(self._levels[-1][1]) <= 2 * len(level):
+            level = np.concatenate([self._levels.pop()[1], level])
+        level = level[level["key"].argsort(kind="stable")]
+        self._levels.append((level["key"].copy(), level))  # The copy is contiguous, as a quick search needs.
+        return rows

@@ -14,35 +14,37 @@ import pyarrow.parquet as pq
 
 from memojax.errors import reading
 
-_TEXT = ("taxonomy", "skipped", "label", "note", "condition", "control", "target", "category", "heads_knocked_out")
-_COUNTS = ("classes", "repeats", "layer", "head", "windows", "documents")
+# Any other column of a CSV file holds floats.
+_COLUMN_TYPES = dict.fromkeys(
+    ("taxonomy", "skipped", "label", "note", "condition", "control", "target", "category", "heads_knocked_out"),
+    "string",
+) | dict.fromkeys(("classes", "repeats", "layer", "head", "windows", "documents"), "int64")
 
 
 def write_csv(rows: Sequence[Mapping[str, Any]], path: Path, columns: Iterable[str] = ()) -> None:
-    """Any other columns follow `columns`. Text that a spreadsheet would take for a formula gets an apostrophe."""
-
-    def cell(value: Any) -> Any:
-        return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
-
+    """Writes the `columns`, and then any others that the rows have."""
+    header = dict.fromkeys([*columns, *(name for row in rows for name in row)])
     with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(
-            file, list(dict.fromkeys([*columns, *(n for row in rows for n in row)])), lineterminator="\n"
-        )
-        writer.writeheader()
-        writer.writerows({name: cell(value) for name, value in row.items()} for row in rows)
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(header)
+        writer.writerows([_escape_formula(row.get(name)) for name in header] for row in rows)
+
+
+def _escape_formula(cell: object) -> object:
+    """Puts an apostrophe before text that a spreadsheet would take for a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 
 def read_csv(path: Path) -> pa.Table:
-    """A column's type does not depend on its values."""
+    """Reads a CSV file of ours. A column's type follows from its name, so that an empty column has it too."""
     with reading(path), path.open(encoding="utf-8-sig", newline="") as file:
-        names = next(csv.reader(file), [])
-        types = {n: pa.string() if n in _TEXT else pa.int64() if n in _COUNTS else pa.float64() for n in names}
+        types = dict.fromkeys(next(csv.reader(file), []), "float64") | _COLUMN_TYPES
         options = pyarrow.csv.ConvertOptions(column_types=types, strings_can_be_null=True, null_values=[""])
         return pyarrow.csv.read_csv(path, convert_options=options)
 
 
 def write_json(value: Any, path: Path) -> None:
-    path.write_text(json.dumps(value), encoding="utf-8")
+    path.write_text(json.dumps(value))
 
 
 def read_json(path: Path) -> Any:
@@ -56,6 +58,7 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
 
 
 def read_table(path: Path, columns: Sequence[str] | None = None, rows: pc.Expression | None = None) -> pa.Table:
+    """Reads a Parquet file, or only some columns and the rows that pass a filter."""
     with reading(path):
         return pq.read_table(path, columns=columns and list(columns), filters=rows)
 
