@@ -3,8 +3,9 @@
 import functools
 import hashlib
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,10 +13,10 @@ import numpy as np
 from memojax import devices, progress
 from memojax.data.corpus import require_known
 from memojax.data.read import named_columns, open_tables, read_samples, texts_of
-from memojax.data.table import CATEGORIES
 from memojax.errors import UserError
 from memojax.memorization.guess import is_guessable
 from memojax.model.architecture import layer_label
+from memojax.report.section import Row
 from memojax.runs.models import Model
 from memojax.shapes import Windows
 from memojax.study import inputs, training
@@ -33,134 +34,153 @@ from memojax.study.records import TRAIN
 from memojax.study.store import Cells
 from memojax.study.trial import Trial
 
-Row = dict[str, Any]
-
-
-class _Input(NamedTuple):
-    windows: Windows
-    places: list[Row]
-
 
 def classify(job: StudyJob, asked: ClassifyOptions) -> list[Row]:
+    """Returns a row for each model and window: whether it is memorized, and what the study's CNNs take it for."""
     if bool(asked.text) == bool(asked.samples):
         raise UserError("classify takes either --text or --samples")
-    return [row for model in job.named_models(stored=True) for row in _classify(job, Trial(model, job.shape), asked)]
+    return [row for model in job.named_models(stored=True) for row in _classify_with(model, job, asked)]
 
 
-def _cut(model: Model, length: int, stride: int, texts: list[tuple[Any, str]]) -> _Input:
-    tokenizer, windows, places, short, tails = model.source.need_tokenizer("read text"), [], [], 0, 0
+def _read_windows(model: Model, job: StudyJob, asked: ClassifyOptions) -> tuple[Windows, list[Row]]:
+    """Returns the windows of `--text` or `--samples`, and where each is from. Text is cut into as many as it gives."""
+    length = job.shape.length
+    texts: list[tuple[Any, str]] = []  # each with its id
+    if asked.text:
+        texts.append((0, asked.text))
+    else:
+        specs = inputs.table_specs(asked.samples, model.id)
+        opened = open_tables(specs, asked.max_rows, asked.text_field, length=length)
+        tables = {spec: list(blocks) for spec, blocks in opened.items()}
+        named = [(spec, named_columns(block, spec)) for spec in tables for block in tables[spec]]
+        if not named or any("tokens" in columns or "text" not in columns for _, columns in named):
+            samples, counts = read_samples(tables, model.source, "builtin", job.shape)
+            for what, count in counts.items():
+                progress.note(f"{count:,} {what}")
+            origins = [{"sequence_id": id_, "token_offset": 0, "offset": 0} for id_ in samples.ids.to_pylist()]
+            return samples.tokens, origins
+        for spec, columns in named:
+            for row, text in enumerate(texts_of(columns["text"], spec)):
+                texts.append((columns["sequence_id"][row].as_py() if "sequence_id" in columns else len(texts), text))
+    return _cut_into_windows(texts, model, length, asked.stride)
+
+
+def _cut_into_windows(
+    texts: list[tuple[Any, str]], model: Model, length: int, stride: int
+) -> tuple[Windows, list[Row]]:
+    """Returns a window for every `stride` tokens of each (id, text), and where each is from. It notes what is left."""
+    tokenizer = model.source.need_tokenizer("read text")
+    windows, origins = [], []
+    short_texts = tail_tokens = 0
     for id_, text in texts:
-        text = text.encode(errors="replace").decode()
-        (ids,), offsets = tokenizer.encode([text]), tokenizer.offsets(text)
-        require_known(f"text {id_}", ids, model.source.vocab_size)
-        starts = range(0, len(ids) - length + 1, stride)
-        windows += [ids[start : start + length] for start in starts]
-        places += [{"sequence_id": id_, "token_offset": start, "offset": int(offsets[start])} for start in starts]
-        short, tails = short + (not starts), tails + (len(ids) - starts[-1] - length if starts else 0)
+        text = text.encode(errors="replace").decode()  # A tokenizer refuses a lone surrogate.
+        (tokens,) = tokenizer.encode([text])
+        offsets = tokenizer.offsets(text)
+        require_known(f"text {id_}", tokens, model.source.vocab_size)
+        last_start = len(tokens) - length
+        if last_start < 0:
+            short_texts += 1
+        else:
+            tail_tokens += last_start % stride
+        for start in range(0, last_start + 1, stride):
+            windows.append(tokens[start : start + length])
+            origins.append({"sequence_id": id_, "token_offset": start, "offset": int(offsets[start])})
     if not windows:
         raise UserError(f"a window takes {length} tokens, and no text has as many")
-    if short or tails:
-        progress.note(f"Not tested: {short:,} texts shorter than a window, and {tails:,} tokens after a last window")
-    return _Input(np.array(windows), places)
-
-
-def _read(job: StudyJob, model: Model, asked: ClassifyOptions) -> _Input:
-    if asked.text:
-        return _cut(model, job.shape.length, asked.stride, [(0, asked.text)])
-    specs = inputs.table_specs(asked.samples, model.id)
-    tables = {
-        spec: list(blocks)
-        for spec, blocks in open_tables(specs, asked.max_rows, asked.text_field, length=job.shape.length).items()
-    }
-    named = [(spec, named_columns(block, spec)) for spec, blocks in tables.items() for block in blocks]
-    if named and all("text" in columns and "tokens" not in columns for _, columns in named):
-        texts: list[tuple[Any, str]] = []
-        for spec, columns in named:
-            numbers = range(len(texts), len(texts) + len(columns["text"]))
-            ids = columns["sequence_id"].to_pylist() if "sequence_id" in columns else numbers
-            texts += zip(ids, texts_of(columns["text"], spec), strict=True)
-        return _cut(model, job.shape.length, asked.stride, texts)
-    samples, counts = read_samples(tables, model.source, "builtin", job.shape)
-    for what, count in counts.items():
-        progress.note(f"{count:,} {what}")
-    return _Input(
-        samples.tokens, [{"sequence_id": id_, "token_offset": 0, "offset": 0} for id_ in samples.ids.to_pylist()]
-    )
+    if short_texts or tail_tokens:
+        progress.note(
+            f"Not tested: {short_texts:,} texts shorter than a window, and {tail_tokens:,} tokens after a last window"
+        )
+    return np.array(windows), origins
 
 
 @functools.partial(jax.jit, static_argnames="kernels")
 def _mean_probabilities(cnns: list[Cnn], batch: jax.Array, kernels: Kernels) -> jax.Array:
+    """Returns each class's probability for each window, on average over the CNNs."""
     return jax.nn.softmax(ensemble.logits(cnns, batch, None, kernels)).mean(0)
 
 
-def _probabilities(cnns: list[Cnn], maps: Cells) -> np.ndarray:
-    padded = np.pad(maps, [(0, -len(maps) % BATCH), (0, 0), (0, 0), (0, 0)])
-    parts = [_mean_probabilities(cnns, part, cnn_tuning().kernels()) for part in np.split(padded, len(padded) // BATCH)]
-    return np.concatenate(parts)[: len(maps)]
+def _probabilities(cnns: list[Cnn], maps: Cells) -> Iterator[np.ndarray]:
+    """Yields each window's `_mean_probabilities`. The last batch is filled up, so that one program serves all."""
+    for start in range(0, len(maps), BATCH):
+        batch = maps.take(range(start, start + BATCH), 0, mode="clip")
+        yield from np.asarray(_mean_probabilities(cnns, batch, cnn_tuning().kernels()))[: len(maps) - start]
 
 
-def _classify(job: StudyJob, trial: Trial, asked: ClassifyOptions) -> list[Row]:
-    model, prefix = trial.model, job.shape.prefix
-    if not TRAIN.has_run(job.folder) or job.options.epochs not in trial.epochs_saved(
-        taxonomy := localized_taxonomy(job, trial)
-    ):
+def _classify_with(model: Model, job: StudyJob, asked: ClassifyOptions) -> list[Row]:
+    """Returns the rows of one model, with the CNNs that were trained on its attention."""
+    trial = Trial(model, job.shape)
+    taxonomy = localized_taxonomy(job, trial) if TRAIN.has_run(job.folder) else None
+    if not taxonomy or job.options.epochs not in trial.epochs_saved(taxonomy):
         raise UserError(f"{model.root} has no trained CNNs yet; `memojax run` comes first")
     model.require_unchanged()
-    windows, places = _read(job, model, asked)
-    lm, cnns = job.language_model(model, job.shape), training.restore(job, trial, taxonomy).state.cnns
-    guessable = is_guessable(windows[:, :prefix], windows[:, prefix:], lm.tokenizer)
-    folder = (Path(asked.out).expanduser() if asked.run and asked.out else job.folder.figures) / model.name
-    classes, results = taxonomy.shown_classes, {}
+    windows, origins = _read_windows(model, job, asked)
+    lm = job.language_model(model, job.shape)
+    cnns = training.restore(job, trial, taxonomy).state.cnns
+    classes = taxonomy.shown_classes
+    prefixes, suffixes = np.hsplit(windows, [job.shape.prefix])
+    guessable = is_guessable(prefixes, suffixes, lm.tokenizer)
+    figures = Path(asked.out).expanduser() if asked.run and asked.out else job.folder.figures
+
+    def draw(tokens: np.ndarray, maps: Cells, predicted: int) -> str:
+        """Draws the layer that has the most of a window's Delta for the predicted class, and returns the file."""
+        from memojax.report import style  # Matplotlib takes a second to import.
+        from memojax.report.attention import token_maps
+
+        digest = hashlib.sha256(taxonomy.name.encode() + tokens.tobytes()).hexdigest()[:12]
+        path = figures / model.name / f"classify_{digest}.png"
+        if not path.exists():
+            deltas = delta(
+                cnns, lambda rows: maps[None][rows], np.array([0]), np.array([predicted]), job.options.gradients
+            )
+            layer = deltas[predicted].sum((1, 2)).argmax()
+            panels = {
+                f"Attention in {layer_label(layer)}": unpack(maps[0, layer]),
+                f"What spoke for {classes[predicted]}": deltas[predicted, layer],
+            }
+            labels = lm.tokenizer.decode(tokens[:, None])
+            picture = style.render(token_maps, panels, labels, job.shape.prefix, formats=["png"])["png"]
+            devices.on_leader(lambda: _write_privately(path, picture))
+        return str(path)
+
+    results: list[Row] = []
     with progress.bar("Classifying", len(windows), quiet_for=2) as bar:
-        for rows, suffixes, maps in extract(lm, job.policy(model), windows, np.zeros(len(windows), bool)):
-            for row, suffix, own, shares in zip(rows, suffixes, maps, _probabilities(cnns, maps), strict=True):
-                memorized = bool((suffix == windows[row, prefix:]).all())
-                texts = lm.tokenizer.decode([windows[row, :prefix], windows[row, prefix:], suffix])
-                results[row] = {"model": model.name, **places[row], "memorized": memorized}
-                results[row] |= {
-                    "category": CATEGORIES[(2 - guessable[row]) * memorized],
-                    "predicted": classes[shares.argmax()],
-                }
-                results[row] |= {"probabilities": dict(zip(classes, shares.tolist(), strict=True))}
-                results[row] |= dict(zip(("prefix", "suffix", "continuation"), texts, strict=True)) | {"picture": None}
-                if row < asked.pictures:
-                    seen = np.r_[windows[row, :prefix], suffix]
-                    name = hashlib.sha256(taxonomy.name.encode() + seen.tobytes()).hexdigest()[:12]
-                    path = results[row]["picture"] = str(folder / f"classify_{name}.png")
-                    _draw(job, cnns, own, lm.tokenizer.decode(seen[:, None]), int(shares.argmax()), classes, Path(path))
+        # No window is said to be memorized, so they all come back in their order.
+        for rows, continuations, part in extract(lm, job.policy(model), windows, np.zeros(len(windows), bool)):
+            for row, continuation, maps, shares in zip(
+                rows, continuations, part, _probabilities(cnns, part), strict=True
+            ):
+                memorized = np.array_equal(continuation, suffixes[row])
+                kind = "Guess" if guessable[row] else "Recall"
+                predicted = int(shares.argmax())
+                texts = lm.tokenizer.decode([prefixes[row], suffixes[row], continuation])
+                picture = draw(np.r_[prefixes[row], continuation], maps, predicted) if row < asked.pictures else None
+                results.append(
+                    {
+                        "model": model.name,
+                        **origins[row],
+                        "memorized": memorized,
+                        "category": kind if memorized else "Non-Memo",
+                        "predicted": classes[predicted],
+                        "probabilities": dict(zip(classes, shares.tolist(), strict=True)),
+                        **dict(zip(("prefix", "suffix", "continuation"), texts, strict=True)),
+                        "picture": picture,
+                    }
+                )
             bar.update(len(rows))
-    return [results[row] for row in range(len(windows))]
+    return results
 
 
-def _draw(
-    job: StudyJob, cnns: list[Cnn], maps: Cells, tokens: list[str], predicted: int, classes: tuple[str, ...], path: Path
-) -> None:
-    """Draws the layer that has the most of this window's Delta for the predicted class."""
-    from memojax.report import style
-    from memojax.report.attention import token_maps
-
-    if not path.exists():
-        own = delta(cnns, maps[None].__getitem__, np.array([0]), np.array([predicted]), job.options.gradients)[
-            predicted
-        ]
-        layer = int(own.sum((1, 2)).argmax())
-        panels = {
-            f"Attention in {layer_label(layer)}": unpack(maps[0, layer]),
-            f"What spoke for {classes[predicted]}": own[layer],
-        }
-
-        def save() -> None:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            # The picture shows the user's text, so it keeps a temporary file's mode, which is the owner's alone.
-            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-                file.write(style.render(token_maps, panels, tokens, job.shape.prefix, formats=["png"])["png"])
-            Path(file.name).replace(path)
-
-        devices.on_leader(save)
+def _write_privately(path: Path, content: bytes) -> None:
+    """Writes a file in one step. It keeps a temporary file's mode, the owner's alone, as it shows the user's text."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        file.write(content)
+    Path(file.name).replace(path)
 
 
 def as_line(row: Row) -> str:
-    """The window's text is quoted and escaped, so that it is one line and stays text."""
+    """Returns a row as the command prints it. The window's text is quoted and escaped, so that it stays one line."""
     shares = ", ".join(f"{name} {share:.2f}" for name, share in row["probabilities"].items())
     place = f"{row['model']} {row['sequence_id']!r} token {row['token_offset']} character {row['offset']}"
     verdict = f"memorized ({row['category']})" if row["memorized"] else "not memorized (Non-Memo)"

@@ -1,8 +1,9 @@
 """`memojax plan`: what a study needs, from its tables and its models' configs alone."""
 
-import dataclasses
+import math
 import re
 import shutil
+import sys
 from typing import NamedTuple
 
 import jax
@@ -10,10 +11,9 @@ import numpy as np
 
 from memojax import devices
 from memojax.errors import UserError
-from memojax.kernels.tuning import GPU, Tuning, tuning_for
+from memojax.kernels.tuning import GPU, tuning_for
 from memojax.memorization.programs import size_study
-from memojax.model.sizing import Sizing
-from memojax.model.source import Source, find_model
+from memojax.model.source import find_model
 from memojax.runs.folder import RunFolder
 from memojax.runs.job import Given
 from memojax.study import columns, inputs
@@ -31,168 +31,157 @@ from memojax.study.taxonomy.selector import Selection, Selector, Shortfall, Size
 from memojax.study.taxonomy.taxonomy import Taxonomy, parse_taxonomy
 
 
-class Hardware(NamedTuple):
-    devices: int
-    memory: int
-    name: str
-    tuning: Tuning
-    cnn_tuning: cnns.CnnTuning
+class Hardware:
+    """The devices to plan for: those that a text such as 8x80GB describes or, without one, this machine's."""
+
+    def __init__(self, described: str | None) -> None:
+        if described:
+            match = re.fullmatch(r"([1-9]\d{0,4})x(\d{1,5}(?:\.\d+)?)gb", described.lower().replace(" ", ""))
+            if not match:
+                raise UserError(f"devices must look like 8x80GB, not {described!r}")
+            self.name = f"{match[1]} x GPU"
+            self.count = int(match[1])
+            self.memory = int(0.75 * float(match[2]) * 2**30)  # JAX takes three quarters of a GPU by default.
+            self.tuning, self.cnn_tuning = GPU, cnns.GPU
+        else:
+            devices.start()
+            self.name = devices.describe()
+            self.count = jax.device_count()
+            self.memory = devices.memory()
+            self.tuning, self.cnn_tuning = tuning_for(), cnns.cnn_tuning()
 
 
-@dataclasses.dataclass(frozen=True)
-class ModelPlan:
-    model: str
+class ModelPlan(NamedTuple):
     exact: bool  # False if windows have yet to be labelled: `windows` is then a bound, and more classes may be short
     windows: int  # with repeats, a bound
     windows_unshared: int  # what one extraction a taxonomy would take
-    skipped: dict[str, str]
-    disk: dict[str, int]
-    sizing: Sizing
-    taxonomies_at_once: int
-    training_bytes: int
-    localization_bytes: int
+    skipped: dict[str, str]  # the taxonomies that cannot be filled, and why
+    disk: int
+    text: str
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    hardware: Hardware
-    precision: str
-    sizes: Sizes
-    taxonomies: int
+class Plan(NamedTuple):
     models: list[ModelPlan]
-    free_disk: int
-
-    @property
-    def disk(self) -> int:
-        return sum(sum(model.disk.values()) for model in self.models)
+    disk: int
+    text: str
 
     def __str__(self) -> str:
+        return self.text
+
+
+class _ModelPlanner:
+    """Works out one model's needs. A row without a label counts for every class that it might be in."""
+
+    def __init__(
+        self, model: str, options: StudyOptions, taxonomies: list[Taxonomy], hardware: Hardware, precision: str
+    ) -> None:
+        self._options, self._taxonomies, self._hardware = options, taxonomies, hardware
+        inputs.signature(options, model)  # This names an input that is missing.
+        self._source = source = find_model(model, tokenizer=options.tokenizer)
+        self._sizing = size_study(
+            source.architecture,
+            precision,
+            hardware.tuning,
+            hardware.count,
+            hardware.memory,
+            options.batch_size,
+            options.model_shards,
+            shape_of(options),
+        )
+        # Without a table, nothing is known of the windows that a search will find.
+        self._rows = sys.maxsize
+        self._exact = False
+        self._ready = []  # the taxonomies whose columns the table has
+        if options.samples:
+            samples = inputs.read_table(options, source).samples
+            inputs.add_features(samples, source, options)
+            self._ready = columns.ready(samples, taxonomies, {})
+            inputs.require_columns(samples, self._ready)
+            self._rows = len(samples)
+            self._selector = Selector(samples, options.seed, options.split, lambda _: None, options.match_on)
+            self._exact = self._ready == taxonomies and not np.isnan(self._selector.guide()).any()
+
+    def _choose(self, taxonomy: Taxonomy, sizes: Sizes) -> Selection | Shortfall | None:
+        """Returns the taxonomy's windows, or why it cannot be filled, or None if the table does not tell yet."""
+        if self._exact:
+            return self._selector.select(taxonomy, sizes)
+        if taxonomy in self._ready:
+            return self._selector.sure_shortfall(taxonomy, sizes, self._selector.candidates(taxonomy))
+        return None
+
+    def may_fill(self, taxonomy: Taxonomy, sizes: Sizes) -> bool:
+        return not isinstance(self._choose(taxonomy, sizes), Shortfall)
+
+    def plan(self, sizes: Sizes) -> ModelPlan:
+        """Returns the windows, disk and memory that the model needs, if each class has these sizes."""
+        options, hardware, sizing = self._options, self._hardware, self._sizing
+        layers, shape = self._source.num_layers, shape_of(options)
+        skipped = {}
+        classes = []  # how many each of the other taxonomies has
+        chosen_rows: set[int] = set()
+        for taxonomy in self._taxonomies:
+            choice = self._choose(taxonomy, sizes)
+            if isinstance(choice, Shortfall):
+                skipped[taxonomy.name] = choice.reason
+            else:
+                classes.append(len(taxonomy.classes))
+                chosen_rows.update(choice.rows if choice else ())
+        unshared = sum(classes) * sum(sizes)
+        windows = min(options.repeats * (len(chosen_rows) if self._exact else unshared), self._rows)
+        disk = disk_bytes(layers, shape, windows, options.repeats * classes, sizes, options.epochs)
+
+        # Only taxonomies with equally many classes train in one program.
+        most_alike = max(map(classes.count, classes), default=1)
+        room = capacity(layers, shape, hardware.cnn_tuning, hardware.count, hardware.memory, options.data_megabytes)
+        at_once = min(room.per_device, math.ceil(most_alike / hardware.count)) * min(room.lanes, len(classes) or 1)
+        one_window = window_bytes(layers, shape)
+        all_data = min(windows, at_once * max(classes, default=0) * sum(sizes)) * one_window
+        streamed_data = 2 * at_once * CALL_STEPS * BATCH * one_window
+        data = min(all_data, max(streamed_data, room.data_bytes))
+        training = at_once * taxonomy_bytes(layers, shape, hardware.cnn_tuning) + data
+
+        bound = "" if self._exact else "at most "
         lines = [
-            f"{self.taxonomies} taxonomies, with {self.sizes.train:,} training "
-            f"and {self.sizes.eval:,} evaluation windows a class",
-            f"For {self.hardware.name}, with {_gb(self.hardware.memory)} a device, in {self.precision} precision",
+            self._source.name,
+            f"windows to extract: {bound}{windows:,} (one extraction a taxonomy: {unshared:,})",
+            "disk: " + ", ".join(f"{what} {_gigabytes(size)}" for what, size in disk.items()),
+            f"labelling and extraction, a device: {_gigabytes(sizing.weight_bytes)} of weights (split over "
+            f"{sizing.model_shards}) and about {_gigabytes(sizing.working_bytes)} for {sizing.batch} windows",
+            f"training, a device: about {_gigabytes(training)} for {at_once} taxonomies at once",
+            f"localization, a device: about {_gigabytes(delta.working_bytes(layers, shape))}",
+            *(f"skipped: {name}: {reason}" for name, reason in skipped.items()),
         ]
-        for plan in self.models:
-            bound = "" if plan.exact else "at most "
-            lines += [
-                f"\n{plan.model}",
-                f"  windows to extract: {bound}{plan.windows:,} (one extraction a taxonomy: {plan.windows_unshared:,})",
-                f"  disk: {', '.join(f'{what} {_gb(size)}' for what, size in plan.disk.items())}",
-                f"  labelling and extraction, a device: {_gb(plan.sizing.weight_bytes)} of weights (split over "
-                f"{plan.sizing.model_shards}) and about {_gb(plan.sizing.working_bytes)} "
-                f"for {plan.sizing.batch} windows",
-                f"  training, a device: about {_gb(plan.training_bytes)} "
-                f"for {plan.taxonomies_at_once} taxonomies at once",
-                f"  localization, a device: about {_gb(plan.localization_bytes)}",
-                *(f"  skipped: {name}: {reason}" for name, reason in plan.skipped.items()),
-                *([] if plan.exact else ["  Not all windows are labelled yet, so classes may turn out smaller."]),
-            ]
-        verdict = "" if self.disk <= self.free_disk else ": TOO LITTLE"
-        return "\n".join([*lines, f"\nDisk in all: {_gb(self.disk)}, with {_gb(self.free_disk)} free{verdict}"])
-
-
-def _gb(size: int) -> str:
-    return f"{size / 1e9:,.2f} GB"
-
-
-def _hardware(spec: str | None) -> Hardware:
-    if spec is None:
-        devices.start()
-        return Hardware(jax.device_count(), devices.memory(), devices.describe(), tuning_for(), cnns.cnn_tuning())
-    if not (match := re.fullmatch(r"([1-9]\d{0,4})x(\d{1,5}(?:\.\d+)?)gb", spec.lower().replace(" ", ""))):
-        raise UserError(f"devices must look like 8x80GB, not {spec!r}")
-    # JAX takes three quarters of a GPU unless told otherwise.
-    return Hardware(int(match[1]), int(0.75 * float(match[2]) * 2**30), f"{match[1]} x GPU", GPU, cnns.GPU)
-
-
-class _Table:
-    """A model's table, where a row without a label counts for every class that it might be in."""
-
-    def __init__(self, options: StudyOptions, source: Source, taxonomies: list[Taxonomy]) -> None:
-        samples = inputs.read_table(options, source).samples
-        inputs.add_features(samples, source, options)
-        self._ready = columns.ready(samples, taxonomies, {})
-        inputs.require_columns(samples, self._ready)
-        self.rows = len(samples)
-        self.selector = Selector(samples, options.seed, options.split, lambda _: None, options.match_on)
-        self.exact = self._ready == taxonomies and not np.isnan(self.selector.guide()).any()
-
-    def choose(self, taxonomy: Taxonomy, sizes: Sizes) -> Selection | Shortfall | None:
-        if taxonomy not in self._ready:
-            return None
-        if self.exact:
-            return self.selector.select(taxonomy, sizes)
-        return self.selector.sure_shortfall(taxonomy, sizes, self.selector.candidates(taxonomy))
-
-    def fills(self, taxonomy: Taxonomy, sizes: Sizes) -> bool:
-        return not isinstance(self.choose(taxonomy, sizes), Shortfall)
+        if not self._exact:
+            lines.append("Not all windows are labelled yet, so classes may turn out smaller.")
+        return ModelPlan(self._exact, windows, unshared, skipped, sum(disk.values()), "\n  ".join(lines))
 
 
 def plan(out: str, given: Given) -> Plan:
     """Returns the whole study's needs, whatever the run folder already holds. `print` shows them."""
     folder = RunFolder(out)
     options = StudyJob.resolve(folder, given)
-    hardware, taxonomies = _hardware(given.get("devices")), list(map(parse_taxonomy, options.taxonomies))
+    hardware = Hardware(given.get("devices"))
     precision = options.precision or hardware.tuning.precision
-    for model in options.model:
-        inputs.signature(options, model)
-    sources = [find_model(model, tokenizer=options.tokenizer) for model in options.model]
-    limits = hardware.devices, hardware.memory, options.batch_size, options.model_shards, shape_of(options)
-    sizings = [size_study(source.architecture, precision, hardware.tuning, *limits) for source in sources]
-
-    tables = [_Table(options, source, taxonomies) if options.samples else None for source in sources]
+    taxonomies = list(map(parse_taxonomy, options.taxonomies))
+    planners = [_ModelPlanner(model, options, taxonomies, hardware, precision) for model in options.model]
     sizes = asked_sizes(options.train_per_class, options.eval_per_class) or min(
-        largest_sizes(table.fills, taxonomies) if table else target_sizes(options) for table in tables
+        largest_sizes(planner.may_fill, taxonomies) if options.samples else target_sizes(options)
+        for planner in planners
     )
-    models = [
-        _plan_model(options, hardware, sizes, taxonomies, *parts)
-        for parts in zip(sources, sizings, tables, strict=True)
+    models = [planner.plan(sizes) for planner in planners]
+
+    disk = sum(model.disk for model in models)
+    existing = next(path for path in (folder.root, *folder.root.parents) if path.exists())
+    free = shutil.disk_usage(existing).free
+    warning = ": TOO LITTLE" if disk > free else ""
+    paragraphs = [
+        f"{len(taxonomies)} taxonomies, with {sizes.train:,} training and {sizes.eval:,} evaluation windows a class\n"
+        f"For {hardware.name}, with {_gigabytes(hardware.memory)} a device, in {precision} precision",
+        *(model.text for model in models),
+        f"Disk in all: {_gigabytes(disk)}, with {_gigabytes(free)} free{warning}",
     ]
-    nearest = next(path for path in (folder.root.absolute(), *folder.root.absolute().parents) if path.exists())
-    return Plan(hardware, precision, sizes, len(taxonomies), models, shutil.disk_usage(nearest).free)
+    return Plan(models, disk, "\n\n".join(paragraphs))
 
 
-def _plan_model(
-    options: StudyOptions,
-    hardware: Hardware,
-    sizes: Sizes,
-    taxonomies: list[Taxonomy],
-    source: Source,
-    sizing: Sizing,
-    table: _Table | None,
-) -> ModelPlan:
-    choices = {taxonomy: table.choose(taxonomy, sizes) if table else None for taxonomy in taxonomies}
-    skipped = {taxonomy.name: choice.reason for taxonomy, choice in choices.items() if isinstance(choice, Shortfall)}
-    classes = [len(taxonomy.classes) for taxonomy in taxonomies if taxonomy.name not in skipped]
-    unshared = sum(classes) * sum(sizes)
-    if table and table.exact:
-        windows = len(
-            {row for choice in choices.values() if isinstance(choice, Selection) for row in choice.rows.tolist()}
-        )
-    else:
-        windows = min(unshared, table.rows) if table else unshared
-
-    repeats, shape = options.repeats, shape_of(options)
-    windows = min(repeats * windows, table.rows) if table else repeats * windows
-    layers = source.num_layers
-    most_alike = max(map(classes.count, classes), default=1)
-    room = capacity(layers, shape, hardware.cnn_tuning, hardware.devices, hardware.memory, options.data_megabytes)
-    at_once = min(room.per_device, -(-most_alike // hardware.devices))
-    at_once *= min(room.lanes, max(1, len(classes)))
-    data = min(windows, at_once * max(classes, default=0) * sum(sizes)) * window_bytes(layers, shape)
-    streamed = 2 * at_once * CALL_STEPS * BATCH * window_bytes(layers, shape)
-    data = min(data, max(streamed, room.data_bytes))
-    disk = disk_bytes(layers, shape, windows, repeats * classes, sizes, options.epochs)
-    exact = bool(table and table.exact)
-    return ModelPlan(
-        source.name,
-        exact,
-        windows,
-        unshared,
-        skipped,
-        disk,
-        sizing,
-        at_once,
-        at_once * taxonomy_bytes(layers, shape, hardware.cnn_tuning) + data,
-        delta.working_bytes(layers, shape),
-    )
+def _gigabytes(size: int) -> str:
+    return f"{size / 1e9:,.2f} GB"
