@@ -39,12 +39,20 @@ _MODULES = {
     "load_model": "memorization.model",
     "draw_attention": "heads.picture",
     "fetch": "downloads",
-    **dict.fromkeys(("run", "scan", "search", "score_heads", "ablate", "classify", "plan"), "verbs"),
-    **dict.fromkeys(("Study", "open_run"), "results"),
+    "run": "verbs",
+    "scan": "verbs",
+    "search": "verbs",
+    "score_heads": "verbs",
+    "ablate": "verbs",
+    "classify": "verbs",
+    "plan": "verbs",
+    "Study": "results",
+    "open_run": "results",
 }
 
 
 def __getattr__(name: str) -> Any:
+    """Imports a public name when it is first used."""
     if name == "cmr":
         return importlib.import_module("memojax.heads.cmr")
     if name not in _MODULES:

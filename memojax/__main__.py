@@ -1,5 +1,3 @@
-import sys
-
 from memojax.cli import command
 
-sys.exit(command())
+raise SystemExit(command())

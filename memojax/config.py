@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import tomllib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from memojax.ablation.options import AblateOptions
 from memojax.audit.options import AuditOptions
@@ -22,17 +22,19 @@ class ReportOptions(Showing, JobOptions):
 
 
 class Verb(NamedTuple):
+    """A verb of the command, as `--help` shows it."""
+
     does: str
     example: str
     options: type
-    also: type | None = None  # It takes these options too, but `--help` does not list them.
     note: str = ""
+    unlisted: type | None = None  # It takes these options too, but `--help` does not list them.
+
+    def takes(self, option: str) -> bool:
+        return option in declared(self.options) | declared(self.unlisted or self.options)
 
 
-_LATER: dict[str, Any] = {
-    "also": study.StudyOptions,
-    "note": "It also takes the options of `run`, and the run folder keeps them for the later stages.",
-}
+_LATER = "It also takes the options of `run`, and the run folder keeps them for the later stages."
 _ANY = "It also takes the options of any other verb, so that it can share their config file."
 VERBS = {
     "run": Verb(
@@ -54,22 +56,30 @@ VERBS = {
         "Ask the model which rows of a table it has memorized.",
         "--samples=windows.parquet --out=runs/labelled",
         study.LabelOptions,
-        **_LATER,
+        _LATER,
+        study.StudyOptions,
     ),
     "extract": Verb(
         "Run the study as far as choosing windows and storing their attention.",
         "--samples=windows.parquet --out=runs/mine",
         study.ExtractOptions,
-        **_LATER,
+        _LATER,
+        study.StudyOptions,
     ),
-    "train": Verb("Run the study as far as the CNNs and ranking.csv.", "--out=runs/mine", study.TrainOptions, **_LATER),
+    "train": Verb(
+        "Run the study as far as the CNNs and ranking.csv.",
+        "--out=runs/mine",
+        study.TrainOptions,
+        _LATER,
+        study.StudyOptions,
+    ),
     "localize": Verb("Run the study as far as Delta.", "--out=runs/mine", study.StudyOptions),
     "report": Verb(
         "Finish what a run folder holds, and draw its figures and report.html. This never starts a study.",
         "--out=runs/mine",
         ReportOptions,
-        study.StudyOptions,
         "If the folder holds a study, it also takes the options of `run` with which that study was started.",
+        study.StudyOptions,
     ),
     "classify": Verb(
         "Label and classify new text or windows with a finished study.",
@@ -91,49 +101,42 @@ VERBS = {
         "Tell what a study needs in windows, disk and memory, without loading weights.",
         "--config=configs/paper.toml --devices=8x80GB",
         study.PlanOptions,
-        note=_ANY,
+        _ANY,
     ),
     "fetch": Verb(
         "Download all that a command needs, so that it can run offline.",
         "--config=configs/paper.toml",
         study.InputOptions,
-        note=_ANY,
+        _ANY,
     ),
 }
 OPTIONS = {name: option for verb in VERBS.values() for name, option in declared(verb.options).items()}
 OPTIONS |= declared(AuditOptions)  # Its prefix_length takes more than the study's.
 
-if TYPE_CHECKING:
-
-    class _Fields:
-        def __init__(self, **options: Any) -> None: ...
-        def __getattr__(self, name: str) -> Any: ...
-else:
-    _Fields = dataclasses.make_dataclass(
-        "Config",
-        [(name, option.kind, () if option.many else None) for name, option in OPTIONS.items()],
-        namespace={"__post_init__": lambda self: self._check()},
-        frozen=True,
-        kw_only=True,
-    )
+_AllOptions: Any = dataclasses.make_dataclass(
+    "AllOptions", [(name, option.kind, None) for name, option in OPTIONS.items()], frozen=True, kw_only=True
+)
 
 
-class Config(_Fields):
+@group
+class Config(_AllOptions):
     """Any of the options, by name. One that is left unset takes the run folder's value, or else its default."""
 
-    def _check(self) -> None:
+    def __post_init__(self) -> None:
         for name, option in OPTIONS.items():
             object.__setattr__(self, name, option.checked(getattr(self, name)))
-        if len({self.coordinator is None, self.processes is None, self.process_index is None}) > 1:
+        if [self.coordinator, self.processes, self.process_index].count(None) in (1, 2):
             raise UserError("coordinator, processes and process_index go together: give all three or none")
         if self.processes and self.process_index >= self.processes:
             raise UserError(f"process_index must be less than processes ({self.processes})")
 
     @classmethod
     def from_toml(cls, path: str | Path, **overrides: Any) -> Self:
+        """Reads options from a TOML file. The `overrides` win over it."""
         try:
             with Path(path).expanduser().open(encoding="utf-8-sig") as file:
-                if len(text := file.read(_LONGEST_CONFIG + 1)) > _LONGEST_CONFIG:
+                text = file.read(_LONGEST_CONFIG)
+                if file.read(1):
                     raise UserError(f"{path} is too long for a config: over {_LONGEST_CONFIG:,} characters")
             values = tomllib.loads(text)
         except OSError as error:
@@ -142,9 +145,10 @@ class Config(_Fields):
             raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from error
         except (ValueError, RecursionError) as error:
             raise UserError(f"{path} is not valid TOML: {error}") from error
-        for name in values.keys() - OPTIONS.keys():
+        for name in values.keys() - OPTIONS:
             close = difflib.get_close_matches(name.lower(), OPTIONS, n=1)
-            raise UserError(f"{path}: unknown key {name!r}" + (f"; did you mean {close[0]}?" if close else ""))
+            hint = f"; did you mean {close[0]}?" if close else ""
+            raise UserError(f"{path}: unknown key {name!r}{hint}")
         return cls(**values | overrides)
 
     def for_any_verb(self) -> dict[str, Any]:
@@ -153,12 +157,10 @@ class Config(_Fields):
 
     def given(self, verb: str | None = None) -> dict[str, Any]:
         """Returns the options that are set. With a verb, any that the verb does not use is refused."""
-        given = {name: value for name in OPTIONS if (value := getattr(self, name)) not in (None, ())}
-        for name in given if verb else ():
-            users = [
-                one for one, how in VERBS.items() if name in declared(how.options) | declared(how.also or how.options)
-            ]
-            if verb not in users:
-                users = [one for one in users if one not in ("plan", "fetch", "report")] or users
-                raise UserError(f"{verb} does not use --{name}, which is for {', '.join(users)}")
+        given = {name: value for name, value in vars(self).items() if value not in (None, ())}
+        for option in given:
+            if verb and not VERBS[verb].takes(option):
+                users = [name for name in VERBS if VERBS[name].takes(option)]
+                main_users = [name for name in users if name not in ("plan", "fetch", "report")]
+                raise UserError(f"{verb} does not use --{option}, which is for {', '.join(main_users or users)}")
         return given

@@ -7,6 +7,7 @@ processes' devices and gathered back to each. Only process 0, the leader, writes
 import contextlib
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
@@ -31,14 +32,17 @@ GPU_FLAGS = {"--xla_gpu_exclude_nondeterministic_ops": "true", "--xla_gpu_enable
 
 def add_flags(flags: dict[str, str]) -> None:
     """Adds to XLA_FLAGS those of the flags that the user has not set. XLA reads them once, when it starts."""
-    given = os.environ.get("XLA_FLAGS", "")
+    given = os.getenv("XLA_FLAGS", "")
     added = [f"{flag}={value}" for flag, value in flags.items() if flag not in given]
     os.environ["XLA_FLAGS"] = " ".join([given, *added]).strip()
 
 
 def has_partners(coordinator: str | None) -> bool:
-    """Only srun sets this variable. A batch script that calls us without srun is one process, whatever --ntasks."""
-    return bool(coordinator) or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+    """Tells whether this process is one of several in a job.
+
+    Only srun sets this variable. A batch script that calls us without srun is one process, whatever --ntasks.
+    """
+    return bool(coordinator) or int(os.getenv("SLURM_STEP_NUM_TASKS", 1)) > 1
 
 
 def start(coordinator: str | None = None, processes: int | None = None, process_index: int | None = None) -> None:
@@ -55,44 +59,54 @@ def start(coordinator: str | None = None, processes: int | None = None, process_
         jax.distributed.initialize(
             coordinator, processes, process_index, _slurm_device_ids(), coordinator_bind_address=coordinator
         )
-    if fault := _backend_fault(gpu_build and jax.config.values["jax_platforms"] != "cpu"):
+    fault = _start_backend(gpu_expected=gpu_build and jax.config.values["jax_platforms"] != "cpu")
+    if fault:
         raise UserError(
             f"the GPU could not be started: {fault.rstrip('.')}. The extra `cuda` needs NVIDIA's driver 580 and "
             "compute capability 7.5, and `cuda12` works with older ones. To use the CPU, set JAX_PLATFORMS=cpu"
         )
 
 
-def _backend_fault(gpu_expected: bool) -> str | None:
-    """Tells why there is no GPU where one is expected. JAX itself only logs that, and then uses the CPU."""
-    faults: list[str] = []
+def _start_backend(gpu_expected: bool) -> str | None:
+    """Starts JAX's backend, and returns why there is no GPU where one is expected.
 
-    def keep(record: logging.LogRecord) -> bool:
+    JAX itself only logs that, and then uses the CPU.
+    """
+    faults = []
+
+    def keep_fault(record: logging.LogRecord) -> bool:
         if record.exc_info and record.exc_info[1]:
             faults.append(first_line(record.exc_info[1]))
         elif record.levelno >= logging.WARNING:
             faults.append(record.getMessage())
         return not gpu_expected
 
-    (logger := logging.getLogger("jax._src.xla_bridge")).addFilter(keep)
+    logger = logging.getLogger("jax._src.xla_bridge")
+    logger.addFilter(keep_fault)
     try:
-        missing = jax.default_backend() == "cpu" and gpu_expected
+        if jax.default_backend() != "cpu" or not gpu_expected:
+            return None
+        faults.append("JAX's CUDA build is installed, but no NVIDIA GPU is visible")
     except (RuntimeError, AssertionError) as error:  # JAX asserts when none of JAX_PLATFORMS is there.
-        return faults[0] if faults else first_line(error)
+        faults.append(first_line(error))
     finally:
-        logger.removeFilter(keep)
-    return (*faults, "JAX's CUDA build is installed, but no NVIDIA GPU is visible")[0] if missing else None
+        logger.removeFilter(keep_fault)
+    return faults[0]
 
 
 def cpu_has_bfloat16() -> bool:
     """Tells whether the processor has instructions that multiply in bfloat16. Only Linux says so."""
-    return (info := Path("/proc/cpuinfo")).exists() and "avx512_bf16" in info.read_text()
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "avx512_bf16" in info.read_text()
 
 
 def describe() -> str:
     """Returns the devices in words, such as "8 x NVIDIA H100" or "the CPU"."""
-    kind, count = jax.devices()[0].device_kind, jax.device_count()
-    where = "the CPU" if (kind, count) == ("cpu", 1) else f"{count} x {'CPU' if kind == 'cpu' else kind}"
-    return where + (f" in {jax.process_count()} processes" if jax.process_count() > 1 else "")
+    kind = jax.devices()[0].device_kind.replace("cpu", "CPU")
+    text = f"{jax.device_count()} x {kind}"
+    if jax.process_count() > 1:
+        text += f" in {jax.process_count()} processes"
+    return "the CPU" if text == "1 x CPU" else text
 
 
 @contextlib.contextmanager
@@ -110,20 +124,24 @@ def explaining_memory() -> Iterator[None]:
 
 
 def _slurm_device_ids() -> list[int] | None:
-    """This process's share of the GPUs it can see. JAX's own rule is one each, which idles seven on a node of eight."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if "SLURM_STEP_TASKS_PER_NODE" not in os.environ or not visible:
+    """Returns this process's share of the GPUs that it sees, or None outside Slurm.
+
+    JAX's own rule is one each, which idles seven on a node of eight.
+    """
+    visible = os.getenv("CUDA_VISIBLE_DEVICES")
+    layout = os.getenv("SLURM_STEP_TASKS_PER_NODE")  # such as "8(x2),4", for nodes with 8, 8 and 4 tasks
+    if not layout or not visible:
         return None
     tasks_by_node = []
-    for entry in os.environ["SLURM_STEP_TASKS_PER_NODE"].split(","):  # such as "8(x2),4"
-        tasks, _, repeats = entry.rstrip(")").partition("(x")
+    for tasks, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", layout):
         tasks_by_node += [int(tasks)] * int(repeats or 1)
-    neighbours = tasks_by_node[int(os.environ["SLURM_NODEID"])]
-    count = len(visible.split(","))
-    if count < int(os.environ.get("SLURM_GPUS_ON_NODE", count)) or count < neighbours:
-        return list(range(count))  # Slurm has already bound each task to GPUs of its own.
-    share, rank = count // neighbours, int(os.environ["SLURM_LOCALID"])
-    return list(range(rank * share, (rank + 1) * share))
+    tasks_here = tasks_by_node[int(os.environ["SLURM_NODEID"])]
+    gpus = list(range(len(visible.split(","))))
+    if len(gpus) < max(tasks_here, int(os.getenv("SLURM_GPUS_ON_NODE", 0))):
+        return gpus  # Slurm has already bound each task to GPUs of its own.
+    share = len(gpus) // tasks_here
+    first = share * int(os.environ["SLURM_LOCALID"])
+    return gpus[first : first + share]
 
 
 def mesh(model_shards: int = 1) -> Mesh:
@@ -132,12 +150,12 @@ def mesh(model_shards: int = 1) -> Mesh:
 
 
 def memory() -> int:
-    """Bytes that one device may use; the least over the processes, so that all plan alike."""
+    """Returns the bytes that one device may use. It is the least over the processes, so that all plan alike."""
     stats = jax.local_devices()[0].memory_stats()
     own = stats["bytes_limit"] if stats else psutil.virtual_memory().total // jax.local_device_count()
     if jax.process_count() == 1:
         return own
-    return int(multihost_utils.process_allgather(np.int32(own >> 20)).min()) << 20
+    return int(multihost_utils.process_allgather(np.int32(own >> 20)).min()) << 20  # Mebibytes fit in 32 bits.
 
 
 def put(tree: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
@@ -152,6 +170,7 @@ def gather(tree: Any) -> Any:
 
 
 def is_leader() -> bool:
+    """Tells whether this is process 0, which alone writes files and prints."""
     return jax.process_index() == 0
 
 

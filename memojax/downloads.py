@@ -17,13 +17,16 @@ from memojax.verbs import folder_of
 def fetch(config: Config) -> str:
     """Downloads the models and data sets, and returns a list of what is now on this machine."""
     folder = RunFolder(folder_of(config.given()))
-    study, audit = StudyJob.resolve(folder, config.for_any_verb()), AuditJob.resolve(folder, config.given())
+    study = StudyJob.resolve(folder, config.for_any_verb())
+    audit = AuditJob.resolve(folder, config.given())
     stored = {model.id: model.stored for model in folder.models}
-    ids = [id_ for named in study.model for id_ in contents(named).models]
-    sources = [Model(id_, folder.root, stored.get(id_), study.tokenizer, study.base_model).source for id_ in ids]
-    sources += (
-        [find_model(audit.reference_model)] if audit.reference_model and audit.reference_model.lower() != NONE else []
-    )
+    sources = [
+        Model(id_, folder.root, stored.get(id_), study.tokenizer, study.base_model).source
+        for named in study.model
+        for id_ in contents(named).models
+    ]
+    if audit.reference_model and audit.reference_model.lower() != NONE:
+        sources.append(find_model(audit.reference_model))
     tables = [fill_size(spec, model) for model in study.model for spec in study.samples]
     corpora = [*study.corpus, *audit.heldout, *config.documents]
     lines = [spec for spec in dict.fromkeys([*tables, *corpora]) if spec.startswith(HUB_PREFIX)]
@@ -33,7 +36,7 @@ def fetch(config: Config) -> str:
         if spec in corpora:
             fetch_corpus(spec)
     for source in sources:
-        size = sum(file.stat().st_size for file in source.weight_files)
+        size = sum(file.stat().st_size for file in source.weight_files)  # Asking for the files downloads them.
         lines.append(f"{source.name}: {size / 1e9:.2f} GB of weights, {'with' if source.tokenizer else 'no'} tokenizer")
     if study.code_detector == "fasttext":
         load_fasttext()

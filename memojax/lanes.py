@@ -1,9 +1,8 @@
 """Threads that keep the devices busy: jobs that run side by side, and reading that runs ahead."""
 
-import collections
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -11,7 +10,10 @@ Key = TypeVar("Key")
 
 
 def run_in_lanes(jobs: Iterable[Iterator[Item]], lanes: int, take: Callable[[Item], object]) -> None:
-    """A job waits while its item is taken. After an error or Ctrl-C, each stops at its next item. No item is None."""
+    """Runs up to `lanes` generators at once, each in a thread, and passes their items to `take` in this thread.
+
+    A job waits while its item is taken. After an error or Ctrl-C, each stops at its next item. No item is None.
+    """
     if lanes == 1:  # JAX's context managers reach only their own thread.
         for one in itertools.chain.from_iterable(jobs):
             take(one)
@@ -22,7 +24,8 @@ def run_in_lanes(jobs: Iterable[Iterator[Item]], lanes: int, take: Callable[[Ite
         while running:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 job: Iterator[Item] | None = running.pop(future)
-                if (item := future.result()) is None:
+                item = future.result()
+                if item is None:  # The job has ended, and its lane is free.
                     job = next(waiting, None)
                 else:
                     take(item)
@@ -33,10 +36,10 @@ def run_in_lanes(jobs: Iterable[Iterator[Item]], lanes: int, take: Callable[[Ite
 def read_ahead(load: Callable[[Key], Item], keys: Iterable[Key], threads: int = 1) -> Iterator[Item]:
     """Yields `load(key)` for each key, in order. Each thread loads a later item while the caller has this one."""
     with ThreadPoolExecutor(threads) as pool:
-        ahead: collections.deque[Future[Item]] = collections.deque()
+        ahead = []
         for key in keys:
             ahead.append(pool.submit(load, key))
             if len(ahead) > threads:
-                yield ahead.popleft().result()
+                yield ahead.pop(0).result()
         while ahead:
-            yield ahead.popleft().result()
+            yield ahead.pop(0).result()

@@ -4,8 +4,8 @@ An option is a field of a dataclass. Its name, type and default make the flag, t
 No module of options imports anything heavy, so that `memojax --help` is instant.
 """
 
+import contextlib
 import dataclasses
-import operator
 import os
 import typing
 from collections.abc import Iterator, Mapping
@@ -19,6 +19,8 @@ Group = TypeVar("Group")
 
 
 class Option(NamedTuple):
+    """What a field of a group declares."""
+
     name: str
     kind: type  # of the value or, if there may be `many`, of each value
     many: bool
@@ -34,12 +36,14 @@ class Option(NamedTuple):
 
     def checked(self, value: Any) -> Any:
         """Returns the value in its one form. Numbers may come as text, and one value may stand for a list."""
+        if value is None:
+            return () if self.many else None
         if not self.many:
-            return None if value is None else self._one(value)
-        values = () if value is None else value if isinstance(value, list | tuple) else (value,)
+            return self._checked_item(value)
+        items = value if isinstance(value, list | tuple) else [value]
         if self.kind is int:
-            values = [part for one in values for part in (one.split(",") if isinstance(one, str) else (one,))]
-        return tuple(dict.fromkeys(map(self._one, values)))
+            items = [part for item in items for part in str(item).split(",")]
+        return tuple(dict.fromkeys(map(self._checked_item, items)))
 
     def located(self, value: Any) -> Any:
         """Returns the value in a form that means the same from any working directory."""
@@ -50,28 +54,31 @@ class Option(NamedTuple):
         is_folder = self.names == "model" and Path(value).expanduser().is_dir()
         return str(Path(value).expanduser().resolve()) if is_folder else value
 
-    def _one(self, value: Any) -> Any:
+    def _checked_item(self, value: Any) -> Any:
+        """Returns a single value as the option's type, or says what the option takes."""
         if self.kind is bool:
-            if not isinstance(value, bool):
-                raise UserError(f"{self.name} must be true or false, not {value!r:.60}")
-            return value
-        if isinstance(value, str) and value.strip().lower() in self.words:
-            return value.strip().lower()
-        if self.kind in (int, float):
-            try:
-                number = self.kind(value) if isinstance(value, str) or self.kind is float else operator.index(value)
-            except (TypeError, ValueError, OverflowError):
-                number = -1
-            if isinstance(value, bool) or not self.least <= number <= self.most:
-                kind = " or ".join([*self.words, "a whole number" if self.kind is int else "a number"])
-                raise UserError(f"{self.name} must be {kind} from {self.least} to {self.most:,}, not {value!r:.60}")
-            return number
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        if not isinstance(value, str) or not value.strip() or "\0" in value:
-            raise UserError(f"{self.name} must be text that is not empty, not {value!r:.60}")
-        if self.choices and value not in self.choices:
-            raise UserError(f"{self.name} must be one of {', '.join(self.choices)}, not {value!r:.60}")
-        return value
+            if isinstance(value, bool):
+                return value
+            expected = "true or false"
+        elif self.kind in (int, float):
+            text = str(value).strip().lower()
+            if text in self.words:
+                return text
+            with contextlib.suppress(ValueError):
+                if self.least <= self.kind(text) <= self.most:
+                    return self.kind(text)
+            noun = " or ".join([*self.words, "a whole number" if self.kind is int else "a number"])
+            expected = f"{noun} from {self.least} to {self.most:,}"
+        elif self.choices:
+            if value in self.choices:
+                return value
+            expected = f"one of {', '.join(self.choices)}"
+        else:
+            text = os.fspath(value) if isinstance(value, os.PathLike) else value
+            if isinstance(text, str) and text.strip() and "\0" not in text:
+                return text
+            expected = "text that is not empty"
+        raise UserError(f"{self.name} must be {expected}, not {value!r:.60}")
 
 
 def option(default: Any, help: str, **limits: Any) -> Any:
@@ -81,6 +88,7 @@ def option(default: Any, help: str, **limits: Any) -> Any:
 
 @typing.dataclass_transform(frozen_default=True, kw_only_default=True)
 def group(cls: type[Group]) -> type[Group]:
+    """Makes a class a group of options, which is a frozen dataclass."""
     return dataclasses.dataclass(frozen=True, kw_only=True)(cls)
 
 
@@ -88,7 +96,7 @@ def declared(cls: Any) -> dict[str, Option]:
     """Returns the options of a group by name."""
     found = {}
     for field in dataclasses.fields(cls):
-        kind: Any = (*typing.get_args(field.type), field.type)[0]
+        kind: Any = (*typing.get_args(field.type), field.type)[0]  # the X of "X | None" or "tuple[X, ...]"
         many = typing.get_origin(field.type) is tuple
         found[field.name] = Option(field.name, kind, many, field.default, **field.metadata)
     return found
@@ -108,8 +116,9 @@ class Output:
         return iter(())
 
     def refuse_idle(self, given: Mapping[str, Any]) -> None:
+        """Refuses an option that the user has changed from its default, if the other options leave it no effect."""
         for name, need in self.idle():
-            if given.get(name, default := declared(self)[name].default) != default:
+            if name in given and given[name] != declared(self)[name].default:
                 raise UserError(f"--{name} does nothing here: it needs {need}")
 
 

@@ -8,7 +8,7 @@ from memojax import devices
 
 
 def bar(description: str, total: int | None, unit: str = "window", quiet_for: float = 0) -> tqdm:
-    """A progress bar, which stays hidden for its first `quiet_for` seconds."""
+    """Returns a progress bar, which stays hidden for its first `quiet_for` seconds."""
     # A job's log file gets a line every half minute, not five a second.
     interval = 0.2 if sys.stderr.isatty() else 30
     silent = {} if devices.is_leader() else {"disable": True}
@@ -18,5 +18,6 @@ def bar(description: str, total: int | None, unit: str = "window", quiet_for: fl
 
 
 def note(message: str) -> None:
+    """Prints a line above any progress bars."""
     if devices.is_leader():
         tqdm.write(message, file=sys.stderr)

@@ -37,26 +37,25 @@ from memojax.study.trial import Trial
 if TYPE_CHECKING:
     from memojax.report.style import Figure
 
+ModelName = str | Path | None  # a model's id or the name of its folder, which may be left out if the run has only one
+
 
 def sections(folder: RunFolder, given: Given | None = None) -> list[Section]:
     """Returns the part of the report of each product that has results in the folder."""
     audits = read_audits(folder, given or {})
     contents = read_contents(folder, audits.mask if audits else unmasked)
-    return list(
-        filter(None, (audit_section(audits), study_section(contents), ablation_section(folder), heads_section(folder)))
-    )
+    parts = audit_section(audits), study_section(contents), ablation_section(folder), heads_section(folder)
+    return list(filter(None, parts))
 
 
 class Study:
-    """A run folder's results. Tables come as `pyarrow.Table`, and the repr is the summary.
-
-    A `model` is named by its id or by its folder's name. It may be left out if the run has only one.
-    """
+    """A run folder's results. Tables come as `pyarrow.Table`, and the repr is the summary."""
 
     def __init__(self, folder: RunFolder, given: Given | None = None) -> None:
-        self._folder, self._given = folder, given or {}
-        self.path: Path = folder.root
-        self.record: dict[str, Any] = folder.stored()
+        self._folder = folder
+        self._given = given or {}
+        self.path = folder.root
+        self.record = folder.stored()
         self._store = functools.cache(lambda model: self._trial(model).store())
 
     @property
@@ -69,77 +68,88 @@ class Study:
         """The ranking that is pooled over the models."""
         return _read("train", self._folder.ranking)
 
-    def model_ranking(self, model: str | None = None) -> pa.Table:
+    def model_ranking(self, model: ModelName = None) -> pa.Table:
+        """Returns one model's ranking of the taxonomies."""
         return _read("train", self._trial(model).ranking)
 
-    def samples(self, model: str | None = None) -> pa.Table:
+    def samples(self, model: ModelName = None) -> pa.Table:
+        """Returns the table of windows, with their labels and features."""
         return _read("label", self._model(model).table)
 
-    def selection(self, model: str | None = None, repeat: int = 0) -> pa.Table:
+    def selection(self, model: ModelName = None, repeat: int = 0) -> pa.Table:
+        """Returns the windows that each taxonomy trains and is evaluated on."""
         return _read("extract", self._trial(model, repeat).selection)
 
-    def predictions(self, model: str | None = None, repeat: int = 0, control: str | None = None) -> pa.Table:
+    def predictions(self, model: ModelName = None, repeat: int = 0, control: str | None = None) -> pa.Table:
         """Returns what the CNNs predicted or, given the name of a row of `controls`, what that control did."""
         trial = self._trial(model, repeat)
         if control is None:
             return _read("train", trial.predictions)
-        if repeat or not (paths := sorted(trial.control_predictions(control).glob("*.parquet"))):
+        paths = sorted(trial.control_predictions(control).glob("*.parquet"))
+        if repeat or not paths:
             raise UserError(f"{self.path} has no predictions of the control {control!r} for repeat {repeat}")
         return pa.concat_tables(map(sheets.read_table, paths))
 
-    def controls(self, model: str | None = None) -> pa.Table:
+    def controls(self, model: ModelName = None) -> pa.Table:
+        """Returns the scores of the controls, which show what can be predicted without the CNNs or the attention."""
         return _read("train", self._trial(model).controls)
 
-    def heads(self, model: str | None = None) -> pa.Table:
+    def heads(self, model: ModelName = None) -> pa.Table:
+        """Returns each head's scores and its fit of CMR."""
         return _read("heads", self._model(model).root / heads_records.TABLE)
 
-    def icl(self, model: str | None = None) -> pa.Table:
+    def icl(self, model: ModelName = None) -> pa.Table:
+        """Returns the score of in-context learning, with all heads and with some knocked out."""
         return _read("heads --documents=PATH", self._model(model).root / heads_records.ICL_TABLE)
 
-    def ablation(self, model: str | None = None) -> pa.Table:
+    def ablation(self, model: ModelName = None) -> pa.Table:
+        """Returns what each class loses under each knock-out."""
         return _read("ablate", ablation_records.table_path(self._model(model)))
 
-    def audit(self, model: str | None = None, table: str = "passages") -> pa.Table:
+    def audit(self, model: ModelName = None, table: str = "passages") -> pa.Table:
         """Returns an audit's table, as docs/run-folder.md lists them. The default model is the last in training."""
-        audited = in_order([one for one in self._folder.models if audit_records.AUDIT.of(one)])
+        audited = in_order(list(filter(audit_records.AUDIT.of, self._folder.models)))
         chosen = audited[-1] if model is None and audited else self._model(model)
         return _read("scan --corpus=PATH", audit_records.table_path(chosen, table))
 
     def verdict(self) -> dict[str, Any]:
         """Returns what `memojax scan --json` prints."""
-        if not (audits := read_audits(self._folder, self._given)):
+        audits = read_audits(self._folder, self._given)
+        if not audits:
             raise UserError(f"{self.path} holds no audit; `memojax scan` makes one")
         return audits.as_json()
 
     def attention(
-        self, model: str | Iterable | None = None, sequence_ids: Iterable | None = None
+        self, model: ModelName | Iterable = None, sequence_ids: Iterable | None = None
     ) -> Float[np.ndarray, "window pooling layer query key"]:
         """Returns the stored attention of some windows. Pooling 0 is the maximum over heads, and 1 is the mean.
 
         Call it as `attention(ids)` or, if the run has several models, as `attention(model, ids)`.
         """
-        store, rows = self._stored(model, sequence_ids)
+        store, rows = self._find_windows(model, sequence_ids)
         return unpack(store.read(rows))
 
-    def greedy_suffixes(self, model: str | Iterable | None = None, sequence_ids: Iterable | None = None) -> Suffixes:
+    def greedy_suffixes(self, model: ModelName | Iterable = None, sequence_ids: Iterable | None = None) -> Suffixes:
         """Returns the suffixes under which `attention` was taken, and takes the same arguments."""
-        store, rows = self._stored(model, sequence_ids)
+        store, rows = self._find_windows(model, sequence_ids)
         return store.greedy_suffixes[rows]
 
     def delta(
-        self, model: str | None = None, taxonomy: str | None = None, control: str = ""
+        self, model: ModelName = None, taxonomy: str | None = None, control: str = ""
     ) -> Float[np.ndarray, "class layer query key"]:
-        """Classes are in the order of the taxonomy's name. The default taxonomy is the one localized last."""
+        """Returns Delta, which shows where in the attention the CNNs find each class.
+
+        Classes are in the order of the taxonomy's name. The default taxonomy is the one localized last.
+        """
         facts = LOCALIZE.of(self._model(model))
-        named = parse_taxonomy(taxonomy or (facts.localized if facts else GUESS_RECALL.name))
-        return _read("localize", self._trial(model).delta(named, control))["delta"]
+        default = facts.localized if facts else GUESS_RECALL.name
+        return _read("localize", self._trial(model).delta(parse_taxonomy(taxonomy or default), control))["delta"]
 
     def summary(self) -> str:
         """Returns what the command prints at its end."""
         return summary.describe(self._folder, sections(self._folder, self._given))
 
-    def __repr__(self) -> str:
-        return self.summary()
+    __repr__ = summary
 
     @property
     def figures(self) -> Mapping[str, "Figure"]:
@@ -148,32 +158,37 @@ class Study:
 
         return Figures(sections(self._folder, self._given))
 
-    def _stored(self, model: Any, ids: Any) -> tuple[Store, Rows]:
-        model, ids = (None, model) if ids is None else (model, ids)
-        if ids is None or isinstance(ids, str) or not isinstance(ids, Iterable):
+    def _find_windows(self, model: Any, ids: Any) -> tuple[Store, Rows]:
+        """Returns a model's store, and the rows of these windows in it. A lone argument is the ids."""
+        if ids is None:
+            model, ids = None, model
+        if isinstance(ids, str) or not isinstance(ids, Iterable):
             raise UserError(f"give a list of windows' ids, such as some of selection()['sequence_id'], not {ids!r}")
         store = self._store(model)
         return store, store.rows(ids.to_pylist() if isinstance(ids, pa.Array | pa.ChunkedArray) else list(ids))
 
-    def _trial(self, model: str | None, repeat: int = 0) -> Trial:
+    def _trial(self, model: ModelName, repeat: int = 0) -> Trial:
         return Trial(self._model(model), shape_of(StudyJob.resolve(self._folder, {})), repeat)
 
-    def _model(self, name: str | Path | None) -> Model:
+    def _model(self, name: ModelName) -> Model:
+        """Returns the model with this id, path or folder's name. With no name, it is the only one that was studied."""
         models = self._folder.models
         studied = [model for model in models if model.table.exists()] or models
         if name is None and len(studied) == 1:
             return studied[0]
         for model in models:
-            if name is not None and (str(name) in (model.name, model.id) or str(Path(name).resolve()) == model.id):
+            if name and (str(name) in (model.name, model.id) or str(Path(name).resolve()) == model.id):
                 return model
         raise UserError(f"name one of the models of {self.path}: {', '.join(self.models)} (not {name!r})")
 
 
 def _read(verb: str, path: Path) -> Any:
+    """Reads a table or arrays by the file's suffix. If the file is missing, it names the verb that makes it."""
     if not path.exists():
         raise UserError(f"{path} is not there yet; `memojax {verb}` makes it")
     return {".csv": sheets.read_csv, ".parquet": sheets.read_table, ".npz": sheets.read_arrays}[path.suffix](path)
 
 
 def open_run(path: str | Path) -> Study:
+    """Opens a run folder to read its results."""
     return Study(RunFolder(path).require_run())

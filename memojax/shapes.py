@@ -28,6 +28,7 @@ class Shape(NamedTuple):
 
     @property
     def cells(self) -> int:
+        """How many (query, key) pairs a causal attention map has."""
         return self.length * (self.length + 1) // 2
 
     @property
