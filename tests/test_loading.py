@@ -60,6 +60,30 @@ def test_what_the_decoder_does_not_implement_is_refused_by_name(tmp_path, change
         memojax.load_model(tiny.write_model(tmp_path, **changes))
 
 
+def test_a_model_that_the_decoder_cannot_run_is_still_described(tmp_path, plain):
+    def quantize(tensors):
+        tensors["embed_out.weight"] = tensors["embed_out.weight"].astype(ml_dtypes.float8_e4m3fn)
+
+    source = find_model(str(tiny.write_model(tmp_path, edit=quantize, quantization_config={"quant_method": "fp8"})))
+    assert (plain.source.refusal, source.refusal) == (None, "the weights are quantized (quantization_config)")
+    assert (source.vocab_size, source.context_length, source.num_layers) == (tiny.VOCAB, 2048, 2)
+    assert source.end_ids == plain.source.end_ids
+    assert source.description.items() <= plain.source.description.items()
+    assert source.digest != plain.source.digest
+    with pytest.raises(UserError, match=r"quantized.*`heads` and `ablate` need.*`scan` can audit"):
+        _ = source.architecture
+    before = source.fingerprint
+    (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIG | {"quantization_config": {"quant_method": "awq"}}))
+    assert find_model(str(tmp_path)).fingerprint != before
+
+
+@pytest.mark.parametrize("config", ["{damaged", "[]", "{}", '{"model_type": "unheard_of"}', '{"model_type": "vit"}'])
+def test_a_config_that_no_backend_can_read_is_an_error_and_no_refusal(tmp_path, config):
+    (tmp_path / "config.json").write_text(config)
+    with pytest.raises(UserError, match=r"cannot read config\.json"):
+        _ = find_model(str(tmp_path)).refusal
+
+
 def test_lm_head_and_old_buffers_load(tmp_path, plain):
     def modernise(tensors):
         tensors["lm_head.weight"] = tensors.pop("embed_out.weight")

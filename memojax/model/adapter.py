@@ -1,4 +1,4 @@
-"""A LoRA adapter as peft saves it: which modules it changes, and how."""
+"""An adapter as peft saves it: which modules it changes and, if it is a LoRA adapter, how."""
 
 import collections
 import json
@@ -10,15 +10,58 @@ from typing import Any
 import numpy as np
 
 from memojax.errors import UserError
-from memojax.model import refusals
+from memojax.model.architecture import Unsupported
 from memojax.model.checkpoint import Checkpoint
-from memojax.model.families.common import Layout
 from memojax.model.naming import HEADS, unwrapped
 
 CONFIG = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # With the tensors, these settings decide the merged model.
 MERGE_SETTINGS = ("modules_to_save", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "trainable_token_indices")
+# peft gains settings often, so we merge only with those that we implement or know to concern training alone.
+_KNOWN_SETTINGS = {
+    *MERGE_SETTINGS,
+    "peft_type",
+    "task_type",
+    "base_model_name_or_path",
+    "revision",
+    "r",
+    "rank_pattern",
+    "fan_in_fan_out",
+    "bias",
+    "lora_bias",
+    "ensure_weight_tying",
+    "modules_to_tie",
+    "target_modules_to_tie",
+    "target_modules",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "auto_mapping",
+    "peft_version",
+    "inference_mode",
+    "lora_dropout",
+    "megatron_core",
+    "qalora_group_size",
+    "runtime_config",
+    "merge_weights",
+    "init_lora_weights",
+    "eva_config",
+    "loftq_config",
+    "corda_config",
+    "astra_config",
+    "lora_ga_config",
+}
+# Other ways to start an adapter, such as PiSSA, change the base model too.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
+_MERGE_ADVICE = (
+    "merge it with peft.AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload().save_pretrained(MERGED) "
+    "if peft can, save the tokenizer there too, and give that folder as the model"
+)
+_EMBEDDINGS = ("embed_tokens", "embed_in", "wte", "word_embeddings", "embeddings")
+_MATRICES_TO_COMPARE = 16
+_CLEAR_DISTANCE = 0.4
+_NEARLY_ALL = 0.75
 
 # A tensor's name is its module's path and one of these endings, which says what part the tensor plays. The first that
 # fits counts. A "base" tensor replaces the base model's, and a "saved" one belongs to a trained copy of the module.
@@ -44,63 +87,84 @@ _ROLES = {
 
 
 def read_settings(folder: Path, name: str) -> dict[str, Any]:
+    """Reads adapter_config.json, and refuses an adapter that no backend can run."""
     try:
         settings = dict(json.loads((folder / CONFIG).read_bytes()))
     except (ValueError, TypeError) as error:
         raise UserError(f"{name}: {CONFIG} is not a JSON object: {error}") from error
-    refusals.check_adapter(name, settings)
+    if not settings.get("peft_type"):
+        raise UserError(f"{name} is an adapter that peft did not save; have its own trainer merge it into its base")
+    if settings.get("task_type") not in (None, "CAUSAL_LM"):
+        raise UserError(f"{name} has task_type={settings['task_type']!r}, and only CAUSAL_LM adapters write text")
     return settings
 
 
+def require_mergeable(settings: dict[str, Any]) -> None:
+    """Raises `Unsupported` unless the settings are those of a LoRA adapter that we can add to its base's weights."""
+    if settings["peft_type"] != "LORA":
+        reason = f"the adapter is of type {settings['peft_type']}, which cannot be merged as LoRA is"
+        raise Unsupported(reason, _MERGE_ADVICE)
+    for key, value in settings.items():
+        is_unknown = value and key not in _KNOWN_SETTINGS and not key.startswith("unsloth_")
+        if is_unknown or (key == "init_lora_weights" and value not in _PLAIN_STARTS):
+            raise Unsupported(f"the adapter's setting {key}={value!r:.60} is not implemented", _MERGE_ADVICE)
+
+
 class Adapter:
+    """An adapter's settings and tensors. A module's *path* is its dotted name in the PyTorch model."""
+
     def __init__(self, name: str, settings: dict[str, Any], checkpoint: Checkpoint) -> None:
-        self.name, self.settings, self._checkpoint = name, settings, checkpoint
+        self.name = name
+        self.settings = settings
+        self._checkpoint = checkpoint
         # For each module's path, this has the stored name of the tensor in each role.
         self.modules: dict[str, dict[str, str]] = collections.defaultdict(dict)
-        copies = settings.get("modules_to_save") or ()
-        for stored in sorted(checkpoint.names):
-            if (bare := unwrapped(stored)) is None:
+        copied_modules = settings.get("modules_to_save") or ()
+        for stored, tensor in checkpoint.tensors.items():
+            bare = unwrapped(stored)
+            if bare is None:
                 continue
-            if (ending := next((ending for ending in _ROLES if bare.endswith(f".{ending}")), None)) is None:
-                raise self.unexplained(stored)
-            if 0 in checkpoint.shape(stored):
+            if 0 in tensor.shape:
                 raise UserError(
                     f"{name}: the adapter's tensor {stored} is empty, as happens when DeepSpeed's ZeRO-3 saves without "
                     "gathering the weights; save it again with stage3_gather_16bit_weights_on_model_save"
                 )
-            path, role = bare.removeprefix("base_model.model.").removesuffix(f".{ending}"), _ROLES[ending]
-            if ending in ("weight", "bias") and any(f"{copy}." in f"{path}." for copy in copies):
+            ending = next((ending for ending in _ROLES if bare.endswith(f".{ending}")), "")
+            path = bare.removeprefix("base_model.model.").removesuffix(f".{ending}")
+            role = _ROLES.get(ending, "unknown")
+            if ending in ("weight", "bias") and any(f"{module}." in f"{path}." for module in copied_modules):
                 role = f"saved {ending}"
             self.modules[path][role] = stored
         if not self.modules:
             raise UserError(f"{name}: the adapter has no tensors for a text model, so it would change nothing")
+        # These are the paths of the two tables, as far as the adapter changes them.
+        self.tables = {"embedding": self._path_ending_in(_EMBEDDINGS), "unembedding": self._path_ending_in(HEADS)}
 
-    def unexplained(self, stored: str) -> UserError:
-        return UserError(f"{self.name}: the adapter has a tensor that its base model does not explain: {stored}")
-
-    def table(self, layout: Layout, ours: str) -> str | None:
-        """Returns the path of the "embedding" or the "unembedding", if the adapter changes it."""
-        names = (layout.outer["embedding"],) if ours == "embedding" else HEADS
+    def _path_ending_in(self, names: tuple[str, ...]) -> str | None:
         return next((path for path in self.modules if path.rpartition(".")[2] in names), None)
 
-    def vocab(self, layout: Layout) -> int | None:
-        """Returns the length of the adapter's own tables, which it has if tokens were added."""
-        tables = [self.modules[path] for ours in ("embedding", "unembedding") if (path := self.table(layout, ours))]
-        stored = (roles[role] for roles in tables for role in ("saved weight", "base weight") if role in roles)
-        return next((self._checkpoint.shape(name)[0] for name in stored), None)
+    @property
+    def vocab(self) -> int | None:
+        """The length of the adapter's own tables, which it has if tokens were added."""
+        for path in filter(None, self.tables.values()):
+            for stored in filter(None, map(self.modules[path].get, ("saved weight", "base weight"))):
+                return self._checkpoint.tensors[stored].shape[0]
+        return None
 
     def read(self, path: str | None, role: str) -> np.ndarray | None:
+        """Returns the tensor that has this role in a module, in float32, or None if there is none."""
         stored = self.modules[path].get(role) if path else None
         return None if stored is None else self._checkpoint.read(stored).astype(np.float32)
 
     def scale(self, path: str) -> float:
         """Returns the factor on a module's update. Its tensors tell its rank, so `rank_pattern` is not needed."""
-        rank, alphas = self._checkpoint.shape(self.modules[path]["down"])[0], self.settings.get("alpha_pattern") or {}
+        rank = self._checkpoint.tensors[self.modules[path]["down"]].shape[0]
+        alphas = self.settings.get("alpha_pattern") or {}
+        matching = (alpha for key, alpha in alphas.items() if re.fullmatch(rf"(.*\.)?({key})", path))
         try:
-            key = next((key for key in alphas if re.fullmatch(rf"(.*\.)?({key})", path)), None)
+            alpha = next(matching, self.settings.get("lora_alpha", 8))
         except re.error as error:
             raise UserError(f"{self.name}: alpha_pattern has a key that is no regular expression: {error}") from error
-        alpha = self.settings.get("lora_alpha", 8) if key is None else alphas[key]
         return alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
 
     def updated(self, path: str, matrix: np.ndarray) -> np.ndarray:
@@ -121,7 +185,8 @@ class Adapter:
 
     def with_tokens(self, path: str | None, table: np.ndarray) -> np.ndarray:
         """Returns the table with the rows of the tokens that were trained one by one in the module at `path`."""
-        if path is None or (rows := self.read(path, "tokens")) is None:
+        rows = self.read(path, "tokens")
+        if path is None or rows is None:
             return table
         ids: Any = self.settings.get("trainable_token_indices") or []
         if isinstance(ids, dict):
@@ -137,3 +202,30 @@ class Adapter:
             f"{self.name}: the shape of the adapter's {path} does not fit its base model; "
             "name the model that it was trained on with --base_model"
         )
+
+    def is_merged_into(self, weights: Checkpoint) -> bool | None:
+        """Tells whether the adapter's update is already part of the weights, or returns None if that stays open.
+
+        A matrix that is projected on its update gives about 1 if that was added to it, and about 0 if not. A small
+        update may give anything by chance, so nearly all matrices must agree. The first few tell as much as all.
+        """
+        paths = [path for path, roles in self.modules.items() if "lora_A" in roles.get("down", "")]
+        projections = []
+        for path in paths[:_MATRICES_TO_COMPARE]:
+            matrix = weights.read(_weight_of(path, weights)).astype(np.float64)
+            if self.settings.get("fan_in_fan_out"):
+                matrix = matrix.T
+            if matrix.ndim == 2:  # Quantized weights are read as flat bytes.
+                update = self.updated(path, matrix) - matrix
+                projections.append(np.vdot(matrix, update) / (np.vdot(update, update) or 1))
+        for answer in (False, True):
+            if projections and np.mean(np.abs(np.subtract(projections, answer)) < _CLEAR_DISTANCE) >= _NEARLY_ALL:
+                return answer
+        return None
+
+
+def _weight_of(path: str, weights: Checkpoint) -> str:
+    """Returns the stored name of a module's weight, whatever stands before the model's body in either name."""
+    words = f"{path}.weight".split(".")
+    endings = ("." + ".".join(words[start:]) for start in range(len(words)))
+    return next(name for ending in endings for name in weights.tensors if f".{unwrapped(name)}".endswith(ending))

@@ -145,6 +145,9 @@ class Block(nnx.Module):
             # Without the fence, a CPU would compute the same sines again for each row and head.
             waves = reading.fence(lambda: rotary.waves(positions, together, layer.rotary, self.architecture), stream)
             queries, keys = rotary.rotate(queries, waves), rotary.rotate(keys, waves)
+        if self.architecture.query_growth:
+            factor, step = self.architecture.query_growth
+            queries *= 1 + factor * jnp.log1p(positions.clip(0) // step)[:, None, None, :, None]
         keys, values = keys[:, :, 0], parts[:, :, -1]
         if cache is not None:
             first = layer.place * len(stream)
@@ -229,7 +232,7 @@ class Decoder(nnx.Module):
             trace = Trace(self._under_each(stream, reading, reading.knockout, wanted), [], [])
         else:
             trace = self._through_blocks(stream, reading, wanted, keep, caches)
-        return trace._replace(hidden=self.final_norm(trace.hidden))
+        return trace._replace(hidden=self.final_norm(trace.hidden) * self.architecture.logit_scale)
 
     def _under_each(
         self, stream: Stream, reading: Reading, knockout: Knockout, wanted: Array | None

@@ -8,10 +8,8 @@ import dataclasses
 import numpy as np
 
 from memojax.errors import UserError
-from memojax.model.adapter import Adapter
+from memojax.model.adapter import Adapter, require_mergeable
 from memojax.model.naming import Tensors
-
-_TABLES = ("embedding", "unembedding")
 
 
 class Merged:
@@ -21,31 +19,40 @@ class Merged:
     """
 
     def __init__(self, base: Tensors, adapter: Adapter) -> None:
-        self.name, self.layout, self._base, self._adapter = adapter.name, base.layout, base, adapter
-        self._tables = {ours: adapter.table(base.layout, ours) for ours in _TABLES}
+        require_mergeable(adapter.settings)
+        self.name = adapter.name
+        self.layout = base.layout
+        self._base = base
+        self._adapter = adapter
         self._paths: dict[str, str] = {}  # from a module's name in the base to its path in the adapter
         for path, roles in adapter.modules.items():
-            has_bias = any(role.endswith("bias") for role in roles)
-            if has_bias and base.name_of(f"{path}.bias") is None:
+            if any(role.endswith("bias") for role in roles) and not base.name_of(f"{path}.bias"):
                 raise UserError(f"{self.name}: the adapter adds a bias to {path} (lora_bias), where its base has none")
-            if path not in self._tables.values():
-                if (name := base.name_of(f"{path}.weight")) is None:
-                    raise adapter.unexplained(min(roles.values()))
-                self._paths[name.removesuffix(".weight")] = path
-        a = base.architecture
-        tied = a.tied and (
-            not any(self._tables.values()) or np.array_equal(self.read("embedding"), self.read("unembedding"))
-        )
-        self.architecture = dataclasses.replace(a, vocab=adapter.vocab(base.layout) or a.vocab, tied=tied)
+            if path in adapter.tables.values():
+                continue
+            name = base.name_of(f"{path}.weight")
+            if name is None:
+                stored = min(roles.values())
+                raise UserError(f"{self.name}: the adapter has a tensor that its base model does not explain: {stored}")
+            self._paths[name.removesuffix(".weight")] = path
+        tied = base.architecture.tied
+        if tied and any(adapter.tables.values()):
+            tied = np.array_equal(self.read("embedding"), self.read("unembedding"))
+        vocab = adapter.vocab or base.architecture.vocab
+        self.architecture = dataclasses.replace(base.architecture, vocab=vocab, tied=tied)
 
     def sources(self, ours: str, layer: int | None) -> tuple[str, ...]:
-        return (ours,) if ours in _TABLES else self._base.sources(ours, layer)
+        """Does what `Tensors.sources` does, but the two tables keep our names, since they may be one in the base."""
+        return (ours,) if ours in self._adapter.tables else self._base.sources(ours, layer)
 
     def read(self, name: str) -> np.ndarray:
-        if name in _TABLES:
-            return self._table(name)
+        """Returns a tensor of the base with whatever the adapter changes in it."""
+        adapter = self._adapter
+        if name in adapter.tables:
+            return self._read_table(name)
         module, _, leaf = name.rpartition(".")
-        adapter, path, tensor = self._adapter, self._paths.get(module), self._base.read(name)
+        path = self._paths.get(module)
+        tensor = self._base.read(name)
         if path is None:
             return tensor
         own = _first(adapter.read(path, f"saved {leaf}"), adapter.read(path, f"base {leaf}"), tensor)
@@ -55,23 +62,28 @@ class Merged:
             added = adapter.read(path, "up bias")
             return own if added is None else own + adapter.scale(path) * added
         # An embedding of positions is stored [input, output], as are all of GPT-2's matrices.
-        turned = self.layout.inputs_first or module.rpartition(".")[2] == self.layout.outer.get("positions")
-        return adapter.updated(path, own.T).T if turned else adapter.updated(path, own)
+        is_transposed = self.layout.inputs_first or module.rpartition(".")[2] == self.layout.outer.get("positions")
+        return adapter.updated(path, own.T).T if is_transposed else adapter.updated(path, own)
 
-    def _table(self, ours: str) -> np.ndarray:
-        adapter, tied, path = self._adapter, self._base.architecture.tied, self._tables[ours]
-        twin = self._tables[_TABLES[ours == "embedding"]] if tied else None
+    def _read_table(self, ours: str) -> np.ndarray:
+        """Returns the "embedding" or the "unembedding" with whatever the adapter changes in it."""
+        adapter = self._adapter
+        path = adapter.tables[ours]
+        is_embedding = ours == "embedding"
+        tied = self._base.architecture.tied
+        tied_path = adapter.tables["unembedding" if is_embedding else "embedding"] if tied else None
         table = adapter.read(path, "saved weight")
         if table is None:
             base = self._base.read(*self._base.sources("embedding" if tied else ours, None))
-            table = _first(adapter.read(path, "base weight"), adapter.read(twin, "base weight"), base)
+            table = _first(adapter.read(path, "base weight"), adapter.read(tied_path, "base weight"), base)
             # peft shares the embedding's trainable tokens with a tied head that has none of its own.
-            shared = ours == "unembedding" and not (path and "tokens" in adapter.modules[path])
-            table = adapter.with_tokens(twin if shared else path, table)
+            has_own_tokens = is_embedding or (path and "tokens" in adapter.modules[path])
+            table = adapter.with_tokens(path if has_own_tokens else tied_path, table)
         if path is None:
             return table
-        return adapter.updated(path, table.T).T if ours == "embedding" else adapter.updated(path, table)
+        return adapter.updated(path, table.T).T if is_embedding else adapter.updated(path, table)
 
 
 def _first(*tensors: np.ndarray | None) -> np.ndarray:
+    """Returns the first tensor that is there, in float32."""
     return next(tensor for tensor in tensors if tensor is not None).astype(np.float32, copy=False)

@@ -31,7 +31,8 @@ HEADS = ("embed_out", "lm_head")
 def unwrapped(stored: str) -> str | None:
     """Returns a tensor's name without its wrappers, or None if the tensor has no effect on the logits."""
     words = [word for word in stored.split(".") if word not in _WRAPPERS]
-    return None if _UNUSED.intersection(words) or BUFFERS.search(bare := ".".join(words)) else bare
+    bare = ".".join(words)
+    return None if _UNUSED.intersection(words) or BUFFERS.search(bare) else bare
 
 
 class Tensors:
@@ -44,10 +45,9 @@ class Tensors:
         self.held: dict[str, np.ndarray] = {}
         self.holding = False
         self._stored: dict[str, str] = {}  # from each name without its wrappers to the name in the file
-        for stored in sorted(checkpoint.names):
-            if (bare := unwrapped(stored)) is None:
-                continue
-            if self._stored.setdefault(bare, stored) != stored:
+        for stored in checkpoint.tensors:
+            bare = unwrapped(stored)
+            if bare and self._stored.setdefault(bare, stored) != stored:
                 raise UserError(f"{name}: the checkpoint has one weight twice: {self._stored[bare]} and {stored}")
         # Whatever stands before the final norm's name stands before the whole body's, be it "model.model." or nothing.
         norm = f"{self.layout.outer['final_norm']}.weight"
@@ -96,7 +96,7 @@ class Tensors:
         return next((name for name in names if name in self._stored), None)
 
     def type_of(self, name: str) -> str:
-        return self._checkpoint.types[self._stored[name]]
+        return self._checkpoint.tensors[self._stored[name]].dtype
 
     def _ending_in(self, ending: str) -> str | None:
         return min((name for name in self._stored if f".{name}".endswith(f".{ending}")), key=len, default=None)

@@ -33,7 +33,7 @@ def by_layer(architecture: Architecture, layers: Int[np.ndarray, " layer"]) -> R
         kept = np.clip((context * rates / (2 * np.pi) - low) / (high - low), 0, 1)
         rates = rates * (kept + (1 - kept) / factor)
     scaled = ~np.isin(layers, a.local_layers)
-    local = plain_rates(a.local_rotary_base or a.rotary_base, a.rotary_size)
+    local = plain_rates(a.local_rotary_base, a.rotary_size) if a.local_rotary_base else 0
     return Rotary(np.where(scaled[:, None], rates, local).astype(np.float32), scaled)
 
 

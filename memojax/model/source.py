@@ -6,14 +6,19 @@ import hashlib
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from memojax.errors import UserError, first_line
-from memojax.model import adapter, families
-from memojax.model.architecture import Architecture, read_architecture
-from memojax.model.beside import holds_update
+from memojax.model import adapter
+from memojax.model.architecture import (
+    Architecture,
+    ModelOutline,
+    Unsupported,
+    load_text_config,
+    read_architecture,
+    read_outline,
+)
 from memojax.model.checkpoint import Checkpoint
-from memojax.model.naming import Tensors
 from memojax.model.tokenizer import Tokenizer
 
 _WEIGHT_FILES = (
@@ -42,43 +47,73 @@ class Source:
     folder: Path
     commit: str | None = None  # None for a local folder
     tokenizer_name: str | None = None  # a Hub id or folder whose tokenizer takes the place of the model's own
-    base: "Source | None" = None  # If this is a LoRA adapter, it is the model that the adapter is merged into.
+    base: "Source | None" = None  # If this is an adapter, it is the model that the adapter changes.
+
+    @property
+    def refusal(self) -> str | None:
+        """Why our decoder cannot run the model, as a short clause, or None if it can. Only configs are read."""
+        return self._unsupported.reason if self._unsupported else None
 
     @functools.cached_property
     def architecture(self) -> Architecture:
-        if self.base is None:
-            return read_architecture(self.folder, self.name)
-        # Only the adapter's tensors tell whether tokens were added.
-        base = self.base.architecture
-        vocab = self.adapter.vocab(families.find(base.family).LAYOUT) or base.vocab
-        return dataclasses.replace(base, vocab=vocab, weight_type="float32")
+        """What our decoder needs to know. Asking for it refuses a model that the decoder cannot run."""
+        if self._unsupported:
+            raise Unsupported(f"{self.name}: {self.refusal}", self._unsupported.advice)
+        return cast(Architecture, self._outline)
+
+    @functools.cached_property
+    def _unsupported(self) -> Unsupported | None:
+        if self.base and self.base._unsupported:
+            reason = f"in the adapter's base, which --base_model can replace, {self.base.refusal}"
+            return Unsupported(reason, self.base._unsupported.advice)
+        try:
+            if self.base:
+                adapter.require_mergeable(self.adapter_settings)
+            else:
+                read_architecture(self.folder, self.name)
+        except Unsupported as error:
+            return error
+        return None
+
+    @functools.cached_property
+    def _outline(self) -> ModelOutline:
+        """This is an `Architecture` if our decoder can run the model."""
+        if self.base:
+            base = self.base._outline
+            # Only the adapter's tensors tell whether tokens were added. A learned prompt takes up some of the context.
+            context = base.context - (self.adapter_settings.get("num_virtual_tokens") or 0)
+            vocab = self.adapter.vocab or base.vocab
+            return dataclasses.replace(base, vocab=vocab, context=context, weight_type="float32")
+        if self.refusal:
+            return read_outline(load_text_config(self.folder, self.name))
+        return read_architecture(self.folder, self.name)
 
     @property
     def vocab_size(self) -> int:
-        return self.architecture.vocab
+        return self._outline.vocab
 
     @property
     def context_length(self) -> int:
-        return self.architecture.context
+        return self._outline.context
 
     @property
     def num_layers(self) -> int:
-        return self.architecture.layers
+        return self._outline.layers
 
     @property
     def config_end_ids(self) -> tuple[int, ...]:
         """The ids that end a text by the model's config."""
-        return self.architecture.end_of_text
+        return self._outline.end_of_text
 
     @property
     def description(self) -> dict[str, Any]:
         """The settings that decide what the weights compute, as run.json stores them."""
-        return dataclasses.asdict(self.architecture)
+        return dataclasses.asdict(self._outline)
 
     @functools.cached_property
     def adapter(self) -> adapter.Adapter:
         """Only a source that has a `base` has this."""
-        return adapter.Adapter(self.name, self._adapter_settings, Checkpoint(self._own_files))
+        return adapter.Adapter(self.name, self.adapter_settings, Checkpoint(self._own_files))
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -104,7 +139,7 @@ class Source:
     def end_ids(self) -> tuple[int, ...]:
         """The ids that end a text: first the tokenizer's, which trainers add, and then those of the config."""
         own = self.tokenizer.end_id if self.tokenizer else None
-        return self.architecture.end_of_text if own is None else (own, *self.architecture.end_of_text)
+        return self._outline.end_of_text if own is None else (own, *self._outline.end_of_text)
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -113,8 +148,8 @@ class Source:
 
     @property
     def weight_files(self) -> list[Path]:
-        """All the files that loading reads. They are downloaded now, unless the model's config is refused."""
-        _ = self.architecture
+        """All the files that loading reads. They are downloaded now, unless the model's config is damaged."""
+        _ = self._outline
         return [*(self.base.weight_files if self.base else ()), *self._own_files]
 
     @functools.cached_property
@@ -133,15 +168,16 @@ class Source:
         """The SHA-256 of an adapter's tensors and of the settings that say how they are merged."""
         if self.base is None:
             return None
-        settings = [self._adapter_settings.get(key) or None for key in adapter.MERGE_SETTINGS]
+        settings = [self.adapter_settings.get(key) or None for key in adapter.MERGE_SETTINGS]
         settings[0] = sorted(settings[0] or ())  # peft writes `modules_to_save` in no fixed order.
         return hashlib.sha256(json.dumps([Checkpoint(self._own_files).digest(), settings]).encode()).hexdigest()
 
     @property
     def fingerprint(self) -> str:
         """Changes whenever the weights, the config or the tokenizer may have, wherever each of them lies."""
-        settings = self._adapter_settings if self.base else None
-        parts = self.stamp, self.architecture, settings, self.tokenizer and self.tokenizer.digest
+        settings = self.adapter_settings if self.base else None
+        config = ((self.base or self).folder / "config.json").read_bytes() if self.refusal else self.architecture
+        parts = self.stamp, config, settings, self.tokenizer and self.tokenizer.digest
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     @property
@@ -157,12 +193,12 @@ class Source:
 
     def has_merged(self, full: "Source") -> bool | None:
         """Tells whether this adapter is already part of the weights of `full`, or returns None if that stays open."""
-        holds = holds_update(Tensors(full.name, full.architecture, Checkpoint(full.weight_files)), self.adapter)
+        holds = self.adapter.is_merged_into(Checkpoint(full.weight_files))
         # peft always writes this setting. torchtune, which saves merged weights beside their adapter, does not.
-        return True if holds is None and "inference_mode" not in self._adapter_settings else holds
+        return True if holds is None and "inference_mode" not in self.adapter_settings else holds
 
     @functools.cached_property
-    def _adapter_settings(self) -> dict[str, Any]:
+    def adapter_settings(self) -> dict[str, Any]:
         return adapter.read_settings(self.folder, self.name)
 
     @functools.cached_property
@@ -206,7 +242,7 @@ def find_model(
     base_model: str | None = None,
     base_commit: str | None = None,
 ) -> Source:
-    """Finds a model or a LoRA adapter, as a folder or a Hub id with an optional @revision. No weights are downloaded.
+    """Finds a model or an adapter, as a folder or a Hub id with an optional @revision. No weights are downloaded.
 
     `commit` pins a Hub model. `tokenizer` names another folder or Hub id to take the tokenizer from. `base_model`
     replaces the base that an adapter's config names, and `base_commit` pins the base. A full model uses neither.
@@ -235,7 +271,7 @@ def find_model(
 
 
 def _find_base(source: Source, base_model: str | None, base_commit: str | None) -> Source:
-    settings = source._adapter_settings
+    settings = source.adapter_settings
     base_name = base_model or settings.get("base_model_name_or_path")
     if not isinstance(base_name, str) or not base_name:
         raise UserError(f"{source.name} is an adapter that does not name its base model; name it with --base_model")
@@ -245,10 +281,10 @@ def _find_base(source: Source, base_model: str | None, base_commit: str | None) 
         base = _locate(base_name, base_commit)
         if not base._find("config.json") or (base.is_adapter and base.folder != source.folder):
             raise UserError(f"{base_name} is an adapter itself, and must first be merged into its own base")
-        _ = base.architecture
+        _ = base._outline
     except UserError as error:
         raise UserError(
-            f"{source.name} is an adapter whose base model cannot be used; name a full model that is not quantized "
+            f"{source.name} is an adapter whose base model cannot be used; name a full model "
             f"with --base_model ({error})"
         ) from error
     return base

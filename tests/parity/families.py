@@ -2,8 +2,9 @@
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from benchmarks.baselines import DEVICE
 from tests import tiny
 
 SHAPE = {"vocab_size": tiny.VOCAB, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -12,6 +13,8 @@ LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2}
 WINDOW = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
 GEMMA = LLAMA | {"head_dim": 12, "query_pre_attn_scalar": 7, "sliding_window": 9, "rms_norm_eps": 0.01}
 GEMMA |= {"layer_types": ["sliding_attention", "full_attention"]}
+SOME_WINDOWS = {"sliding_window": 9, "layer_types": GEMMA["layer_types"]}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 1.5}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
 ORIGINAL = 40  # The tests' 64 tokens pass this context, and so does decoding from 32.
 LONG = {"short_factor": [1.0, 1.3, 1.7], "long_factor": [1.5, 3.0, 6.0]}
@@ -64,6 +67,15 @@ FAMILIES = {
         "llama",
         LLAMA | {"rope_parameters": rope("dynamic", factor=3.0), "max_position_embeddings": ORIGINAL},
     ),
+    "smollm3": ("smollm3", LLAMA | {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 9}),
+    "granite": ("granite", LLAMA | GRANITE | {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01}),
+    "olmo3 with yarn": ("olmo3", LLAMA | SOME_WINDOWS | by_layer(rope("yarn", factor=3.2, attention_factor=1.2))),
+    "ministral3 with vision": (
+        "mistral3",
+        LLAMA
+        | {"model_type": "ministral3", "head_dim": 12}
+        | {"rope_parameters": rope("yarn", factor=3.2, llama_4_scaling_beta=0.5, max_position_embeddings=128)},
+    ),
     "gpt_neo": ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 9, "intermediate_size": 48}),
 }
 
@@ -74,14 +86,24 @@ def write(family, folder, dtype=torch.float32):
     settings = SHAPE | settings
     if kind == "gemma3":
         settings = {"text_config": settings, "vision_config": VISION, "mm_tokens_per_image": 4, "eos_token_id": 0}
+    if kind == "mistral3":
+        settings = {"text_config": settings, "vision_config": VISION | {"model_type": "pixtral"}}
     if kind == "gpt_neo":
         settings["num_layers"] = settings.pop("num_hidden_layers")
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings))
+    auto_class = AutoModelForImageTextToText if kind == "mistral3" else AutoModelForCausalLM
+    model = auto_class.from_config(AutoConfig.for_model(kind, **settings))
     for parameter in model.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder)
     return folder
+
+
+def load(folder):
+    """Returns transformers' model, with the attention that can be looked at."""
+    is_wrapper = AutoConfig.from_pretrained(folder).model_type == "mistral3"
+    auto_class = AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
+    return auto_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").to(DEVICE).eval()
 
 
 def forget(model):

@@ -28,7 +28,7 @@ def saved(tmp_path_factory):
 @pytest.fixture(scope="module", params=FAMILIES)
 def pair(request, saved):
     folder = saved(request.param)
-    return memojax.load_model(folder, "float32", batch_size=4), baselines.causal_model(folder, "eager")
+    return memojax.load_model(folder, "float32", batch_size=4), families.load(folder)
 
 
 def body(model):
@@ -82,7 +82,7 @@ def test_split_over_devices_and_stacked_in_a_loop(saved, tmp_path):
     names = list(FAMILIES)[list(FAMILIES).index("qwen3 with yarn") :]
     finish(launch(["-m", "tests.parity.split", tmp_path, *map(saved, names)], device_count=2), timeout=600)
     for name in names:
-        ours, model = np.load(tmp_path / f"{saved(name).name}.npz"), baselines.causal_model(saved(name), "eager")
+        ours, model = np.load(tmp_path / f"{saved(name).name}.npz"), families.load(saved(name))
         logits, attention = theirs(model, TOKENS)
         close = functools.partial(np.testing.assert_allclose, rtol=0, err_msg=name)
         close(ours["logits"], logits, atol=2e-5)

@@ -2,6 +2,7 @@
 
 Such a file has a function `architecture`, which reads transformers' config, and a `LAYOUT`, which names the tensors. A
 family whose tensors are named like another's has no layout, and gives the other's name as `Architecture.family`.
+`gemma3` and `mistral3` have a vision tower, which text never passes through, beside a text model of another type.
 """
 
 import importlib
@@ -13,12 +14,17 @@ MODEL_TYPES = (
     "llama",
     "mistral",
     "ministral",
+    "ministral3",
+    "mistral3",
     "qwen2",
     "qwen3",
     "gemma2",
     "gemma3",
     "gemma3_text",
     "olmo2",
+    "olmo3",
+    "granite",
+    "smollm3",
     "phi3",
     "gpt_neo",
 )

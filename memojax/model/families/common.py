@@ -1,15 +1,18 @@
 """What the families' files are written with."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from memojax.errors import UserError
-from memojax.model.architecture import Architecture
-from memojax.model.refusals import unimplemented
+from memojax.model.architecture import Architecture, read_outline, unimplemented
 
-_ACTIVATIONS = {"gelu": "gelu", "silu": "silu", "swish": "silu"}
-_ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh")
+_ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "silu": "silu",
+    "swish": "silu",
+}
 
 
 class Layout(NamedTuple):
@@ -26,38 +29,29 @@ class Layout(NamedTuple):
     gain_offset: float = 0  # A norm's gain is its stored weight plus this.
 
 
-def plain(config: Any, family: str, hidden: int, activation: str, epsilon: float) -> Architecture:
-    """Reads the settings that all families spell alike, and leaves the others at their defaults."""
+def common_architecture(config: Any, activation: str, **settings: Any) -> Architecture:
+    """Reads the settings that all families spell alike, and adds a family's own `settings` of `Architecture`."""
     if activation not in _ACTIVATIONS:
-        raise UserError(f"activation {activation!r} is not supported")
-    end = config.eos_token_id
-    ends = () if end is None else (end,) if isinstance(end, int) else tuple(end)
-    starts = (config.bos_token_id, *ends, 0)
-    # Without PyTorch the type is a string, and with it an object that prints as "torch.float16".
-    stated = str(config.dtype).removeprefix("torch.")
+        raise unimplemented("activation", activation)
+    outline = read_outline(config)
+    first_ids = (config.bos_token_id, *outline.end_of_text, 0)
     return Architecture(
-        family=family,
-        vocab=config.vocab_size,
+        **vars(outline),
         width=config.hidden_size,
-        layers=config.num_hidden_layers,
         heads=config.num_attention_heads,
-        groups=config.num_attention_heads,
-        head_size=config.hidden_size // config.num_attention_heads,
-        hidden=hidden,
-        context=config.max_position_embeddings,
+        groups=settings.pop("groups", config.num_attention_heads),
+        head_size=settings.pop("head_size", None) or config.hidden_size // config.num_attention_heads,
         activation=_ACTIVATIONS[activation],
-        epsilon=epsilon,
         tied=config.tie_word_embeddings,
-        beginning_of_text=next(id_ for id_ in starts if id_ is not None and 0 <= id_ < config.vocab_size),
-        end_of_text=ends,
-        weight_type=stated if stated in ("float16", "bfloat16") else "float32",
+        beginning_of_text=next(id_ for id_ in first_ids if id_ in range(outline.vocab)),
+        **settings,
     )
 
 
-def with_windows(architecture: Architecture, window: int | None, kinds: Sequence[str] | None = None) -> Architecture:
-    """Adds a sliding window to the layers of that kind, or to all layers if there are no `kinds`."""
-    kinds = kinds or ["sliding_attention"] * architecture.layers
-    reaches = {"sliding_attention": window or 0, "full_attention": architecture.context}
-    if unknown := set(kinds) - reaches.keys():
-        raise unimplemented("layer_types", min(unknown))
-    return dataclasses.replace(architecture, reach=tuple(reaches[kind] for kind in kinds) if window else ())
+def with_windows(architecture: Architecture, window: int | None, layer_types: list[str] | None) -> Architecture:
+    """Adds a sliding window to the layers of that type, or to all layers if there are no `layer_types`."""
+    layer_types = layer_types or ["sliding_attention"] * architecture.layers
+    windows = {"sliding_attention": window or 0, "full_attention": architecture.context}
+    for unknown in set(layer_types) - windows.keys():
+        raise unimplemented("layer_types", unknown)
+    return dataclasses.replace(architecture, reach=tuple(windows[one] for one in layer_types) if window else ())

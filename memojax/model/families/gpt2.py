@@ -1,11 +1,9 @@
 """GPT-2, which has learned positions and stores its matrices the other way round."""
 
-from dataclasses import replace
 from typing import Any
 
-from memojax.model.architecture import Architecture
-from memojax.model.families.common import Layout, plain
-from memojax.model.refusals import unimplemented
+from memojax.model.architecture import Architecture, unimplemented
+from memojax.model.families.common import Layout, common_architecture
 
 LAYOUT = Layout(
     prefix="transformer.",
@@ -26,6 +24,12 @@ LAYOUT = Layout(
 def architecture(config: Any) -> Architecture:
     if config.scale_attn_by_inverse_layer_idx:
         raise unimplemented("scale_attn_by_inverse_layer_idx", True)
-    hidden = config.n_inner or 4 * config.n_embd
-    own = plain(config, "gpt2", hidden, config.activation_function, config.layer_norm_epsilon)
-    return replace(own, learned_positions=True, attention_scale=0 if config.scale_attn_weights else 1)
+    return common_architecture(
+        config,
+        config.activation_function,
+        family="gpt2",
+        hidden=config.n_inner or 4 * config.n_embd,
+        epsilon=config.layer_norm_epsilon,
+        learned_positions=True,
+        attention_scale=0 if config.scale_attn_weights else 1,
+    )

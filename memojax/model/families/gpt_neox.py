@@ -1,10 +1,9 @@
 """GPT-NeoX, the family of Pythia."""
 
-from dataclasses import replace
 from typing import Any
 
 from memojax.model.architecture import Architecture
-from memojax.model.families.common import Layout, plain
+from memojax.model.families.common import Layout, common_architecture
 from memojax.model.families.scalings import with_rotary
 
 LAYOUT = Layout(
@@ -25,10 +24,14 @@ LAYOUT = Layout(
 
 
 def architecture(config: Any) -> Architecture:
-    own = replace(
-        plain(config, "gpt_neox", config.intermediate_size, config.hidden_act, config.layer_norm_eps),
+    common = common_architecture(
+        config,
+        config.hidden_act,
+        family="gpt_neox",
+        hidden=config.intermediate_size,
+        epsilon=config.layer_norm_eps,
         parallel_residual=config.use_parallel_residual,
         attention_bias=config.attention_bias,
         out_bias=config.attention_bias,
     )
-    return with_rotary(own, config.rope_parameters, partial=True)
+    return with_rotary(common, config, may_be_partial=True)

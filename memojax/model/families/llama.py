@@ -1,10 +1,9 @@
 """Llama, which has RMS norms, a gated MLP, and groups of heads that share their keys and values."""
 
-from dataclasses import replace
 from typing import Any
 
 from memojax.model.architecture import Architecture
-from memojax.model.families.common import Layout, plain
+from memojax.model.families.common import Layout, common_architecture, with_windows
 from memojax.model.families.scalings import with_rotary
 
 LAYOUT = Layout(
@@ -25,21 +24,33 @@ LAYOUT = Layout(
 )
 
 
-def derived(config: Any, family: str, activation: str, attention_bias: bool = False) -> Architecture:
-    """Reads what Llama shares with the families that derive from it, except for the rotary positions."""
-    common = plain(config, family, config.intermediate_size, activation, config.rms_norm_eps)
-    return replace(
-        common,
+def variant(
+    config: Any,
+    activation: str = "",
+    bias: bool = False,
+    window: int | None = None,
+    layer_types: list[str] | None = None,
+    partial_rotary: bool = False,
+    **settings: Any,
+) -> Architecture:
+    """Reads the config of a family that derives from Llama, and differs in these `settings` of `Architecture`.
+
+    `bias` says whether all of attention's matrices have one. `window` and `layer_types` go to `with_windows`.
+    """
+    defaults = {"family": "llama", "attention_bias": bias, "out_bias": bias, "mlp_bias": False}
+    common = common_architecture(
+        config,
+        activation or config.hidden_act,
+        hidden=config.intermediate_size,
+        epsilon=settings.pop("epsilon", config.rms_norm_eps),
         groups=config.num_key_value_heads,
-        head_size=getattr(config, "head_dim", None) or common.head_size,
+        head_size=getattr(config, "head_dim", None),
         rms_norm=True,
         gated=True,
-        attention_bias=attention_bias,
-        out_bias=attention_bias,
-        mlp_bias=False,
+        **defaults | settings,
     )
+    return with_windows(with_rotary(common, config, partial_rotary), window, layer_types)
 
 
 def architecture(config: Any) -> Architecture:
-    own = replace(derived(config, "llama", config.hidden_act, config.attention_bias), mlp_bias=config.mlp_bias)
-    return with_rotary(own, config.rope_parameters)
+    return variant(config, bias=config.attention_bias, mlp_bias=config.mlp_bias)

@@ -4,13 +4,10 @@ from typing import Any
 
 from memojax.model.architecture import Architecture
 from memojax.model.families import llama
-from memojax.model.families.common import with_windows
-from memojax.model.families.scalings import with_rotary
 
 _FUSED = {"qkv": ("self_attn.qkv_proj",), "gate": ("mlp.gate_up_proj",), "up": ("mlp.gate_up_proj",)}
 LAYOUT = llama.LAYOUT._replace(parts=llama.LAYOUT.parts | _FUSED, fused_mlp=True)
 
 
 def architecture(config: Any) -> Architecture:
-    own = with_rotary(llama.derived(config, "phi3", config.hidden_act), config.rope_parameters, partial=True)
-    return with_windows(own, config.sliding_window)
+    return llama.variant(config, window=config.sliding_window, partial_rotary=True, family="phi3")
