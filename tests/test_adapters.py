@@ -1,6 +1,7 @@
 """Finding, identifying and reusing LoRA adapters. tests/parity compares each kind with peft."""
 
 import json
+import re
 import shutil
 
 import huggingface_hub
@@ -140,9 +141,12 @@ def test_an_adapter_on_the_hub_takes_its_base_at_the_stated_or_the_pinned_revisi
 def test_a_refusal_comes_before_any_weights_are_downloaded(tmp_path, downloads, base, adapter, message):
     tiny.write_model(tmp_path / "lab/base/main", **base)
     write_adapter(tmp_path / "lab/tuned/main", "lab/base", **adapter or {})
+    name = "lab/base" if adapter is None else "lab/tuned"
     with pytest.raises(UserError, match=message):
-        memojax.load_model("lab/base" if adapter is None else "lab/tuned")
-    assert all(name.endswith(".json") for name in downloads)
+        _ = find_model(name).architecture
+    assert all(file.endswith(".json") for file in downloads)
+    with pytest.raises(UserError, match=message.removeprefix("--base_model.*")):
+        memojax.load_model(name)
 
 
 @pytest.mark.parametrize(
@@ -156,6 +160,21 @@ def test_a_refusal_comes_before_any_weights_are_downloaded(tmp_path, downloads, 
 def test_an_adapter_that_does_not_fit_is_refused(model, tmp_path, changes, message):
     with pytest.raises(UserError, match=message):
         memojax.load_model(write_adapter(tmp_path / "adapter", model, **changes))
+
+
+@pytest.mark.parametrize(
+    ("base", "adapter", "reason"),
+    [
+        ({"model_type": "mixtral"}, {}, "in the adapter's base.*the architecture 'mixtral' is not implemented$"),
+        ({}, {"peft_type": "IA3"}, "the adapter is of type IA3"),
+    ],
+)
+def test_an_adapter_that_the_decoder_cannot_run_is_still_described(tmp_path, base, adapter, reason):
+    source = find_model(write_adapter(tmp_path / "adapter", tiny.write_model(tmp_path / "base", **base), **adapter))
+    assert re.match(reason, source.refusal)
+    assert (source.vocab_size, source.num_layers, len(source.weight_files)) == (tiny.VOCAB, 2, 2)
+    assert len({source.digest, source.base.digest, source.fingerprint, source.base.fingerprint}) == 4
+    assert source.has_merged(source.base) is False
 
 
 def test_a_base_for_a_full_model_is_refused(model):
