@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from memojax.audit import gaps, handover, listings, membership, rates
+from memojax.audit import gaps, handover, membership, rates, tables
 from memojax.audit.detectors import Detector
 from memojax.audit.outcome import Outcome
 from memojax.audit.records import RULES, Audited, Cut, Fingerprint, Heldout, Sampled
@@ -39,14 +39,14 @@ def findings(
     outcome, heldout, counts = outcomes["corpus"], outcomes.get("heldout"), +readers["corpus"].counts
     corpus, cutting, options = outcome.questions.corpus, outcome.questions.cutting, outcome.questions.options
     duplicates = outcome.questions.windows.copies_in(corpus)
-    tables = {
-        "windows": listings.window_table(outcome, duplicates),
-        "documents": listings.document_table(outcome),
-        "passages": listings.passage_table(outcome, duplicates),
-        "near_misses": listings.near_miss_table(outcome, duplicates),
-        "answers": listings.answer_table(outcome),
-        "secrets": listings.secret_table(outcome),
-        "renderings": listings.rendering_table(outcome),
+    made = {
+        "windows": tables.window_table(outcome, duplicates),
+        "documents": tables.document_table(outcome),
+        "passages": tables.passage_table(outcome, duplicates),
+        "near_misses": tables.near_miss_table(outcome, duplicates),
+        "answers": tables.answer_table(outcome),
+        "secrets": tables.secret_table(outcome),
+        "renderings": tables.rendering_table(outcome),
         "cases": handover.case_table(outcome, heldout),
     }
     facts = Audited(
@@ -55,7 +55,7 @@ def findings(
         sha256=digests,
         shape=Cut(options.prefix_length, cutting.suffix, cutting.stride, near_miss_floor(cutting.suffix)),
         by_duplicates=rates.by_duplicates(outcome, duplicates),
-        passages=len(tables["passages"]),
+        passages=len(made["passages"]),
         records=rates.record_counts(outcome),
         secrets=rates.secret_counts(outcome),
         sampled=Sampled(options.temperature, options.top_k, options.attempts),
@@ -63,7 +63,7 @@ def findings(
         gaps=[f"{count:,} {what}" for what, count in counts.items() if isinstance(what, Gap)],
         nearly_known=gaps.nearly_known_records(outcome),
         highest_share=rates.highest_share(outcome),
-        renderings={row["rendering"]: row["records"] for row in tables["renderings"].to_pylist()},
+        renderings={row["rendering"]: row["records"] for row in made["renderings"].to_pylist()},
         also_tested=dict(readers["corpus"].also_tested),
     )
     if heldout:
@@ -72,9 +72,9 @@ def findings(
             also_in_corpus=int((heldout.questions.windows.copies_in(corpus) > 0).sum()),
             records=rates.record_counts(heldout),
         )
-        tables["membership"], keys = listings.membership_table(outcome, heldout)
-        facts.membership = _separations(tables["membership"].take(np.unique(keys, return_index=True)[1]))
-    return Findings(facts, tables, outcome, duplicates)
+        made["membership"], keys = tables.membership_table(outcome, heldout)
+        facts.membership = _separations(made["membership"].take(np.unique(keys, return_index=True)[1]))
+    return Findings(facts, made, outcome, duplicates)
 
 
 def _separations(distinct: pa.Table) -> dict[str, membership.Separation]:

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from memojax.audit import membership
-from memojax.audit.quoting import Quoter
+from memojax.audit.html_tables import Quoter
 from memojax.audit.records import Band
 from memojax.audit.verdict import Audits
 from memojax.report.section import Drawing, Row, Section, unmasked
