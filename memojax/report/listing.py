@@ -25,29 +25,28 @@ class Listing(NamedTuple):
 
 
 def as_scripts(listings: Sequence[Listing], room: int) -> str:
-    """Returns the listings as JSON in script elements. They take rows in turn until `room` bytes are used."""
-    taken: list[list[str]] = [[] for _ in listings]
-    sources = [itertools.islice(listing.rows(), MOST_ROWS) for listing in listings]
-    for rows in itertools.zip_longest(*sources):
-        for listing, own, row in zip(listings, taken, rows, strict=True):
-            if row is not None:
-                text = _as_json([_rounded(row.get(column.key)) for column in listing.columns])
-                if (room := room - len(text.encode()) - 1) >= 0:
-                    own.append(text)
+    """Returns the listings' rows as JSON in script elements. They take rows in turn until `room` bytes are used."""
+    taken: dict[str, list[str]] = {listing.name: [] for listing in listings}
+    turns = itertools.zip_longest(*(listing.rows() for listing in listings))
+    for rows in itertools.islice(turns, MOST_ROWS):
+        for listing, row in zip(listings, rows, strict=True):
+            if row:
+                cells = [_rounded(row.get(column.key)) for column in listing.columns]
+                # Without a literal "<", no text can end the script element.
+                text = json.dumps(cells, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")
+                room -= len(text.encode()) + 1
+                if room >= 0:
+                    taken[listing.name].append(text)
         if room < 0:
             break
     return "".join(
-        f'<script type="application/json" id="{one.name}-rows">[{",".join(own)}]</script>\n'
-        for one, own in zip(listings, taken, strict=True)
+        f'<script type="application/json" id="{name}-rows">[{",".join(texts)}]</script>\n'
+        for name, texts in taken.items()
     )
 
 
 def _rounded(value: Any) -> Any:
+    """Keeps five digits of a float, also inside a tuple. One that is not finite becomes None, as JSON lacks it."""
     if isinstance(value, float):
         return float(f"{value:.5g}") if math.isfinite(value) else None
     return list(map(_rounded, value)) if isinstance(value, tuple) else value
-
-
-def _as_json(value: Any) -> str:
-    """Without a literal "<", no text can end the script element."""
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")

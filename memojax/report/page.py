@@ -1,10 +1,11 @@
 """Writes the figures, and report.html, which is one file that loads nothing."""
 
 import base64
+import collections
 import functools
 import inspect
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 import jinja2
@@ -22,33 +23,31 @@ MOST_BYTES = 14_900_000
 _FOR_PICTURES = 9_000_000  # Pictures past this many bytes are left to their files, so that the listings have room.
 
 
-class Figures(Mapping[str, style.Figure]):
-    """The figures of some sections by name, each of which is drawn when it is looked up."""
+class Figures(collections.UserDict):
+    """The figures of some sections by name. It holds their drawings, and draws a figure when that is looked up."""
 
     def __init__(self, sections: list[Section]) -> None:
-        self.drawings = {name: drawing for section in sections for name, drawing in section.drawings().items()}
+        self.data = {name: drawing for section in sections for name, drawing in section.drawings().items()}
 
     def __getitem__(self, name: str) -> style.Figure:
-        if name not in self.drawings:
-            raise KeyError(f"the run has no figure {name!r}; it has {', '.join(self.drawings)}")
-        return style.draw(self.drawings[name].function, *self.drawings[name].arguments)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.drawings)
-
-    def __len__(self) -> int:
-        return len(self.drawings)
+        if name not in self:
+            raise KeyError(f"the run has no figure {name!r}; it has {', '.join(self)}")
+        drawing = self.data[name]
+        return style.draw(drawing.function, *drawing.arguments)
 
     def __repr__(self) -> str:
-        return f"Figures({list(self.drawings)})"
+        return f"Figures({list(self)})"
 
 
 def write(folder: RunFolder, sections: list[Section]) -> None:
-    drawings = Figures(sections).drawings
-    for name, rows in (item for section in sections for item in section.sheets.items() if item[1]):
-        folder.derive(folder.figures / f"{name}.csv", rows, functools.partial(sheets.write_csv, rows))
+    """Writes the figures, their numbers and the page, as far as they are missing or out of date."""
+    for section in sections:
+        for name, rows in section.sheets.items():
+            if rows:
+                folder.derive(folder.figures / f"{name}.csv", rows, functools.partial(sheets.write_csv, rows))
+    drawings = Figures(sections).data
     for name, drawing in drawings.items():
-        _draw(folder, name, drawing)
+        _save(folder, name, drawing)
     if folder.page.exists():
         with folder.page.open("rb") as file:
             if SIGNATURE.encode() not in file.read(1000):
@@ -58,50 +57,57 @@ def write(folder: RunFolder, sections: list[Section]) -> None:
         return (folder.figures / f"{name}.png").read_bytes() if name in drawings else None
 
     html = render(folder, sections, picture)
-    folder.derive(folder.page, html, lambda path: path.write_text(html, encoding="utf-8"))
+    folder.derive(folder.page, html, lambda path: path.write_text(html, "utf-8"))
 
 
-def _draw(folder: RunFolder, name: str, drawing: Drawing) -> None:
-    """A figure is drawn again if its values have changed, or the file with its function, or the shared style."""
-    code = [Path(inspect.getfile(part)).read_text(encoding="utf-8") for part in (drawing.function, style)]
+def _save(folder: RunFolder, name: str, drawing: Drawing) -> None:
+    """Saves a figure in each format, unless its values, the file with its function and the style are unchanged."""
+    code = [Path(inspect.getfile(part)).read_text("utf-8") for part in (drawing.function, style)]
     rendered = functools.cache(lambda: style.render(drawing.function, *drawing.arguments))
 
-    def save(kind: str, path: Path) -> None:
+    def save(path: Path, kind: str) -> None:
         path.write_bytes(rendered()[kind])
 
     for kind in style.FORMATS:
-        folder.derive(folder.figures / f"{name}.{kind}", [code, drawing.arguments], functools.partial(save, kind))
+        folder.derive(folder.figures / f"{name}.{kind}", [code, drawing.arguments], functools.partial(save, kind=kind))
 
 
 def render(folder: RunFolder, sections: list[Section], picture: Callable[[str], bytes | None]) -> str:
-    """`picture` gives the PNG of a figure by its name, or None if the run has no such figure."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("memojax", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    left = _FOR_PICTURES
+    """Returns the page. `picture` gives the PNG of a figure by its name, or None if the run has no such figure."""
+    room_for_pictures = _FOR_PICTURES
 
     def embedded(data: bytes) -> str:
         """Returns the data in Base64, or nothing if the page has no room for it."""
-        nonlocal left
+        nonlocal room_for_pictures
         text = base64.b64encode(data).decode()
-        text = text if len(text) <= left else ""
-        left -= len(text)
+        if len(text) > room_for_pictures:
+            return ""
+        room_for_pictures -= len(text)
         return text
 
-    environment.filters |= {"embedded": embedded, "percent": percent}
-    environment.globals |= {"picture": picture, "layer_label": layer_label}
-    environment.globals["parts"] = environment.get_template("report/parts.html").module
-    made = {name: value for name, value in dump(folder.record).items() if name not in ("models", "outputs", "later")}
-    made["config"].pop("secret_pattern", None)  # It may spell a secret.
-    made["seconds"].pop("report", None)  # It would make the page differ each time that it is written.
-    text = json.dumps(made, indent=1, ensure_ascii=False).encode(errors="replace").decode()
-    page = environment.get_template("report/page.html").render(
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("memojax", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(embedded=embedded, percent=percent)
+    environment.globals.update(picture=picture, layer_label=layer_label)
+    template = environment.get_template
+    environment.globals["parts"] = template("report/parts.html").module
+
+    record = {name: value for name, value in dump(folder.record).items() if name not in ("models", "outputs", "later")}
+    record["config"].pop("secret_pattern", None)  # It may spell a secret.
+    record["seconds"].pop("report", None)  # It would make the page differ each time that it is written.
+    shown_record = json.dumps(record, indent=1, ensure_ascii=False).encode(errors="replace").decode()
+    for section in sections:
+        shown_record = section.mask(shown_record, False)
+
+    page = template("report/page.html").render(
         models=folder.models,
-        sections=[(one, environment.get_template(one.template).render(one.context, section=one)) for one in sections],
+        sections=[(one, template(one.template).render(one.context, section=one)) for one in sections],
         signature=SIGNATURE,
         caveats=summary.twins(folder),
-        made=functools.reduce(lambda shown, section: section.mask(shown, False), sections, text),
+        made=shown_record,
     )
+    # The listings' rows get the room that is left, and stand before the script that reads them.
     listings = [one for section in sections for one in section.listings.values()]
     before, tag, after = page.rpartition("<script>")
     return before + listing.as_scripts(listings, MOST_BYTES - len(page.encode())) + tag + after

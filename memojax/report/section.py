@@ -29,13 +29,15 @@ class Drawing:
 
 @dataclasses.dataclass
 class Section:
+    """One product's part of the page and of the summary."""
+
     template: str  # its path in the package
     context: dict[str, Any]  # The template is given these values, and the section itself as `section`.
     anchors: dict[str, str]  # the id and title of each heading that the page links to
     drawings: Callable[[], dict[str, Drawing]]  # It is a call, since Matplotlib takes a second to import.
     findings: list[str]
-    caveats: list[str] = dataclasses.field(default_factory=list)
-    tables: list[str] = dataclasses.field(default_factory=list)  # They open the summary, as they are.
+    caveats: Sequence[str] = ()
+    tables: Sequence[str] = ()  # They open the summary, as they are.
     sheets: dict[str, list[Row]] = dataclasses.field(default_factory=dict)  # CSV files to put beside the figures
     listings: dict[str, Listing] = dataclasses.field(default_factory=dict)  # The template says where each stands.
     script: str = ""  # the path of JavaScript that the template or the listings need
@@ -43,6 +45,7 @@ class Section:
 
 
 def grouped(rows: list[Row], key: str) -> dict[Any, list[Row]]:
+    """Groups the rows by their value in one column, in the order in which the values first occur."""
     groups: dict[Any, list[Row]] = {}
     for row in rows:
         groups.setdefault(row[key], []).append(row)
@@ -50,18 +53,21 @@ def grouped(rows: list[Row], key: str) -> dict[Any, list[Row]]:
 
 
 def percent(share: float) -> str:
-    """Never gives 0% for something, nor 100% for less than all."""
+    """Writes a share in percent, to three digits. It never gives 0% for something, nor 100% for less than all."""
     digits = np.format_float_positional(100 * share, 3, fractional=False, trim="-")
     return "over 99.9%" if 0.999 < share < 1 else f"{digits}%"
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """Writes a count with its noun, such as "1 record" or "1,200 records"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
+    """Joins names as a sentence does: "a, b and c"."""
+    return ", ".join([*names[:-2], " and ".join(names[-2:])])
 
 
 def left_out(counts: Mapping[str, int]) -> str:
+    """Writes a sentence for each reason for which something was passed over, with a space before it."""
     return "".join(f" {count:,} {reason}." for reason, count in counts.items() if count)

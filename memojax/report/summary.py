@@ -8,6 +8,7 @@ from memojax.runs.folder import RunFolder
 
 
 def twins(folder: RunFolder) -> list[str]:
+    """Warns of each two models of the run that have the same weights."""
     return [
         f"{first.name} and {second.name} have equal weights."
         for first, second in itertools.combinations(folder.models, 2)
@@ -16,13 +17,17 @@ def twins(folder: RunFolder) -> list[str]:
 
 
 def describe(folder: RunFolder, sections: list[Section]) -> str:
+    """Returns the sections' tables and findings, then all caveats, and last where the results are."""
     paragraphs = []
+    caveats = twins(folder)
     for section in sections:
         paragraphs += [*section.tables, *map(_wrapped, section.findings)]
-    caveats = twins(folder) + [caveat for section in sections for caveat in section.caveats]
+        caveats += section.caveats
     seconds = ", ".join(f"{stage} {taken:,.0f} s" for stage, taken in folder.record.seconds.items())
-    end = f"The results are in {folder.root}" + f" ({seconds})" * bool(seconds) + "."
-    return "\n\n".join([*paragraphs, *map(_wrapped, caveats), end + " Open report.html." * folder.page.exists()])
+    closing = f"The results are in {folder.root} ({seconds})." if seconds else f"The results are in {folder.root}."
+    if folder.page.exists():
+        closing += " Open report.html."
+    return "\n\n".join([*paragraphs, *map(_wrapped, caveats), closing])
 
 
 def _wrapped(text: str) -> str:
