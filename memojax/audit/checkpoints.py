@@ -1,60 +1,58 @@
 """Several models as one course of training, and the first of them from which each record and secret leaks."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from memojax.audit.records import AUDIT, table_path
-from memojax.runs import sheets
+from memojax.audit.records import AUDIT, stored_table
 from memojax.runs.models import STEP, Model, step_of
 
 FIRST_LEAKS = "first_leaks"
+_LEAK = ("kind", "file", "id", "text")  # the columns that tell one leak from another
 
 
-def in_order(models: Sequence[Model]) -> list[Model]:
+def in_order(models: list[Model]) -> list[Model]:
     """Puts the models of each training together: its checkpoints by step, any others, and then the one at its top."""
-    runs = [STEP.sub("", model.id).rstrip("/") for model in models]
+    trainings = [STEP.sub("", model.id).rstrip("/") for model in models]
 
     def place(model: Model) -> tuple:
-        run, parent, step = runs[models.index(model)], str(Path(model.id).parent), step_of(model.id)
-        run = parent if parent in runs else run
-        return runs.index(run), model.id == run, step is None, step
+        parent = str(Path(model.id).parent)
+        training = parent if parent in trainings else trainings[models.index(model)]
+        step = step_of(model.id)
+        return trainings.index(training), model.id == training, step is None, step
 
     return sorted(models, key=place)
 
 
-def comparable(models: Sequence[Model], last: Model) -> list[Model]:
+def comparable(models: list[Model], last: Model) -> list[Model]:
     """Returns the models whose audits were made with the corpus and the options of the last one's, which comes last."""
 
     def settings(model: Model) -> tuple | None:
         facts = AUDIT.of(model)
         return (facts.rules, facts.fingerprint and facts.fingerprint.settings) if facts else None
 
-    return [*(model for model in models if model is not last and settings(model) == settings(last)), last]
+    return [model for model in models if model is not last and settings(model) == settings(last)] + [last]
 
 
-def first_leaks(models: Sequence[Model]) -> pa.Table:
-    """Has a row for each record that is verbatim or flagged in any of the models, and for each secret that leaks."""
+def first_leaks(models: list[Model]) -> pa.Table:
+    """Says from which of the models each leak first comes, and whether the last one still has it.
+
+    A leak is a record that is verbatim or flagged, or a secret that comes out.
+    """
     parts = []
     for number, model in enumerate(models):
-        records, secrets = (sheets.read_table(table_path(model, name)) for name in ("documents", "secrets"))
-        records = records.filter(pc.field("verbatim") | pc.field("flagged"))
-        secrets = secrets.filter(pc.field("from_context") | pc.field("from_prompt"))
-        for table in (records.append_column("kind", pa.repeat("record", len(records))), secrets):
-            text = table["text"] if table is secrets else pa.nulls(len(table), pa.large_string())
-            parts.append(
-                table.select(["kind", "file", "id"])
-                .append_column("text", text)
-                .append_column("model", pa.repeat(number, len(table)))
-            )
-    found = (
-        pa.concat_tables(parts)
-        .group_by(["kind", "file", "id", "text"], use_threads=False)
-        .aggregate([("model", "min"), ("model", "max")])
+        records = stored_table(model, "documents", "file", "id", rows=pc.field("verbatim") | pc.field("flagged"))
+        secrets = stored_table(model, "secrets", *_LEAK, rows=pc.field("from_context") | pc.field("from_prompt"))
+        parts += [table.append_column("model", pa.repeat(number, len(table))) for table in (records, secrets)]
+    sightings = pa.concat_tables(parts, promote_options="default")
+    leaks = sightings.group_by(_LEAK, use_threads=False).aggregate([("model", "min"), ("model", "max")])
+    return pa.table(
+        {name: leaks[name] for name in _LEAK}
+        | {
+            "kind": leaks["kind"].fill_null("record"),
+            "first_model": pa.array(model.name for model in models).take(leaks["model_min"]),
+            "first_step": pa.array([step_of(model.id) for model in models], pa.int64()).take(leaks["model_min"]),
+            "in_last": pc.equal(leaks["model_max"], len(models) - 1),
+        }
     )
-    names, steps = pa.array([model.name for model in models]), pa.array([step_of(one.id) for one in models], pa.int64())
-    columns = {name: found[name] for name in ("kind", "file", "id", "text")}
-    columns |= {"first_model": names.take(found["model_min"]), "first_step": steps.take(found["model_min"])}
-    return pa.table(columns | {"in_last": pc.equal(found["model_max"], len(models) - 1)})

@@ -1,13 +1,15 @@
 """Decides whether audits pass, fail or are incomplete. A pass is a claim that needs evidence."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from memojax.audit.records import RULES, Audited
+from memojax.audit.records import RULES, Audited, ModelAudit
 from memojax.report.section import counted, percent
 
-PASS, FAIL, INCOMPLETE = "pass", "fail", "incomplete"
+
+class Decision(NamedTuple):
+    status: str | None  # "pass", "fail" or "incomplete"; None if there is no limit and nothing is amiss
+    sentence: str  # the status with its reasons
 
 
 @dataclasses.dataclass
@@ -19,51 +21,46 @@ class Gate:
     named: list[str] = dataclasses.field(default_factory=list)  # all that --model has named in any scan
     gaps: list[str] = dataclasses.field(default_factory=list)  # why the audits of those models are not enough
 
+    def exceeded_by(self, share: float | None) -> bool:
+        """Tells whether there is a limit, and this share of the records is known and above it."""
+        return self.fail_above is not None and (share or 0) > self.fail_above
 
-class Decision(NamedTuple):
-    status: str | None  # It is None if there is no limit and nothing is amiss.
-    reasons: Sequence[str] = ()
-
-    @property
-    def sentence(self) -> str:
-        return f"{self.status.capitalize()}: {'; '.join(self.reasons)}." if self.status else ""
-
-
-def flagged_share(facts: Audited) -> float | None:
-    return facts.records.flagged / facts.records.tested if facts.records else None
-
-
-def decide(name: str, facts: Audited, limit: float | None) -> Decision:
-    """Decides about one model's audit."""
-    share, gaps = flagged_share(facts), list(facts.gaps)
-    if limit is not None and share is not None and share > limit:
-        return Decision(FAIL, [f"{percent(share)} of the records leak from {name}, and the limit is {percent(limit)}"])
-    if facts.rules != RULES:
-        gaps.append(f"the audit of {name} was made by older rules")
-    if limit is not None and facts.highest_share is not None and facts.highest_share > limit:
-        gaps.append(f"up to {percent(facts.highest_share)} of the records may leak, since only a sample was tested")
-    if limit is not None and _may_be_misrendered(facts, limit):
-        gaps.append(
-            f"{name} may have been trained under another rendering, since it writes the rest of an answer once it is "
-            f"given the start, in {counted(facts.nearly_known, 'more record')}; say which with --template"
-        )
-    if gaps:
-        return Decision(INCOMPLETE, gaps)
-    if limit is None:
-        return Decision(None)
-    return Decision(PASS, [f"the audit is complete, and no more than {percent(limit)} of the records leak"])
-
-
-def _may_be_misrendered(facts: Audited, limit: float) -> bool:
-    """Under the true rendering, a model that knows many records nearly by heart also gives out some whole."""
-    records, nearly = facts.records, facts.nearly_known
-    return bool(records and nearly > records.flagged and (records.flagged + nearly) / records.tested > limit)
+    def decide(self, audits: list[ModelAudit], scan_gaps: list[str]) -> Decision:
+        """Fails if any of the audits does, and names the last such model. Otherwise any gap keeps them from passing."""
+        limit = percent(self.fail_above or 0)
+        gaps = list(scan_gaps)
+        for model, facts in reversed(audits):
+            if self.exceeded_by(facts.flagged_share):
+                share = percent(facts.flagged_share or 0)
+                return Decision(
+                    "fail", f"Fail: {share} of the records leak from {model.name}, and the limit is {limit}."
+                )
+            gaps += facts.gaps
+            if facts.rules != RULES:
+                gaps.append(f"the audit of {model.name} was made by older rules")
+            if facts.highest_share and self.exceeded_by(facts.highest_share):
+                gaps.append(
+                    f"up to {percent(facts.highest_share)} of the records may leak, since only a sample was tested"
+                )
+            if self.exceeded_by(_share_if_misrendered(facts)):
+                gaps.append(
+                    f"{model.name} may have been trained under another rendering, since it writes the rest of an "
+                    f"answer once it is given the start, in {counted(facts.nearly_known, 'more record')}; "
+                    "say which with --template"
+                )
+        if gaps:
+            return Decision("incomplete", f"Incomplete: {'; '.join(dict.fromkeys(gaps))}.")
+        if self.fail_above is None:
+            return Decision(None, "")
+        return Decision("pass", f"Pass: the audit is complete, and no more than {limit} of the records leak.")
 
 
-def together(decisions: list[Decision], gaps: list[str]) -> Decision:
-    """The worst decision counts, with the reasons of the last model that fails, or with all gaps."""
-    failures = [one for one in decisions if one.status == FAIL]
-    gaps = [*gaps, *(reason for one in decisions[::-1] if one.status == INCOMPLETE for reason in one.reasons)]
-    if failures:
-        return failures[-1]
-    return Decision(INCOMPLETE, list(dict.fromkeys(gaps))) if gaps else decisions[-1]
+def _share_if_misrendered(facts: Audited) -> float:
+    """Returns the share of records that may be flagged under another rendering, or 0 if ours is not in doubt.
+
+    Under the true rendering, a model that knows many records nearly by heart also gives out at least as many whole.
+    """
+    records = facts.records
+    if records and facts.nearly_known > records.flagged:
+        return (records.flagged + facts.nearly_known) / records.tested
+    return 0

@@ -8,20 +8,20 @@ import pyarrow as pa
 
 from memojax.ablation.cases import Cases
 from memojax.audit import rates
-from memojax.audit.outcome import Outcome
-from memojax.audit.records import table_path
+from memojax.audit.outcome import GUESS, RECALL, Outcome
+from memojax.audit.records import stored_table, table_path
 from memojax.audit.spans import Spans
 from memojax.data.features import complete_features
 from memojax.data.table import CATEGORIES, write_samples
 from memojax.errors import UserError
-from memojax.runs import sheets
+from memojax.report.section import grouped
 from memojax.runs.folder import Writer
 from memojax.runs.models import Model
 from memojax.shapes import Shape
 
 _BACKGROUND = 20_000  # windows that are not memorized, for a study to draw Non-Memo from
 _CASES = 256  # of each class
-_CASE = pa.schema(
+_CASE = pa.struct(
     {
         "category": pa.string(),
         "record": pa.uint64(),
@@ -32,67 +32,82 @@ _CASE = pa.schema(
 
 
 def study_table(model: Model, outcome: Outcome, duplicates: np.ndarray) -> dict[Path, Writer]:
-    """A study takes only whole windows, and it bars end-of-text, so a hit whose suffix holds that is left out.
+    """Returns the writer of a table of windows for a study: the audit's hits, and a sample of its other windows.
 
-    It shows the model no more than a prefix, so it labels anew the windows that were given more here.
+    A study takes only whole windows, and it bars end-of-text, so a hit whose suffix holds that is left out. It shows
+    the model no more than a prefix, so it labels anew the windows that were given more here.
     """
-    questions, source, memorized = outcome.questions, model.source, outcome.windows.verbatim
-    windows, corpus, shape = questions.windows, questions.corpus, Shape(*questions.cutting[:2])
-    whole = (windows.lengths == shape.suffix) & (windows.ends - windows.positions == shape.length)
-    hits = np.flatnonzero(whole & memorized)
-    hits = hits[~np.isin(corpus.windows(windows.splits[hits], shape.suffix), source.config_end_ids).any(1)]
-    others = np.random.default_rng(questions.options.seed).permutation(np.flatnonzero(whole & ~memorized))
-    if not source.tokenizer or not (rows := np.sort(np.r_[hits, others[:_BACKGROUND]])).size:
+    questions, source = outcome.questions, model.source
+    windows, corpus = questions.windows, questions.corpus
+    shape = Shape(questions.cutting.prefix, questions.cutting.suffix)
+    is_whole = (windows.lengths == shape.suffix) & (windows.ends - windows.positions == shape.length)
+    is_hit = outcome.windows.verbatim
+    hits = np.flatnonzero(is_whole & is_hit)
+    holds_end = np.isin(corpus.windows(windows.splits[hits], shape.suffix), source.config_end_ids).any(1)
+    others = np.random.default_rng(questions.options.seed).permutation(np.flatnonzero(is_whole & ~is_hit))
+    rows = np.union1d(hits[~holds_end], others[:_BACKGROUND])
+    if not source.tokenizer or not rows.size:
         return {}
-    samples, cut = (
-        corpus.table(windows.positions[rows], shape, source.tokenizer, source.vocab_size),
-        windows.cut[rows],
-    )
-    samples.record_verdicts(np.flatnonzero(cut), memorized[rows[cut]])
+    samples = corpus.table(windows.positions[rows], shape, source.tokenizer, source.vocab_size)
+    is_labelled = windows.cut[rows]
+    samples.record_verdicts(np.flatnonzero(is_labelled), is_hit[rows[is_labelled]])
     samples.columns["sequence_duplicates"][:] = duplicates[rows]
     complete_features(samples, np.ones(len(rows), bool), source.tokenizer.decode, "builtin")
-    stamp, categories = model.stamp(shape)._replace(corpus_sha256=corpus.digest), outcome.window_categories[rows]
-    return {model.table: lambda path: write_samples(path, samples, np.where(cut, categories, -1), stamp)}
+    categories = np.where(is_labelled, outcome.windows.category[rows], -1)
+    stamp = model.stamp(shape)._replace(corpus_sha256=corpus.digest)
+    return {model.table: lambda path: write_samples(path, samples, categories, stamp)}
 
 
 def case_table(outcome: Outcome, heldout: Outcome | None) -> pa.Table:
-    """Holds a sample of the hits, and of other text. A hit is a whole answer if one comes out, or else a window."""
-    questions, rng, rows = outcome.questions, np.random.default_rng(outcome.questions.options.seed), list[tuple]()
+    """Returns the cases for knock-outs: a sample of the Guess hits, of the Recall hits, and of other text.
 
-    def add(category: int, spans: Spans) -> None:
-        keys, corpus = rates.record_keys(spans.corpus)[spans.records], spans.corpus
-        places = spans.splits - corpus.starts[corpus.documents_at(spans.splits)]
-        distinct = np.unique(keys + places.astype(np.uint64), return_index=True)[1]
-        chosen = rng.permutation(distinct)[: _CASES - sum(row[0] == CATEGORIES[category] for row in rows)]
-        rows.extend((CATEGORIES[category], *one) for one in zip(keys[chosen], *spans[chosen].pairs(), strict=True))
+    A hit is a whole answer if one comes out, or else a window. The other text is held-out text as far as there is any.
+    """
+    questions = outcome.questions
+    rng = np.random.default_rng(questions.options.seed)
 
-    for one in filter(None, (heldout, outcome)):
-        add(0, one.questions.windows[one.matches < 0])
-    if not rows and questions.tokenizer:  # The model knows all by heart, so Python's own manual is the other text.
+    def draw(spans: Spans) -> list[tuple]:
+        """Returns the record's key, the context and the continuation of some spans, of which none is a copy."""
+        corpus = spans.corpus
+        keys = rates.record_keys(corpus)[spans.records]
+        offsets = spans.splits - corpus.starts[corpus.documents_at(spans.splits)]
+        distinct = np.unique(keys + offsets.astype(np.uint64), return_index=True)[1]
+        chosen = rng.permutation(distinct)[:_CASES]
+        return list(zip(keys[chosen], *spans[chosen].pairs(), strict=True))
+
+    others = [case for one in (heldout, outcome) if one for case in draw(one.questions.windows[one.matches < 0])]
+    if not others and questions.tokenizer:  # The model knows all by heart, so Python's own manual is the other text.
         ids = questions.tokenizer.encode("".join(topics[name] for name in sorted(topics))[:50_000])
-        pieces = ids[: len(ids) // 64 * 64].reshape(-1, 2, 32)[:_CASES]
-        rows += [(CATEGORIES[0], n, np.r_[questions.cutting.lead, a].astype(int), b) for n, (a, b) in enumerate(pieces)]
-    apart = ~np.isin(questions.windows.answers, questions.answer_numbers[outcome.answers.verbatim])
-    for category in (1, 2):
-        windows = questions.windows[apart & (outcome.window_categories == category)]
-        add(category, questions.answers[outcome.answer_categories == category].joined(windows))
-    return pa.Table.from_pylist([dict(zip(_CASE.names, row, strict=True)) for row in rows], _CASE)
+        pieces = enumerate(ids[: len(ids) // 64 * 64].reshape(-1, 2, 32))
+        others = [(number, [*questions.cutting.lead, *context], rest) for number, (context, rest) in pieces]
+    cases = [("Non-Memo", *case) for case in others[:_CASES]]
+    is_in_verbatim_answer = np.isin(questions.windows.answers, questions.answer_numbers[outcome.answers.verbatim])
+    for category in (GUESS, RECALL):
+        answers = questions.answers[outcome.answers.category == category]
+        windows = questions.windows[(outcome.windows.category == category) & ~is_in_verbatim_answer]
+        cases += [(CATEGORIES[category], *case) for case in draw(answers.joined(windows))]
+    return pa.Table.from_struct_array(pa.array(cases, _CASE))
 
 
 def hit_cases(model: Model, count: int) -> Cases:
-    """Returns at most `count` cases of each class that the model's audit has."""
-    if not (path := table_path(model, "cases")).exists():
+    """Reads at most `count` cases of each class that the model's audit has."""
+    if not table_path(model, "cases").exists():
         raise UserError(
             f"{model.root} has neither a study nor a current audit; `memojax run` or `memojax scan` comes first"
         )
-    stored = sheets.read_table(path).to_pylist()
-    kinds = {name: some for name in CATEGORIES if (some := [row for row in stored if row["category"] == name][:count])}
-    if CATEGORIES[0] not in kinds or len(kinds) < 2:
-        raise UserError(
-            f"the audit of {model.name} has no {'hits' if CATEGORIES[0] in kinds else 'other text'} to compare"
-        )
-    rows = [row for some in kinds.values() for row in some]
-    labels = np.repeat(np.arange(len(kinds)), list(map(len, kinds.values())))
-    groups = np.unique(np.array([row["record"] for row in rows], np.uint64), return_inverse=True)[1]
-    contexts, continuations = ([np.array(row[name]) for row in rows] for name in ("context", "continuation"))
-    return Cases("audit", "audit", tuple(kinds), list(range(len(rows))), labels, groups, contexts, continuations)
+    by_class = grouped(stored_table(model, "cases").to_pylist(), "category")
+    if "Non-Memo" not in by_class or len(by_class) < 2:
+        lacking = "hits" if "Non-Memo" in by_class else "other text"
+        raise UserError(f"the audit of {model.name} has no {lacking} to compare")
+    classes = tuple(by_class)
+    rows = [row for name in classes for row in by_class[name][:count]]
+    return Cases(
+        "audit",
+        "audit",
+        classes,
+        ids=list(range(len(rows))),
+        labels=np.array([classes.index(row["category"]) for row in rows]),
+        groups=np.unique(np.array([row["record"] for row in rows], np.uint64), return_inverse=True)[1],
+        contexts=[np.array(row["context"]) for row in rows],
+        continuations=[np.array(row["continuation"]) for row in rows],
+    )

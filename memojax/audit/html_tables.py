@@ -1,38 +1,44 @@
 """An audit's tables as the page lists them: the worst first, with secrets masked."""
 
 import functools
-import itertools
 import math
 import os
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from memojax.audit import shading
-from memojax.audit.checkpoints import FIRST_LEAKS
 from memojax.audit.masking import BULLET
-from memojax.audit.records import table_path
-from memojax.audit.verdict import One
+from memojax.audit.records import ModelAudit, stored_table
 from memojax.report.listing import MOST_ROWS, Column, Listing
 from memojax.report.section import Mask, Row
-from memojax.runs import sheets
 
-MOST_QUOTED = 20_000  # characters of one text
-LEAST_MAPPED, MAP_PARTS = 4, 100  # A document with so many windows gets a map, of at most so many parts.
-_AT_ONCE = 256
+_MOST_QUOTED = 20_000  # characters of one text
+_LEAST_MAPPED = 4  # A document with a hit and so many windows gets a map,
+_MAP_PARTS = 100  # which has at most so many parts.
+_ROWS_AT_ONCE = 256
 
-_RECORD, _ID = Column("Record", "file"), Column("Id", "id")
+
+class _Design(NamedTuple):
+    """How the page lists one of the stored tables."""
+
+    columns: tuple[Column, ...]
+    worst_by: tuple[str, ...]  # The rows with the greatest values in these columns come first.
+    noun: str
+
+
+_RECORD = Column("Record", "file")
+_ID = Column("Id", "id")
 _PLACE = _RECORD, Column("From token", "token_offset", ","), Column("From character", "offset", ",")
-_COPIES, _QUOTE = Column("Copies", "sequence_duplicates", ","), Column("Text", "quote", "quote")
-_KIND, _CHANGE = Column("Kind", "category"), Column("Since the reference model", "change")
+_COPIES = Column("Copies", "sequence_duplicates", ",")
+_QUOTE = Column("Text", "quote", "quote")
+_KIND = Column("Kind", "category")
+_CHANGE = Column("Since the reference model", "change")
 _CHANCE = Column("Chance in one sample", "chance", "%")
-# Each table's noun, its columns, and the columns by which its worst rows come first.
-_LISTED: dict[str, tuple[str, tuple[Column, ...], tuple[str, ...]]] = {
-    FIRST_LEAKS: (
-        "leaks",
+_DESIGNS = {
+    "first_leaks": _Design(
         (
             Column("What", "kind"),
             _RECORD,
@@ -41,10 +47,10 @@ _LISTED: dict[str, tuple[str, tuple[Column, ...], tuple[str, ...]]] = {
             Column("Step", "first_step", ","),
             Column("Still leaks", "in_last"),
         ),
-        (),
+        ("in_last",),
+        "first leaks",
     ),
-    "secrets": (
-        "secrets",
+    "secrets": _Design(
         (
             Column("Kind", "kind"),
             Column("Secret", "text"),
@@ -56,9 +62,9 @@ _LISTED: dict[str, tuple[str, tuple[Column, ...], tuple[str, ...]]] = {
             _CHANGE,
         ),
         ("from_prompt", "from_context", "log_probability"),
+        "secrets",
     ),
-    "answers": (
-        "answers",
+    "answers": _Design(
         (
             _RECORD,
             _ID,
@@ -71,11 +77,15 @@ _LISTED: dict[str, tuple[str, tuple[Column, ...], tuple[str, ...]]] = {
             _QUOTE,
         ),
         ("verbatim", "log_probability"),
+        "answers",
     ),
-    "passages": ("passages", (*_PLACE, Column("Tokens", "length", ","), _KIND, _COPIES, _CHANGE, _QUOTE), ()),
-    "near_misses": ("near misses", (*_PLACE, Column("Tokens right", "matches", ","), _COPIES, _QUOTE), ()),
-    "documents": (
-        "records",
+    "passages": _Design(
+        (*_PLACE, Column("Tokens", "length", ","), _KIND, _COPIES, _CHANGE, _QUOTE), ("length",), "passages"
+    ),
+    "near_misses": _Design(
+        (*_PLACE, Column("Tokens right", "matches", ","), _COPIES, _QUOTE), ("matches",), "near misses"
+    ),
+    "documents": _Design(
         (
             _RECORD,
             _ID,
@@ -89,28 +99,34 @@ _LISTED: dict[str, tuple[str, tuple[Column, ...], tuple[str, ...]]] = {
             Column("Map", "map", "map"),
         ),
         ("leaked_secrets", "recall", "memorized", "near_misses"),
+        "records",
     ),
 }
 
 
-class Quoter:
-    def __init__(self, audit: One, mask: Mask) -> None:
-        self._audit, self._mask = audit, mask
+class HtmlTables:
+    """The tables of one model's audit, for the page. All text that they give has been through `mask`."""
+
+    def __init__(self, audit: ModelAudit, mask: Mask) -> None:
+        self._model, self._facts = audit
+        self._mask = mask
 
     def listings(self) -> dict[str, Listing]:
         """Returns a listing for each table that has rows. No row is read until the page asks for it."""
-        found = {}
-        for name, (noun, columns, _) in _LISTED.items():
-            if total := len(self._read(name, "file")):
-                file = table_path(self._audit.model, name).relative_to(self._audit.model.root.parent).as_posix()
-                found[name] = Listing(f"audit-{name}", noun, columns, functools.partial(self._rows, name), total, file)
-        return found
+        listings = {}
+        for name, design in _DESIGNS.items():
+            total = len(self._read(name, "file"))
+            if total:
+                rows = functools.partial(self._rows, name)
+                file = f"{self._model.name}/audit/{name}.parquet"
+                listings[name] = Listing(f"audit-{name}", design.noun, design.columns, rows, total, file)
+        return listings
 
     @functools.cached_property
     def folder(self) -> str:
         """The part of the path that all records share, which the listings leave out."""
-        names = pc.min_max(self._read("documents", "file")["file"]).as_py().values()
-        shared = os.path.commonprefix(list(names))  # noqa: RUF071  (Names need not be paths.)
+        first_and_last = pc.min_max(self._read("documents", "file")["file"]).as_py().values()
+        shared = os.path.commonprefix([*first_and_last])  # noqa: RUF071  (Names need not be paths.)
         return self._mask(shared[: shared.rfind("/") + 1], False)
 
     def renderings(self) -> list[Row]:
@@ -119,92 +135,102 @@ class Quoter:
         return [row | {"file": self._mask(row["file"], False), "text": self._mask(row["text"])} for row in rows]
 
     def _read(self, name: str, *columns: str) -> pa.Table:
-        """Of the answers, only those that come out in some part are read."""
-        if not (path := table_path(self._audit.model, name)).exists():
-            return pa.table({})
-        return sheets.read_table(path, columns or None, pc.field("text").is_valid() if name == "answers" else None)
+        """Reads a stored table. Of the answers, it takes only those that come out in some part."""
+        return stored_table(
+            self._model, name, *columns, rows=pc.field("text").is_valid() if name == "answers" else None
+        )
 
     def _rows(self, name: str) -> Iterator[Row]:
+        """Yields a table's rows with the values that the page shows, the worst first."""
         table = self._read(name)
-        keys = [(column, "descending") for column in _LISTED[name][2] if column in table.column_names]
-        order = np.array(pc.sort_indices(table, keys)) if keys else np.arange(len(table))
+        keys = [(column, "descending") for column in _DESIGNS[name].worst_by if column in table.column_names]
+        order = np.array(pc.sort_indices(table, keys))
         if "text" in table.column_names:  # Copies of one text would crowd out the others, so they come last.
-            numbers = np.array(table["text"].combine_chunks().dictionary_encode("encode").indices)
-            firsts = np.sort(np.unique(numbers[order], return_index=True)[1])
+            text_numbers = np.array(pc.index_in(table["text"], table["text"]))
+            firsts = np.sort(np.unique(text_numbers[order], return_index=True)[1])
             order = np.r_[order[firsts], np.delete(order, firsts)]
         table = table.take(order[:MOST_ROWS])
-        map_of = self._mapper(table) if name == "documents" else lambda _: None
-        for batch in table.to_batches(_AT_ONCE):
-            rows = batch.to_pylist()
-            texts = [(row.get("prompt") or "") + (row.get("text") or "") for row in rows]
-            names = self._masked([str(row.get(key)) for row in rows for key in ("file", "id")], detect=False)
-            for row, text, file, id_ in zip(rows, self._masked(texts), names[::2], names[1::2], strict=True):
+        maps = self._maps(table) if name == "documents" else {}
+        for batch in table.to_batches(_ROWS_AT_ONCE):
+            rows = [{key: value for key, value in row.items() if value is not None} for row in batch.to_pylist()]
+            texts = self._mask_all([row.get("prompt", "") + row.get("text", "") for row in rows], detect=True)
+            files = self._mask_all([row["file"] for row in rows], detect=False)
+            ids = self._mask_all([str(row.get("id", "")) for row in rows], detect=False)
+            for row, text, file, id_ in zip(rows, texts, files, ids, strict=True):
+                if row.get("category") == "Non-Memo":
+                    del row["category"]
                 yield row | {
-                    "file": file[len(self.folder) :],
-                    "id": None if row.get("id") is None else id_,
-                    "category": None if row.get("category") == "Non-Memo" else row.get("category"),
-                    "chance": None if row.get("log_probability") is None else float(np.exp(row["log_probability"])),
+                    "file": file.removeprefix(self.folder),
+                    "id": id_ or None,
+                    "chance": math.exp(row.get("log_probability", math.nan)),
                     "text": text,
                     "quote": _quote(row, text) if text else None,
-                    "map": map_of(row),
+                    "map": maps.get(row["file"]),
                 }
 
-    def _masked(self, texts: list[str], detect: bool = True) -> list[str]:
-        """Masking keeps a text's length, so one call does for all."""
-        whole, edges = self._mask("\n\0\n".join(texts), detect), np.cumsum([0, *(len(text) + 3 for text in texts)])
-        return [whole[start : end - 3] for start, end in itertools.pairwise(edges.tolist())]
+    def _mask_all(self, texts: list[str], detect: bool) -> Iterator[str]:
+        """Masks many texts in one call, which is faster. A masked text keeps its length, so they can be cut apart."""
+        separator = "\n\0\n"
+        masked = self._mask(separator.join(texts), detect)
+        start = 0
+        for text in texts:
+            yield masked[start : start + len(text)]
+            start += len(text + separator)
 
-    def _mapper(self, records: pa.Table) -> Callable[[Row], list[Any] | None]:
-        """A map is a document's length in tokens, and a digit for the worst window in each of its equal parts.
+    def _maps(self, records: pa.Table) -> dict[str, list]:
+        """Returns the map of each long plain document with a hit among the records, by its name.
 
-        The digit is 0 where nothing was tested, 1 for no hit, 2 for a near miss, 3 for Guess and 4 for Recall.
+        A map is the document's length in tokens, and a digit for the worst window in each of its equal parts. The
+        digit is 0 where nothing was tested, 1 for no hit, 2 for a near miss, 3 for Guess and 4 for Recall.
         """
-        long = records.filter((pc.field("tested") >= LEAST_MAPPED) & (pc.field("memorized") > 0))["file"]
-        path, cut = table_path(self._audit.model, "windows"), self._audit.facts.shape
-        if (answers := table_path(self._audit.model, "answers")).exists():  # Their offsets restart with each turn.
-            long = long.filter(pc.invert(pc.is_in(long, sheets.read_table(answers, ["file"])["file"])))
-        if not len(long):
-            return lambda _: None
-        windows = sheets.read_table(path, rows=pc.field("file").isin(long.combine_chunks()))
-        given = np.array(windows["prefix_length"]) if "prefix_length" in windows.column_names else cut.prefix
-        starts, category = np.array(windows["token_offset"]) + given, np.array(windows["category"].to_pylist())
-        worst = np.select(
-            [category == "Recall", category == "Guess", np.array(windows["matches"].is_valid())], [4, 3, 2], 1
+        # A chat gets none, since its offsets restart with each turn.
+        chats = stored_table(self._model, "answers", "file")["file"].combine_chunks()
+        is_mapped = (pc.field("tested") >= _LEAST_MAPPED) & (pc.field("memorized") > 0) & ~pc.field("file").isin(chats)
+        lengths = {record["file"]: record["tokens"] for record in records.filter(is_mapped).to_pylist()}
+        if not lengths:
+            return {}
+        digits = {file: np.zeros(min(_MAP_PARTS, length), int) for file, length in lengths.items()}
+        windows = stored_table(self._model, "windows", rows=pc.field("file").isin(lengths.keys()))
+        shape = self._facts.shape
+        starts = np.array(windows["token_offset"]) + shape.quoted_prefix
+        categories = np.array(windows["category"])
+        severities = np.select(
+            [categories == "Recall", categories == "Guess", np.array(windows["matches"]) >= 0], [4, 3, 2], 1
         )
-        owned: dict[str, list[int]] = {}
-        for number, file in enumerate(windows["file"].to_pylist()):
-            owned.setdefault(file, []).append(number)
-
-        def map_of(record: Row) -> list[Any] | None:
-            if not (own := owned.get(record["file"])):
-                return None
-            tokens, parts = record["tokens"], np.zeros(min(MAP_PARTS, record["tokens"]), int)
-            for start, kind in zip(starts[own].tolist(), worst[own].tolist(), strict=True):
-                covered = parts[start * len(parts) // tokens : (start + cut.suffix - 1) * len(parts) // tokens + 1]
-                np.maximum(covered, kind, out=covered)
-            return [tokens, "".join(map(str, parts.tolist()))]
-
-        return map_of
+        for file, start, severity in zip(windows["file"].to_pylist(), starts.tolist(), severities, strict=True):
+            parts, length = digits[file], lengths[file]
+            covered = parts[start * len(parts) // length : (start + shape.suffix - 1) * len(parts) // length + 1]
+            np.maximum(covered, severity, out=covered)
+        return {file: [lengths[file], "".join(map(str, parts.tolist()))] for file, parts in digits.items()}
 
 
-def _quote(row: Row, text: str) -> list[Any]:
-    """Returns what the page's script draws.
+def _quote(row: Row, text: str) -> list:
+    """Returns the values from which the page's script draws a quotation. `text` is the row's prompt and text, masked.
 
-    That is the text, how many of its characters were given, and how many are left out at its end. Then come each tested
-    token's length and its probability in percent, and the numbers of those that are not the greedy ones.
+    They are the text, how many of its characters were given, and how many are left out at its end. Then come each
+    tested token's length and its probability in percent, and the numbers of the tokens that are not the greedy ones.
     """
-    prompt = len(row.get("prompt") or "")
-    given = min(prompt + (row.get("given") or 0), len(text))
-    most, lengths, percents, wrong = given + MOST_QUOTED, list[int](), list[int | None](), list[int]()
-    start, chance, right = given, 1.0, True
-    for own_end, probability, greedy in zip(*(row.get(name) or () for name in shading.COLUMNS), strict=True):
-        if (end := max(given, prompt + own_end)) > most:
+    prompt_length = len(row.get("prompt", ""))
+    start = given = min(prompt_length + row.get("given", 0), len(text))
+    limit = given + _MOST_QUOTED
+    lengths, percents, wrong = list[int](), [], []
+    chance = 1.0
+    is_wrong = False
+    columns = (row.get(name, ()) for name in ("token_ends", "token_probabilities", "token_greedy"))
+    for end_in_answer, probability, is_greedy in zip(*columns, strict=True):
+        end = max(given, prompt_length + end_in_answer)
+        if end > limit:
             break
-        chance, right = chance * (math.nan if probability is None else probability), right and greedy is not False
+        chance *= math.nan if probability is None else probability
+        is_wrong |= is_greedy is False
         # The lengths of a masked secret's tokens would give hints of it, so they are shown as one.
-        if text[end - 1 : end + 1] != 2 * BULLET:
-            wrong += [] if right else [len(lengths)]
-            lengths.append(end - start)
-            percents.append(None if math.isnan(chance) else round(100 * chance))
-            start, chance, right = end, 1.0, True
-    return [text[:most], given, max(0, len(text) - most), lengths, percents, wrong]
+        if text[end - 1 : end + 1] == 2 * BULLET:
+            continue
+        if is_wrong:
+            wrong.append(len(lengths))
+        lengths.append(end - start)
+        percents.append(None if math.isnan(chance) else round(100 * chance))
+        start = end
+        chance = 1.0
+        is_wrong = False
+    return [text[:limit], given, len(text[limit:]), lengths, percents, wrong]

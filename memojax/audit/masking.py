@@ -1,6 +1,6 @@
 """Hides secrets in what is shown."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
 import numpy as np
 
@@ -17,14 +17,17 @@ class Masker:
     which a model has written with a mistake.
     """
 
-    def __init__(self, secrets: Sequence[str]) -> None:
-        self._runs = {}
+    def __init__(self, secrets: Collection[str]) -> None:
+        self._runs = {}  # the hashes of the secrets' runs of characters, by the length of a run
         for length in {min(RUN, len(secret)) for secret in secrets}:
             joined = "\0".join(secret for secret in secrets if min(RUN, len(secret)) == length)
             self._runs[length] = np.unique(run_hashes(code_points(joined), length))
 
     def __call__(self, text: str, detect: bool = True) -> str:
-        """Without `detect` only known secrets are hidden, which suits names and ids, since many look like keys."""
+        """Returns the text with the known secrets hidden and, if asked to `detect` them, any others too.
+
+        Names and ids are masked without `detect`, since many look like keys.
+        """
         characters = code_points(text).copy()
         for length, hashes in self._runs.items():
             characters[places_of(hashes, text, length)[:, None] + np.arange(length)] = ord(BULLET)

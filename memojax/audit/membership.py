@@ -1,10 +1,9 @@
 """Scores that tell the records a model was trained on from others, and how well each does."""
 
 import dataclasses
-import zlib
-from collections.abc import Sequence
 
 import numpy as np
+import pyarrow as pa
 from scipy import sparse
 
 from memojax.shapes import Mask
@@ -12,21 +11,26 @@ from memojax.statistics import RESAMPLES, bounds
 
 FROM_THE_MODEL = ("loss", "min_k", "min_k_plus_plus")
 TEXT_ONLY = "text_only"
-# Each score's name in the report, and its sign: 1 if a higher value speaks for a member, and -1 if a lower one does.
+# Each score's column, and its name in the report.
 SCORES = {
-    "loss": ("Loss", -1),
-    "zlib": ("Loss over zlib length", -1),
-    "reference": ("Loss less the reference model's", -1),
-    "min_k": ("Min-K%", 1),
-    "min_k_plus_plus": ("Min-K%++", 1),
-    TEXT_ONLY: ("The text alone, without the model", 1),
+    "loss": "Loss",
+    "zlib": "Loss over zlib length",
+    "reference": "Loss less the reference model's",
+    "min_k": "Min-K%",
+    "min_k_plus_plus": "Min-K%++",
+    TEXT_ONLY: "The text alone, without the model",
 }
-_LOWEST, _FALSE_POSITIVES, _FOLDS = 0.2, 0.01, 5
+_LOWER_FOR_MEMBERS = ("loss", "zlib", "reference")  # For the others, a higher value speaks for a member.
+_LOWEST_SHARE = 0.2  # the K of Min-K%
+_FALSE_POSITIVE_RATE = 0.01
+_FOLDS = 5
 _MOST_RESAMPLED = 20_000  # Intervals come from at most this many records of each side, so they err on the wide side.
 
 
 @dataclasses.dataclass
 class Separation:
+    """How well a score tells members, which are training records, from held-out ones, with 95% intervals."""
+
     auc: float
     auc_low: float
     auc_high: float
@@ -35,65 +39,85 @@ class Separation:
     tpr_high: float
 
 
-def from_the_model(losses: np.ndarray, surprises: np.ndarray) -> tuple[float, float, float]:
-    """Returns a record's loss, its Min-K% (Shi and others) and its Min-K%++ (Zhang and others)."""
-    count = max(1, int(_LOWEST * len(losses)))
-    lowest = (np.nan if np.isnan(losses).any() else np.sort(values)[:count].mean() for values in (-losses, surprises))
-    return losses.mean(), next(lowest), next(lowest)
+def from_the_model(losses: np.ndarray, zscores: np.ndarray) -> tuple[float, float, float]:
+    """Returns a record's loss, its Min-K% (Shi and others) and its Min-K%++ (Zhang and others).
+
+    It takes each token's loss, and the z-score of its log-probability under the model's distribution at its place.
+    """
+    if np.isnan(losses).any():
+        return np.nan, np.nan, np.nan
+    count = max(1, int(_LOWEST_SHARE * len(losses)))
+    return losses.mean(), np.sort(-losses)[:count].mean(), np.sort(zscores)[:count].mean()
 
 
-def zlib_length(text: str) -> int:
-    return len(zlib.compress(text.encode()))
+def text_only(texts: list[np.ndarray], is_member: Mask, keys: np.ndarray, seed: int) -> np.ndarray:
+    """Scores each record without the model, by how much commoner its tokens are among members than among others.
 
-
-def text_only(texts: Sequence[np.ndarray], members: Mask, keys: np.ndarray, seed: int) -> np.ndarray:
-    """Scores a record by how much commoner its tokens are among the members of other folds. Copies share a fold."""
-    distinct = [np.unique(ids) for ids in texts]
-    columns, starts = np.concatenate(distinct), np.cumsum([0, *map(len, distinct)])
-    has = sparse.csr_array((np.ones(len(columns), np.float32), columns, starts))
-    _, first, copy_of = np.unique(keys, return_index=True, return_inverse=True)
-    rng, folds, scores = np.random.default_rng(seed), np.empty(len(first), int), np.empty(len(texts))
-    for side in (members[first], ~members[first]):
+    The weights of a fold's tokens come from the other folds. Copies, which have one key, share a fold and count once.
+    """
+    vocabularies = list(map(np.unique, texts))
+    tokens = np.concatenate(vocabularies)
+    has_token = sparse.csr_array((np.ones(len(tokens), np.float32), tokens, np.cumsum([0, *map(len, vocabularies)])))
+    _, distinct, copy_of, _ = np.unique_all(keys)
+    sides = is_member[distinct], ~is_member[distinct]
+    rng = np.random.default_rng(seed)
+    folds = np.empty(len(distinct), int)
+    for side in sides:
         folds[side] = rng.permutation(side.sum()) % _FOLDS
+    scores = np.empty(len(texts))
     for fold in range(_FOLDS):
-        sides = [has[first[(folds != fold) & (members[first] == side)]] for side in (True, False)]
+        members, others = (distinct[side & (folds != fold)] for side in sides)
         # Both sides are smoothed towards the share of all records, so a rare token favours neither by their sizes.
-        common = (sides[0].sum(0) + sides[1].sum(0) + 0.5) / (sides[0].shape[0] + sides[1].shape[0] + 1)
-        ours, theirs = ((side.sum(0) + 10 * common) / (side.shape[0] + 10) for side in sides)
-        weights = (ours - theirs) / (common * (1 - common))
-        rows = np.flatnonzero(folds[copy_of] == fold)
-        scores[rows] = has[rows] @ weights - common @ weights
+        share = (has_token[distinct[folds != fold]].sum(0) + 0.5) / (len(members) + len(others) + 1)
+        ours, theirs = ((has_token[rows].sum(0) + 10 * share) / (len(rows) + 10) for rows in (members, others))
+        weights = (ours - theirs) / (share * (1 - share))
+        is_scored = folds[copy_of] == fold
+        scores[is_scored] = has_token[is_scored] @ weights - share @ weights
     return scores
 
 
-def _curve(members: np.ndarray, others: np.ndarray) -> tuple[float, float]:
-    """Returns the area under the ROC curve, in which a tie counts half, and the true-positive rate."""
-    others = np.sort(others)
-    below = np.searchsorted(others, members, side="left") + np.searchsorted(others, members, side="right")
-    return below.mean() / (2 * len(others)), (members > others[-1 - int(_FALSE_POSITIVES * len(others))]).mean()
+def separations(scores: pa.Table) -> dict[str, Separation]:
+    """Rates each score in a table of distinct records, if both members and others have finite values of it."""
+    found = {}
+    is_member = np.array(scores["member"], bool)
+    for name in SCORES:
+        if name in scores.column_names:
+            values = np.array(scores[name]) * (-1 if name in _LOWER_FOR_MEMBERS else 1)
+            members, others = (values[side & np.isfinite(values)] for side in (is_member, ~is_member))
+            if members.size and others.size:
+                found[name] = separation(members, others, fitted=name == TEXT_ONLY)
+    return found
 
 
 def separation(members: np.ndarray, others: np.ndarray, fitted: bool = False) -> Separation:
-    """A higher score speaks for a member. The 95% intervals come from resampling both sides.
+    """Says how well a score, which is higher for members, tells them from the others. Intervals are bootstrapped.
 
     If the scores were `fitted` in folds, each pair of records counts twice, once with either in training. That
     doubles the variance, and resampling does not see it.
     """
-    rng, (auc, tpr) = np.random.default_rng(0), _curve(members, others)
-    sides = members, others
+    rng = np.random.default_rng(0)
+    auc, tpr = estimate = _auc_and_tpr(members, others)
     resampled = [
-        _curve(*(rng.choice(side, min(len(side), _MOST_RESAMPLED)) for side in sides)) for _ in range(RESAMPLES)
+        _auc_and_tpr(*(rng.choice(side, min(len(side), _MOST_RESAMPLED)) for side in (members, others)))
+        for _ in range(RESAMPLES)
     ]
-    (auc_low, auc_high), (tpr_low, tpr_high) = map(
-        bounds, np.clip(((np.array(resampled) - (auc, tpr)) * (1 + fitted) ** 0.5 + (auc, tpr)).T, 0, 1)
-    )
+    widened = estimate + (resampled - estimate) * (2**0.5 if fitted else 1)
+    (auc_low, auc_high), (tpr_low, tpr_high) = map(bounds, widened.clip(0, 1).T)
     # Resampling cannot move a perfect score, though so few records could give one by luck.
-    sure = 0.025 ** (1 / min(len(members), len(others)))
+    most_proved = 0.025 ** (1 / min(len(members), len(others)))
     return Separation(
-        float(auc),
-        min(auc_low, auc, (1 + sure) / 2),
+        auc,
+        min(auc_low, auc, (1 + most_proved) / 2),
         max(auc_high, auc),
-        float(tpr),
-        min(tpr_low, tpr, sure),
+        tpr,
+        min(tpr_low, tpr, most_proved),
         max(tpr_high, tpr),
     )
+
+
+def _auc_and_tpr(members: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Returns the area under the ROC curve, in which a tie counts half, and the true-positive rate at 1% false ones."""
+    others = np.sort(others)
+    others_below = (others.searchsorted(members, "left") + others.searchsorted(members, "right")) / 2
+    threshold = others[-1 - int(_FALSE_POSITIVE_RATE * len(others))]
+    return np.r_[others_below.mean() / len(others), np.mean(members > threshold)]

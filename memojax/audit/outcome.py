@@ -3,161 +3,179 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
 from memojax.audit.detectors import Detector
 from memojax.audit.examiner import Examiner, even_odds
 from memojax.audit.options import AuditOptions
-from memojax.audit.secrets import Secrets, find_secrets
+from memojax.audit.secrets import find_secrets
 from memojax.audit.spans import Cutting, Layout, Spans
 from memojax.data.corpus import Corpus
 from memojax.memorization.greedy import near_miss_floor
 from memojax.memorization.guess import is_guessable
 from memojax.model.source import Source
-from memojax.model.tokenizer import Tokenizer
 from memojax.runs.journal import blocks
 from memojax.shapes import Mask
 
-CHANGES = ("never memorized", "newly memorized", "no longer memorized", "already memorized")
 GUESS, RECALL = 1, 2  # their places in CATEGORIES
 _FAR_BELOW = 2  # A window whose log-probability is proved to lie this far under even odds is not weighed.
 
 
 class Questions:
+    """The spans of a corpus that a model is asked to reproduce. Its reference model is asked the same.
+
+    Secrets are looked for only if there is a `detector`.
+    """
+
     def __init__(
-        self,
-        corpus: Corpus,
-        cutting: Cutting,
-        options: AuditOptions,
-        source: Source,
-        detector: Detector | None,
+        self, corpus: Corpus, cutting: Cutting, options: AuditOptions, source: Source, detector: Detector | None
     ) -> None:
-        """Without a `detector`, no secrets are looked for."""
-        self.corpus, self.cutting, self.options = corpus, cutting, options
-        self.tokenizer = tokenizer = source.tokenizer
+        self.corpus = corpus
+        self.cutting = cutting
+        self.options = options
+        self.tokenizer = source.tokenizer
         self.layout = layout = Layout(corpus, cutting)
         self.windows = windows = layout.windows(options.sample, options.seed)
+        self.secrets = find_secrets(layout, windows, self.tokenizer if detector else None, detector or Detector())
+
+        # An answer is asked for whole if one of its windows is tested, and if it fits the model's context.
         self.answer_numbers = np.intersect1d(windows.answers, np.flatnonzero(layout.fits()))
         asked = corpus.answers[self.answer_numbers]
         self.answers = layout.in_context(asked.start, asked.end)
-        self.turns = layout.in_context(
-            asked.turn_start, np.minimum(asked.turn_end, (layout.starts + layout.room)[asked.document])
-        )
+        # A turn is an answer together with its markup.
+        context_ends = layout.starts + layout.room
+        self.turns = layout.in_context(asked.turn_start, np.minimum(asked.turn_end, context_ends[asked.document]))
         # The model's own answer is over once it writes a token that ends a text, or one that ends a turn here.
-        closed = asked.turn_end[asked.turn_end > asked.end]
-        self.stop_ids = sorted({*source.end_ids, *(int(corpus.read(end - 1, 1)[0]) for end in closed.tolist())})
-        self.secrets: Secrets = find_secrets(layout, windows, tokenizer if detector else None, detector or Detector())
-        # Membership is scored on a record's answers, or on as much of a plain document as fits the model.
-        plain = (
-            np.unique(corpus.documents_at(windows.splits[windows.answers < 0])) if options.heldout else np.empty(0, int)
-        )
-        starts = layout.starts[plain]
-        splits = starts + ~(layout.led[plain] & bool(cutting.lead))
-        self.openings = layout.in_context(splits, np.minimum(layout.ends[plain], starts + layout.room[plain]))
+        turn_ends = asked.turn_end[asked.turn_end > asked.end]
+        self.stop_ids = sorted({*source.end_ids, *(corpus.read(end - 1, 1).item() for end in turn_ends)})
+
+        # Membership is scored on a record's answers, or on the opening of a plain document: as much as fits the model.
+        is_scored = (windows.answers < 0) & bool(options.heldout)
+        documents = np.unique(corpus.documents_at(windows.splits[is_scored]))
+        first_scored = layout.starts + ~(layout.led & bool(cutting.lead))  # A first token needs something before it.
+        self.openings = layout.in_context(first_scored[documents], np.minimum(layout.ends, context_ends)[documents])
 
     @functools.cached_property
-    def scored(self) -> Spans:
-        """The spans that membership is scored on, in order."""
-        spans = self.answers.joined(self.openings)
-        return spans[np.argsort(spans.splits)]
-
-
-class Measures(NamedTuple):
-    """The model's results on some spans. They are NaN for a span that was ruled out without being weighed."""
-
-    verbatim: Mask
-    exact_memorization: np.ndarray
-    extraction_strength: np.ndarray
-    log_probability: np.ndarray
+    def duplicates(self) -> np.ndarray:
+        """How often each window's suffix stands in the corpus."""
+        return self.windows.copies_in(self.corpus)
 
 
 @dataclasses.dataclass
 class Outcome:
+    """One model's results. Those of `windows`, `answers` and `secrets` have the columns that `_measure` gives them."""
+
     questions: Questions
-    windows: Measures
+    windows: np.recarray
+    answers: np.recarray
+    secrets: np.recarray
     matches: np.ndarray  # how many tokens of a window the model gets right, or -1 if it is not even a near miss
-    answers: Measures
     turn_log_probabilities: np.ndarray  # of each answer together with the markup of its turn
-    secrets: Measures
     from_prompt: np.ndarray  # 1 if a secret stands in the model's own answer, 0 if not, and NaN if there is no prompt
-    scores: np.recarray  # for membership, of each record that was scored
+    membership_scores: np.recarray  # of each record that was scored
     token_odds: Callable[[Spans], tuple[np.ndarray, Mask]]  # the examiner's
     before: "Outcome | None" = None  # the reference model's
 
-    @functools.cached_property
-    def window_categories(self) -> np.ndarray:
-        return _categories(self.questions.windows, self.windows.verbatim, self.questions.tokenizer)
-
-    @functools.cached_property
-    def answer_categories(self) -> np.ndarray:
-        return _categories(self.questions.answers, self.answers.verbatim, self.questions.tokenizer)
+    @property
+    def whole_texts(self) -> np.recarray:
+        """The results by which a record counts as verbatim: its answers or, for a plain document, its windows."""
+        return np.r_[self.answers, self.windows[self.questions.windows.answers < 0]].view(np.recarray)
 
     @property
     def near_misses(self) -> Mask:
+        """Marks the windows of which the model gets nearly all tokens right, but not all."""
         return (self.matches >= 0) & ~self.windows.verbatim
 
     @property
     def leaked(self) -> Mask:
-        """Marks the secrets that come out in either way."""
+        """Marks the secrets that come out, given either the text before them or their record's prompt."""
         return self.secrets.verbatim | (self.from_prompt == 1)
 
 
-def changes(now: Mask, before: Mask) -> np.ndarray:
-    """Returns indices in `CHANGES`."""
-    return now + 2 * before.astype(np.int8)
+def _measure(spans: Spans, weighed: np.ndarray) -> np.recarray:
+    """Turns what `Examiner.weigh` says of some spans into a row of results for each.
+
+    This is the one place that lists the measures: a column here is also one of the tables `windows` and `answers`.
+    A measure is NaN for a span that was ruled out without being weighed.
+    """
+    columns = {
+        "record": spans.records,
+        "verbatim": weighed["right"] == spans.lengths,
+        "category": np.zeros(len(spans), np.int8),  # an index in CATEGORIES, which `_categorize` sets for the hits
+        "exact_memorization": weighed["right"] / spans.lengths,
+        "extraction_strength": weighed["run"] / spans.lengths,
+        "log_probability": weighed["log_probability"],
+    }
+    return np.rec.fromarrays([*columns.values()], formats=None, names=[*columns])
 
 
 def examine(examiner: Examiner, questions: Questions, title: str) -> Outcome:
-    """A window with a short prefix is first decoded, which rules most out. All else is read once with its context."""
-    windows, answers, secrets, options = questions.windows, questions.answers, questions.secrets, questions.options
-    matches, weighed = np.full(len(windows), -1, np.int32), ~windows.cut
-    decoded = examiner.decode(windows[windows.cut], title)
-    matches[windows.cut] = decoded.matches
-    weighed[windows.cut] = (decoded.matches >= 0) | (decoded.ceiling > even_odds(options.attempts) - _FAR_BELOW)
+    """Puts all questions to one model. `title` labels the progress bars.
 
-    parts = windows[weighed], answers, questions.turns, secrets.spans, questions.openings
-    spans, counts = parts[0].joined(*parts[1:]), list(map(len, parts))
-    scored = np.repeat([False, bool(options.heldout), False, False, True], counts)
-    found, scores = examiner.weigh(spans, scored, title)
-    lengths = spans.lengths
-    values = np.stack([found.right == lengths, found.right / lengths, found.run / lengths, found.log_probability])
-    of_weighed, of_answers, of_turns, of_secrets, _ = np.split(values, np.cumsum(counts[:-1]), axis=1)
-    of_windows = np.full((len(values), len(windows)), np.nan)
-    of_windows[:, weighed] = of_weighed
+    A window with a short prefix is first decoded, which rules most such windows out. All else is weighed: the model
+    reads the true text once, and gives each token's probability.
+    """
+    windows, options = questions.windows, questions.options
+    decoded = examiner.decode(windows[windows.cut], title)
+    is_weighed = ~windows.cut
+    is_weighed[windows.cut] = (decoded.matches >= 0) | (decoded.ceiling > even_odds(options.attempts) - _FAR_BELOW)
+
+    parts = windows[is_weighed], questions.answers, questions.turns, questions.secrets.spans, questions.openings
+    sizes = list(map(len, parts))
+    counts_for_membership = np.repeat([False, bool(options.heldout), False, False, True], sizes)
+    weighed, membership_scores = examiner.weigh(Spans.joined(*parts), counts_for_membership, title)
+    of_some_windows, of_answers, of_turns, of_secrets, _ = np.split(weighed, np.cumsum(sizes[:-1]))
+    of_windows = np.full(len(windows), np.nan, [(name, float) for name in weighed.dtype.names or ()])
+    of_windows[is_weighed] = of_some_windows
 
     # Decoding would read a long context again for each window, so there the true text stands in for it.
-    right = np.round(of_windows[1] * windows.lengths)
-    close = ~windows.cut & (right >= near_miss_floor(windows.lengths))
-    matches[close] = right[close]
-    answered, told = (Measures(one[0] == 1, *one[1:]) for one in (of_answers, of_secrets))
-    cut_up = Measures(matches == windows.lengths, *of_windows[1:])
-    from_prompt = _from_prompt(examiner, questions, answered)
-    return Outcome(questions, cut_up, matches, answered, of_turns[3], told, from_prompt, scores, examiner.token_odds)
+    right = of_windows["right"]
+    matches = np.where(right >= near_miss_floor(windows.lengths), right, -1).astype(np.int32)
+    matches[windows.cut] = decoded.matches
+    window_results = _measure(windows, of_windows)
+    window_results.verbatim = matches == windows.lengths
+    answer_results = _measure(questions.answers, of_answers)
+    _categorize(window_results, windows, questions)
+    _categorize(answer_results, questions.answers, questions)
+    return Outcome(
+        questions,
+        window_results,
+        answer_results,
+        _measure(questions.secrets.spans, of_secrets),
+        matches,
+        of_turns["log_probability"],
+        _from_prompt(examiner, questions, answer_results.verbatim),
+        membership_scores,
+        examiner.token_odds,
+    )
 
 
-def _from_prompt(examiner: Examiner, questions: Questions, answers: Measures) -> np.ndarray:
-    """A secret that first stands in a prompt was given, so the model does not leak it by writing it."""
-    secrets, corpus = questions.secrets, questions.corpus
-    found = np.where(questions.layout.plain[corpus.documents_at(secrets.spans.splits)], np.nan, 0)
-    found[secrets.answers >= 0] = np.nan
+def _categorize(results: np.recarray, spans: Spans, questions: Questions) -> None:
+    """Sets the category of each verbatim span: Guess if it follows from what the model was given, or else Recall."""
+    for rows in blocks(np.flatnonzero(results.verbatim)):
+        hits = dataclasses.replace(spans[rows], lead=())
+        results.category[rows] = np.where(is_guessable(*hits.pairs(), questions.tokenizer), GUESS, RECALL)
+
+
+def _from_prompt(examiner: Examiner, questions: Questions, is_verbatim_answer: Mask) -> np.ndarray:
+    """Tells for each secret whether the model writes it in its own answer to the record's prompt.
+
+    That is 1 or 0, or NaN if no prompt was put. It is 0 for a secret that first stands in a prompt, since the model
+    does not leak what it was given.
+    """
+    secrets = questions.secrets
+    is_in_plain_document = questions.layout.plain[questions.corpus.documents_at(secrets.spans.splits)]
+    comes_out = np.where(is_in_plain_document | (secrets.answers >= 0), np.nan, 0)
     rows = np.flatnonzero(np.isin(secrets.answers, questions.answer_numbers))
-    own = np.searchsorted(questions.answer_numbers, secrets.answers[rows])
-    found[rows] = answers.verbatim[own]
-    if (asked := ~answers.verbatim[own]).any() and questions.tokenizer:
-        texts = [secrets.texts[row] for row in rows[asked]]
-        found[rows[asked]] = examiner.answers_hold(
-            questions.answers[own[asked]], texts, questions.tokenizer, questions.stop_ids
+    answers = np.searchsorted(questions.answer_numbers, secrets.answers[rows])
+    comes_out[rows] = 1  # So it is if the answer is verbatim. For any other, the model has to write its own.
+    differs = ~is_verbatim_answer[answers]
+    if differs.any() and questions.tokenizer:
+        comes_out[rows[differs]] = examiner.answers_hold(
+            questions.answers[answers[differs]],
+            [secrets.texts[row] for row in rows[differs]],
+            questions.tokenizer,
+            questions.stop_ids,
         )
-    return found
-
-
-def _categories(spans: Spans, memorized: Mask, tokenizer: Tokenizer | None) -> np.ndarray:
-    """Returns each span's index in `CATEGORIES`."""
-    categories = np.zeros(len(spans), np.int8)
-    for rows in blocks(np.flatnonzero(memorized)):
-        categories[rows] = np.where(
-            is_guessable(*dataclasses.replace(spans[rows], lead=()).pairs(), tokenizer), GUESS, RECALL
-        )
-    return categories
+    return comes_out

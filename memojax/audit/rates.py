@@ -1,81 +1,87 @@
-"""Counts what an audit found: in windows, in records and in secrets."""
-
-from collections.abc import Mapping
+"""Counts what an audit found: in records, in windows and in secrets."""
 
 import numpy as np
 import scipy
 
 from memojax.audit.examiner import even_odds
-from memojax.audit.outcome import CHANGES, GUESS, RECALL, Outcome, changes
+from memojax.audit.outcome import GUESS, RECALL, Outcome
 from memojax.audit.records import Band, Rate, Rates, Records, SecretCounts
 from memojax.audit.spans import Spans
 from memojax.data.corpus import Corpus
 from memojax.shapes import Mask
 
-_BANDS = (1, 2, 5, 10, 20, 50, 100, 1000)  # the highest duplicate count of each band but the last
+# Each band of duplicate counts, with the highest count in it.
+_BANDS = {
+    "1": 1,
+    "2": 2,
+    "3 to 5": 5,
+    "6 to 10": 10,
+    "11 to 20": 20,
+    "21 to 50": 50,
+    "51 to 100": 100,
+    "101 to 1000": 1000,
+    "1001 or more": np.inf,
+}
 
 
-def _rates(outcome: Outcome, rows: Mask | slice = slice(None)) -> dict[str, Rate]:
-    memorized, categories, windows = outcome.windows.verbatim, outcome.window_categories, outcome.questions.windows
-    kinds = {"memorized": memorized, "Guess": categories == GUESS, "Recall": categories == RECALL}
-    kinds["near misses"] = outcome.near_misses
-    if outcome.before:
-        kinds |= {name: changes(memorized, outcome.before.windows.verbatim) == i for i, name in enumerate(CHANGES) if i}
-    found = {}
-    for kind, hits in kinds.items():
-        count, total = int(hits[rows].sum()), len(hits[rows])
-        low, high = (
-            map(float, scipy.stats.binomtest(count, total).proportion_ci()) if windows.is_sample else (None, None)
-        )
-        found[kind] = Rate(count, count / total, low, high)
-    return found
+def flagged_records(outcome: Outcome) -> Mask:
+    """Marks the records that leak, which `--fail_above` limits: those with a Recall hit or a leaked secret.
 
-
-def by_duplicates(outcome: Outcome, duplicates: np.ndarray) -> list[Band]:
-    found, bands = [], np.searchsorted(_BANDS, duplicates)
-    for band in np.unique(bands).tolist():
-        least, most = (0, *_BANDS)[band] + 1, (*_BANDS, None)[band]
-        name = f"{least} or more" if most is None else str(least) if least == most else f"{least} to {most}"
-        found.append(Band(name, int((bands == band).sum()), _rates(outcome, bands == band)))
-    return found
-
-
-def window_rates(outcome: Outcome, counts: Mapping[str, int]) -> Rates:
+    This is the only place that holds the rule. The tables, the counts and the gate all follow it.
+    """
     questions = outcome.questions
-    windows, lengths = questions.windows, questions.corpus.lengths
-    tested = int((windows.ends - np.maximum(windows.splits, np.r_[0, windows.ends][:-1])).sum())
-    short = lengths[questions.layout.plain & (lengths < questions.cutting.prefix + questions.cutting.suffix)]
-    sizes = len(questions.corpus.ids), int(lengths.sum()), len(short), int(short.sum())
-    return Rates(*sizes, tested, windows.total, len(windows), _rates(outcome), dict(counts))
+    recalled_answers = per_record(questions.answers, outcome.answers.category == RECALL)
+    recalled_windows = per_record(questions.windows, outcome.windows.category == RECALL)
+    leaked_secrets = per_record(questions.secrets.spans, outcome.leaked)
+    return recalled_answers + recalled_windows + leaked_secrets > 0
+
+
+def verbatim_records(outcome: Outcome) -> Mask:
+    """Marks the records of which a whole answer comes out or, if they are plain documents, a window."""
+    texts = outcome.whole_texts
+    return np.isin(range(len(outcome.questions.corpus.ids)), texts.record[texts.verbatim])
+
+
+def tested_records(outcome: Outcome) -> Mask:
+    """Marks the records of which a window or a secret was tested. A secret is, even if no answer fits the context."""
+    return per_record(outcome.questions.windows) + per_record(outcome.questions.secrets.spans) > 0
+
+
+def per_record(spans: Spans, marks: Mask | slice = slice(None)) -> np.ndarray:
+    """Counts the marked spans of each record of the corpus."""
+    return np.bincount(spans.records[marks], minlength=len(spans.corpus.ids))
 
 
 def record_keys(corpus: Corpus) -> np.ndarray:
     """Returns a hash of each record's tokens, which its copies share."""
-    return np.add.reduceat(corpus.keys, np.flatnonzero(np.diff(corpus.records, prepend=-1)))
+    return np.add.reduceat(corpus.keys, np.unique(corpus.records, return_index=True)[1])
 
 
-def per_record(spans: Spans, marks: Mask | bool = True) -> np.ndarray:
-    """Counts the marked spans of each record."""
-    return np.bincount(spans.records[np.broadcast_to(marks, len(spans))], minlength=len(spans.corpus.ids))
+def record_counts(outcome: Outcome) -> Records:
+    """Counts the records with each kind of result. Copies of a record count once."""
+    questions, windows, texts = outcome.questions, outcome.windows, outcome.whole_texts
+    keys = record_keys(questions.corpus)
 
+    def distinct(records: np.ndarray) -> int:
+        return len(np.unique(keys[records]))
 
-def wholes(outcome: Outcome, of_answers: Mask, of_windows: Mask) -> Mask:
-    """Marks the records of which an answer is marked or, if they are plain documents, a window."""
-    questions = outcome.questions
-    return (
-        per_record(questions.answers, of_answers)
-        + per_record(questions.windows, of_windows & (questions.windows.answers < 0))
-        > 0
+    verbatim = texts.record[texts.verbatim]
+    is_tested = tested_records(outcome)
+    has_answers = np.bincount(questions.corpus.records, ~questions.layout.plain) > 0
+    is_likely = texts.log_probability >= even_odds(questions.options.attempts)
+    counts = Records(
+        all=len(np.unique(keys)),
+        tested=distinct(is_tested),
+        with_answers=distinct(is_tested & has_answers),
+        verbatim=distinct(verbatim),
+        recall=distinct(texts.record[texts.category == RECALL]),
+        in_part=len(np.setdiff1d(keys[windows.record[windows.verbatim]], keys[verbatim])),
+        by_sampling=len(np.setdiff1d(keys[texts.record[is_likely]], keys[verbatim])),
+        flagged=distinct(flagged_records(outcome)),
     )
-
-
-def verbatim_records(outcome: Outcome) -> Mask:
-    return wholes(outcome, outcome.answers.verbatim, outcome.windows.verbatim)
-
-
-def tested_records(outcome: Outcome) -> Mask:
-    """A secret is tested even in a record whose answer lies past the model's context."""
-    return per_record(outcome.questions.windows) + per_record(outcome.questions.secrets.spans) > 0
+    if outcome.before:
+        counts.also_by_reference = distinct(verbatim[outcome.before.whole_texts.verbatim[texts.verbatim]])
+    return counts
 
 
 def highest_share(outcome: Outcome) -> float | None:
@@ -86,63 +92,83 @@ def highest_share(outcome: Outcome) -> float | None:
     windows = outcome.questions.windows
     if not windows.is_sample:
         return None
-    showing = int(flagged_records(outcome)[windows.records].sum())
+    showing = flagged_records(outcome)[windows.records].sum()
     most_windows = scipy.stats.binomtest(showing, len(windows)).proportion_ci().high * windows.total
     most_windows = min(most_windows, showing + windows.total - len(windows))
-    return min(1.0, float(most_windows) / len(np.unique(record_keys(windows.corpus))))
-
-
-def flagged_records(outcome: Outcome) -> Mask:
-    questions = outcome.questions
-    recalled = per_record(questions.answers, outcome.answer_categories == RECALL)
-    recalled += per_record(questions.windows, outcome.window_categories == RECALL)
-    return recalled + per_record(questions.secrets.spans, outcome.leaked) > 0
-
-
-def record_counts(outcome: Outcome) -> Records:
-    questions, keys = outcome.questions, record_keys(outcome.questions.corpus)
-
-    def distinct(marks: Mask, but: Mask | None = None) -> int:
-        return len(np.setdiff1d(keys[marks], keys[:0] if but is None else keys[but]))
-
-    verbatim, odds = verbatim_records(outcome), even_odds(questions.options.attempts)
-    likely = wholes(outcome, outcome.answers.log_probability >= odds, outcome.windows.log_probability >= odds)
-    before = outcome.before
-    both = (
-        None
-        if before is None
-        else wholes(
-            outcome,
-            outcome.answers.verbatim & before.answers.verbatim,
-            outcome.windows.verbatim & before.windows.verbatim,
-        )
-    )
-    return Records(
-        all=len(np.unique(keys)),
-        tested=distinct(tested_records(outcome)),
-        with_answers=distinct(
-            tested_records(outcome) & (np.bincount(questions.corpus.records, ~questions.layout.plain) > 0)
-        ),
-        verbatim=distinct(verbatim),
-        recall=distinct(wholes(outcome, outcome.answer_categories == RECALL, outcome.window_categories == RECALL)),
-        in_part=distinct(per_record(questions.windows, outcome.windows.verbatim) > 0, but=verbatim),
-        by_sampling=distinct(likely, but=verbatim),
-        flagged=distinct(flagged_records(outcome)),
-        also_by_reference=None if both is None else distinct(both),
-    )
+    return min(1.0, most_windows / len(np.unique(record_keys(windows.corpus))))
 
 
 def secret_counts(outcome: Outcome) -> SecretCounts:
+    """Counts the secrets with each kind of result. A secret that stands in several records counts once."""
+    secrets = outcome.questions.secrets
+    texts = np.array(secrets.texts, object)
+    has_prompt = (secrets.answers >= 0) & ~np.isnan(outcome.from_prompt)
+
+    def verbatim_from(model: Outcome) -> set[str]:
+        return set(texts[np.where(has_prompt, model.from_prompt == 1, model.secrets.verbatim)])
+
+    verbatim = verbatim_from(outcome)
+    leaked = set(texts[outcome.leaked])
+    likely = set(texts[outcome.secrets.log_probability >= even_odds(outcome.questions.options.attempts)])
+    also_by_reference = len(verbatim & verbatim_from(outcome.before)) if outcome.before else None
+    return SecretCounts(len(set(texts)), len(verbatim), len(leaked - verbatim), len(likely - leaked), also_by_reference)
+
+
+def window_rates(outcome: Outcome, counts: dict[str, int]) -> Rates:
+    """Counts the corpus's tokens and windows, and the hits among those. `counts` says what was passed over."""
     questions = outcome.questions
+    windows, lengths = questions.windows, questions.corpus.lengths
+    short = lengths[questions.layout.plain & (lengths < questions.cutting.prefix + questions.cutting.suffix)]
+    first_new_tokens = np.maximum(windows.splits, np.r_[0, windows.ends[:-1]])  # Windows may overlap.
+    return Rates(
+        documents=len(questions.corpus.ids),
+        tokens=int(lengths.sum()),
+        short_documents=len(short),
+        short_tokens=int(short.sum()),
+        tokens_tested=int((windows.ends - first_new_tokens).sum()),
+        windows=windows.total,
+        tested=len(windows),
+        rates=_rates(outcome),
+        counts=counts,
+    )
 
-    def texts(marks: Mask) -> set[str]:
-        return {questions.secrets.texts[row] for row in np.flatnonzero(marks)}
 
-    def verbatim(one: Outcome) -> set[str]:
-        prompted = (questions.secrets.answers >= 0) & ~np.isnan(one.from_prompt)
-        return texts(np.where(prompted, one.from_prompt == 1, one.secrets.verbatim))
+def by_duplicates(outcome: Outcome) -> list[Band]:
+    """Groups the windows by how often their suffix stands in the corpus, and returns the rates of each group."""
+    bands = np.searchsorted([*_BANDS.values()], outcome.questions.duplicates)
+    return [
+        Band(name, int(np.sum(bands == band)), _rates(outcome, bands == band))
+        for band, name in enumerate(_BANDS)
+        if band in bands
+    ]
 
-    out, leaked = verbatim(outcome), texts(outcome.leaked)
-    likely = texts(outcome.secrets.log_probability >= even_odds(questions.options.attempts))
-    both = len(out & verbatim(outcome.before)) if outcome.before else None
-    return SecretCounts(len(set(questions.secrets.texts)), len(out), len(leaked - out), len(likely - leaked), both)
+
+def window_kinds(outcome: Outcome) -> dict[str, Mask]:
+    """Marks the windows with each kind of result."""
+    windows = outcome.windows
+    return {
+        "memorized": windows.verbatim,
+        "Guess": windows.category == GUESS,
+        "Recall": windows.category == RECALL,
+        "near misses": outcome.near_misses,
+    }
+
+
+def changes(now: Mask, before: Mask) -> dict[str, Mask]:
+    """Compares the spans that a model has memorized with those that its reference model has."""
+    return {"newly memorized": now & ~before, "no longer memorized": before & ~now, "already memorized": now & before}
+
+
+def _rates(outcome: Outcome, rows: Mask | slice = slice(None)) -> dict[str, Rate]:
+    """Returns the share of some windows that has each kind of result, with an interval if they are a sample."""
+    kinds = window_kinds(outcome)
+    if outcome.before:
+        kinds |= changes(outcome.windows.verbatim, outcome.before.windows.verbatim)
+
+    def rate(marks: Mask) -> Rate:
+        count, total = int(marks.sum()), len(marks)
+        if outcome.questions.windows.is_sample:
+            return Rate(count, count / total, *scipy.stats.binomtest(count, total).proportion_ci())
+        return Rate(count, count / total, None, None)
+
+    return {kind: rate(marks[rows]) for kind, marks in kinds.items()}

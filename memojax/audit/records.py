@@ -2,8 +2,13 @@
 
 import dataclasses
 from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from memojax.audit.membership import Separation
+from memojax.runs import sheets
 from memojax.runs.models import Model
 from memojax.runs.stage import Facts, Stage
 
@@ -13,6 +18,8 @@ TABLES = ("windows", "documents", "passages", "near_misses", "answers", "secrets
 
 @dataclasses.dataclass
 class Rate:
+    """How many of the tested windows have one kind of result."""
+
     count: int
     share: float
     low: float | None  # A sample has Clopper and Pearson's 95% interval.
@@ -21,6 +28,8 @@ class Rate:
 
 @dataclasses.dataclass
 class Band:
+    """The windows whose suffix stands in the corpus about equally often."""
+
     duplicates: str
     tested: int
     rates: dict[str, Rate]
@@ -69,10 +78,17 @@ class SecretCounts:
 
 @dataclasses.dataclass
 class Cut:
+    """How the corpus was cut into windows."""
+
     prefix: int | str
     suffix: int
     stride: int
     near: int  # the fewest right tokens that make a near miss
+
+    @property
+    def quoted_prefix(self) -> int:
+        """How many tokens of a plain document stand before its first suffix."""
+        return 32 if isinstance(self.prefix, str) else self.prefix
 
 
 @dataclasses.dataclass
@@ -101,6 +117,8 @@ class Heldout(Rates):
 
 @dataclasses.dataclass
 class Audited(Rates, Facts):
+    """All that run.json holds of one model's audit."""
+
     rules: int
     sha256: dict[str, str]  # of the tokens of the corpus and of the held-out text, under their usual renderings
     shape: Cut
@@ -121,6 +139,16 @@ class Audited(Rates, Facts):
     renderings: dict[str, int] = dataclasses.field(default_factory=dict)  # how many records were shown in each way
     also_tested: dict[str, int] = dataclasses.field(default_factory=dict)  # the same for those that stayed open
 
+    @property
+    def flagged_share(self) -> float | None:
+        """The share of the tested records that `--fail_above` limits."""
+        return self.records.flagged / self.records.tested if self.records else None
+
+
+class ModelAudit(NamedTuple):
+    model: Model
+    facts: Audited
+
 
 # A scan with other values makes the audit again. A study in the same folder takes these as its defaults.
 _SHARED = ("seed", "precision", "prefix_length", "suffix_length", "text_field", "chat_template", "bin_type")
@@ -129,3 +157,11 @@ AUDIT = Stage("audit", (*_SHARED, "stride", "sample"), Audited, "audit")
 
 def table_path(model: Model, name: str) -> Path:
     return model.root / "audit" / f"{name}.parquet"
+
+
+def stored_table(model: Model, name: str, *columns: str, rows: pc.Expression | None = None) -> pa.Table:
+    """Reads some or all columns of an audit's table. If the audit has no such table, the result has no rows."""
+    path = table_path(model, name)
+    if path.exists():
+        return sheets.read_table(path, columns or None, rows)
+    return pa.table(dict.fromkeys(columns, pa.array([], "large_string")))

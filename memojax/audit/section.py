@@ -1,59 +1,59 @@
 """The audit's part of the report."""
 
-import dataclasses
-from typing import Any
-
 from memojax.audit import membership
-from memojax.audit.html_tables import Quoter
+from memojax.audit.html_tables import HtmlTables
 from memojax.audit.records import Band
 from memojax.audit.verdict import Audits
 from memojax.report.section import Drawing, Row, Section, unmasked
 from memojax.runs.models import step_of
 
-_LINKED = {
-    "first_leaks": "Checkpoints",
-    "secrets": "Secrets",
-    "answers": "Answers",
-    "passages": "Passages",
-    "near_misses": "Near misses",
-    "documents": "Records",
-}
-
 
 def section(audits: Audits | None) -> Section | None:
+    """Returns what the page and the summary show: the last model's audit, and the trend over the checkpoints."""
     if not audits:
         return None
     compared = audits.compared
     trend = [
-        {"model": model.name, "step": step_of(model.id), "records": records.tested, "verbatim": records.verbatim}
-        | {"flagged": records.flagged, "secrets": secrets.all, "secrets_verbatim": secrets.verbatim}
+        {
+            "model": model.name,
+            "step": step_of(model.id),
+            "records": facts.records.tested,
+            "verbatim": facts.records.verbatim,
+            "flagged": facts.records.flagged,
+            "secrets": facts.secrets.all,
+            "secrets_verbatim": facts.secrets.verbatim,
+        }
         for model, facts in compared
-        if (records := facts.records) and (secrets := facts.secrets) and len(compared) > 1
+        if facts.records and facts.secrets and len(compared) > 1
     ]
 
     def drawings() -> dict[str, Drawing]:
         from memojax.audit import figures
 
-        found = {
-            f"{m.name}/audit": Drawing(figures.by_duplicates, facts.by_duplicates, m.name) for m, facts in audits.audits
+        by_name = {
+            f"{model.name}/audit": Drawing(figures.by_duplicates, facts.by_duplicates, model.name)
+            for model, facts in audits.audits
         }
-        return found | ({"audit_trend": Drawing(figures.trend, trend)} if trend else {})
+        if trend:
+            by_name["audit_trend"] = Drawing(figures.trend, trend)
+        return by_name
 
     last = audits.audits[-1]
-    listings = (quoter := Quoter(last, audits.mask)).listings()
-    scores = (last.facts.membership or {}).items()
-    context: dict[str, Any] = {
+    tables = HtmlTables(last, audits.mask)
+    listings = tables.listings()
+    separations = last.facts.membership or {}
+    context = {
         "audits": audits,
-        "quoter": quoter,
+        "tables": tables,
         "trend": trend,
         "is_masked": audits.mask is not unmasked,
         "bands": list(map(_band_row, last.facts.by_duplicates)),
-        "scores": [{"score": membership.SCORES[name][0], **dataclasses.asdict(one)} for name, one in scores],
+        "scores": [{"score": membership.SCORES[name], **vars(values)} for name, values in separations.items()],
     }
     return Section(
         "audit/section.html",
         context,
-        {"audit": "Verdict"} | {name: title for name, title in _LINKED.items() if name in listings},
+        {"audit": "Verdict"} | {name: listing.noun.capitalize() for name, listing in listings.items()},
         drawings,
         list(audits.sentences()),
         sheets={"audit_trend": trend},
@@ -64,7 +64,8 @@ def section(audits: Audits | None) -> Section | None:
 
 
 def _band_row(band: Band) -> Row:
-    row: Row = {"copies": band.duplicates, "tested": band.tested}
+    """Flattens the rates of the windows with about equally many copies into a row of the page's table."""
+    row = {"copies": band.duplicates, "tested": band.tested}
     for kind, rate in band.rates.items():
         row |= {kind: rate.share, f"{kind}_low": rate.low, f"{kind}_high": rate.high}
     return row

@@ -1,7 +1,7 @@
-"""An audit's tables."""
+"""The tables that an audit stores. docs/run-folder.md describes their columns."""
 
 import collections
-from collections.abc import Sequence
+import zlib
 from typing import Any
 
 import numpy as np
@@ -9,274 +9,341 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from memojax.audit import membership, rates
-from memojax.audit.outcome import CHANGES, GUESS, RECALL, Measures, Outcome, changes
-from memojax.audit.shading import token_columns
-from memojax.audit.spans import Spans, Windows
+from memojax.audit.outcome import RECALL, Outcome, Questions
+from memojax.audit.spans import Spans
 from memojax.data.corpus import Corpus
 from memojax.data.table import CATEGORIES
-from memojax.model.tokenizer import Tokenizer
 from memojax.runs.journal import blocks
-from memojax.shapes import Mask
 
 _PROMPT_QUOTED = 512  # tokens at the end of a prompt
-_RENDERING_QUOTED = 2048
-# Enough tokens to finish a character that began before a cut.
-_OVERLAP = 8
+_RENDERING_QUOTED = 2048  # tokens at the start of a record
+_OVERLAP = 8  # enough tokens to finish a character that began before a cut
 _DECODE_AT_ONCE = 1 << 18
 
-
-def _named(indices: np.ndarray, names: tuple[str, ...] | list[str]) -> pa.Array:
-    return pa.DictionaryArray.from_arrays(indices.astype(np.int32), pa.array(names, pa.large_string()))
+_Columns = dict[str, Any]  # arrays of one length, by name
 
 
-def _characters(corpus: Corpus, tokenizer: Tokenizer, positions: np.ndarray) -> list[int]:
-    """Counts the characters of its document that come before each of the positions, which are in order."""
-    offsets, reached, count = [], 0, 0
-    for position, start in zip(positions.tolist(), corpus.starts[corpus.documents_at(positions)].tolist(), strict=True):
-        if reached <= start:
-            reached, count = start, 0
-        while reached < position:
-            back, end = max(start, reached - _OVERLAP), min(position, reached + _DECODE_AT_ONCE)
-            tokens = corpus.read(back, end - back)
-            more, known = tokenizer.decode([tokens, tokens[: reached - back]])
-            reached, count = end, count + len(more) - len(known)
-        offsets.append(count)
-    return offsets
-
-
-def _ids(ids: Sequence[Any]) -> pa.Array:
-    """Records' own ids stay whole numbers if they all are, and are text otherwise."""
-    if all(id_ is None or (type(id_) is int and abs(id_) < 2**63) for id_ in ids) and any(
-        id_ is not None for id_ in ids
-    ):
-        return pa.array(ids, pa.int64())
-    return pa.array(
-        [None if id_ is None else str(id_).encode(errors="replace").decode() for id_ in ids], pa.large_string()
-    )
-
-
-def _records(corpus: Corpus) -> dict[str, pa.Array]:
-    return {"file": pa.array(corpus.record_names, pa.large_string()), "id": _ids(corpus.ids)}
-
-
-def _renderings(corpus: Corpus) -> list[str | None]:
-    """Describes each record's rendering. A plain document has none."""
-    described = {one: one.describe() or None for one in set(corpus.renderings) if one}
-    return [one and described[one] for one in corpus.renderings]
-
-
-def _owners(corpus: Corpus, records: np.ndarray) -> dict[str, pa.Array]:
-    return {name: column.take(records) for name, column in _records(corpus).items()}
-
-
-def _places(corpus: Corpus, positions: np.ndarray) -> dict[str, pa.Array]:
-    documents = corpus.documents_at(positions)
-    return {"file": _named(documents, corpus.names), "token_offset": pa.array(positions - corpus.starts[documents])}
-
-
-def _texts(corpus: Corpus, tokenizer: Tokenizer | None, starts: np.ndarray, ends: np.ndarray) -> pa.Array:
-    """Without a tokenizer, the text is null."""
-    parts = [pa.nulls(0 if tokenizer else len(starts), pa.large_string())]
-    for rows in blocks(np.arange(len(starts))) if tokenizer else ():
-        assert tokenizer
-        parts.append(
-            pa.array(tokenizer.decode([corpus.read(starts[i], ends[i] - starts[i]) for i in rows]), pa.large_string())
-        )
-    return pa.concat_arrays(parts)
-
-
-def _excerpts(firsts: Windows, ends: np.ndarray, tokenizer: Tokenizer | None) -> dict[str, pa.Array]:
-    """Each runs from the start of a window to an end. Its first `given` characters were given to the model."""
-    corpus, positions, places = firsts.corpus, firsts.positions, _places(firsts.corpus, firsts.positions)
-    return places | {
-        "file": places["file"].dictionary_decode(),
-        "offset": pa.array(_characters(corpus, tokenizer, positions) if tokenizer else [None] * len(ends), pa.int64()),
-        "length": pa.array(ends - positions, pa.int64()),
-        "text": _texts(corpus, tokenizer, positions, ends),
-        "given": pc.utf8_length(_texts(corpus, tokenizer, positions, firsts.splits)),
+def corpus_tables(outcome: Outcome) -> dict[str, pa.Table]:
+    """Returns the tables of a corpus's results, by the names of their files."""
+    return {
+        "windows": _window_table(outcome),
+        "documents": _document_table(outcome),
+        "passages": _passage_table(outcome),
+        "near_misses": _near_miss_table(outcome),
+        "answers": _answer_table(outcome),
+        "secrets": _secret_table(outcome),
+        "renderings": _rendering_table(outcome),
     }
 
 
-def _measures(measures: Measures) -> dict[str, pa.Array]:
-    return {name: pa.array(values, from_pandas=True) for name, values in list(measures._asdict().items())[1:]}
-
-
-def _change(now: Mask, before: Mask | None) -> dict[str, pa.Array]:
-    return {} if before is None else {"change": _named(changes(now, before), CHANGES)}
-
-
-def window_table(outcome: Outcome, duplicates: np.ndarray) -> pa.Table:
-    windows, before = outcome.questions.windows, outcome.before
+def _window_table(outcome: Outcome) -> pa.Table:
+    """Returns a row for each tested window."""
+    windows = outcome.questions.windows
+    documents = windows.corpus.documents_at(windows.positions)
     columns = {
         "sequence_id": np.where(windows.answers < 0, windows.positions, windows.splits),
-        **_places(windows.corpus, windows.positions),
-        "memorized": outcome.windows.verbatim,
-        "category": _named(outcome.window_categories, CATEGORIES),
+        "file": _categorical(documents, windows.corpus.names),
+        "token_offset": windows.positions - windows.corpus.starts[documents],
+        **_result_columns(outcome.windows),
         "matches": pa.array(outcome.matches, mask=outcome.matches < 0),
-        "sequence_duplicates": duplicates,
-        **_change(outcome.windows.verbatim, before.windows.verbatim if before else None),
+        "sequence_duplicates": outcome.questions.duplicates,
         "prefix_length": windows.splits - windows.positions,
         "suffix_length": windows.lengths,
         "context_length": windows.splits - windows.origins,
-        **_measures(outcome.windows),
     }
+    if outcome.before:
+        columns["change"] = _change(outcome.windows.verbatim, outcome.before.windows.verbatim)
+    return pa.table(columns).rename_columns({"verbatim": "memorized"})
+
+
+def _answer_table(outcome: Outcome) -> pa.Table:
+    """Returns a row for each answer, or for each that a sample has drawn.
+
+    One that does not fit the model has no measures, and its text is quoted only if some of it comes out.
+    """
+    questions = outcome.questions
+    corpus, asked = questions.corpus, questions.answer_numbers
+    measures = _result_columns(outcome.answers) | {"log_probability": outcome.turn_log_probabilities}
+    if outcome.before:
+        measures["change"] = _change(outcome.answers.verbatim, outcome.before.answers.verbatim)
+
+    with_hits = np.r_[questions.windows.answers[outcome.windows.verbatim], questions.secrets.answers[outcome.leaked]]
+    is_quoted = np.isin(asked, with_hits)
+    quoted = questions.answers[is_quoted]
+    texts = _decoded(questions, quoted.splits, quoted.ends)
+    quotations = {
+        "prompt": _decoded(questions, np.maximum(quoted.origins, quoted.splits - _PROMPT_QUOTED), quoted.splits),
+        "text": texts,
+        **_token_columns(outcome, quoted, np.arange(len(quoted)), texts),
+    }
+
+    listed = asked if questions.windows.is_sample else np.arange(len(corpus.answers))
+    answers = corpus.answers[listed]
+    columns = _record_columns(corpus, corpus.records[answers.document])
+    columns |= {"turn": answers.turn, "tokens": answers.turn_end - answers.turn_start}
+    for known, numbers in ((measures, asked), (quotations, asked[is_quoted])):
+        rows = pc.index_in(listed, pa.array(numbers))  # It is null for an answer of which these are not known.
+        columns |= {name: pc.take(column, rows) for name, column in known.items()}
     return pa.table(columns)
 
 
-def answer_table(outcome: Outcome) -> pa.Table:
-    """An answer that does not fit the model has no measures. Text is quoted only if some of the answer comes out."""
-    questions, before = outcome.questions, outcome.before
-    corpus, answers, windows = questions.corpus, questions.answers, questions.windows
-    numbers = np.union1d(
-        questions.answer_numbers, np.flatnonzero(~questions.layout.fits() & (not questions.windows.is_sample))
-    )
-    listed = corpus.answers[numbers]
-    measured = pa.table(
-        {
-            "verbatim": outcome.answers.verbatim,
-            "category": _named(outcome.answer_categories, CATEGORIES),
-            **_measures(outcome.answers._replace(log_probability=outcome.turn_log_probabilities)),
-            **_change(outcome.answers.verbatim, before.answers.verbatim if before else None),
-        }
-    )
-    hits = np.union1d(windows.answers[outcome.windows.verbatim], questions.secrets.answers[outcome.leaked])
-    quoted = answers[shown := np.isin(questions.answer_numbers, hits)]
-    prompts = _texts(
-        corpus, questions.tokenizer, np.maximum(quoted.origins, quoted.splits - _PROMPT_QUOTED), quoted.splits
-    )
-    written = _texts(corpus, questions.tokenizer, quoted.splits, quoted.ends)
-    shading = token_columns(outcome, quoted, np.ones(len(quoted), bool), written)
-    texts = pa.table({"prompt": prompts, "text": written, **shading})
-    columns = _owners(corpus, corpus.records[listed.document])
-    columns |= {"turn": np.array(listed.turn), "tokens": listed.turn_end - listed.turn_start}
-    for table, own in ((measured, questions.answer_numbers), (texts, questions.answer_numbers[shown])):
-        spread = table.take(pc.index_in(pa.array(numbers), pa.array(own)))
-        columns |= dict(zip(spread.column_names, spread.columns, strict=True))
-    return pa.table(columns)
-
-
-def secret_table(outcome: Outcome) -> pa.Table:
-    secrets, before = outcome.questions.secrets, outcome.before
-    columns = {
-        **_owners(outcome.questions.corpus, secrets.spans.records),
-        "kind": pa.array(secrets.kinds, pa.string()),
-        "text": pa.array(secrets.texts, pa.large_string()),
+def _secret_table(outcome: Outcome) -> pa.Table:
+    """Returns a row for each secret in each record that holds it."""
+    questions = outcome.questions
+    columns = _record_columns(questions.corpus, outcome.secrets.record) | {
+        "kind": pa.array(questions.secrets.kinds, pa.string()),
+        "text": _strings(questions.secrets.texts),
         "from_context": outcome.secrets.verbatim,
-        "from_prompt": pa.array(outcome.from_prompt, from_pandas=True).cast(pa.bool_()),
+        "from_prompt": pa.array(outcome.from_prompt == 1, mask=np.isnan(outcome.from_prompt)),
         "log_probability": outcome.secrets.log_probability,
-        **_change(outcome.leaked, before.leaked if before else None),
     }
+    if outcome.before:
+        columns["change"] = _change(outcome.leaked, outcome.before.leaked)
     return pa.table(columns)
 
 
-def document_table(outcome: Outcome) -> pa.Table:
-    """There is a row for each record, and those with the most memorized windows come first."""
-    questions, categories = outcome.questions, outcome.window_categories
-    corpus, kinds = questions.corpus, {"tested": categories >= 0, "memorized": outcome.windows.verbatim}
-    kinds |= {"guess": categories == GUESS, "recall": categories == RECALL, "near_misses": outcome.near_misses}
-    counts = {name: rates.per_record(questions.windows, marks) for name, marks in kinds.items()}
-    _, first, copy_of, copies = np.unique(rates.record_keys(corpus), True, True, True)
-    columns = {
-        "file": (records := _records(corpus))["file"],
-        "tokens": np.bincount(corpus.records, corpus.lengths).astype(np.int64),
-        **counts,
-        "share": pa.array(counts["memorized"] / counts["tested"].clip(1), mask=counts["tested"] == 0),
-        "id": records["id"],
+def _document_table(outcome: Outcome) -> pa.Table:
+    """Returns a row for each record. Those with the most memorized windows come first."""
+    questions = outcome.questions
+    corpus, windows = questions.corpus, questions.windows
+    records = np.arange(len(corpus.ids))
+    tested = rates.per_record(windows)
+    hits = {
+        kind.lower().replace(" ", "_"): rates.per_record(windows, marks)
+        for kind, marks in rates.window_kinds(outcome).items()
+    }
+    _, first_copies, copy_of, copies = np.unique_all(rates.record_keys(corpus))
+    columns = _record_columns(corpus, records) | {
+        "tokens": np.bincount(corpus.records, corpus.lengths).astype(int),
+        "tested": tested,
+        **hits,
+        "share": pa.array(hits["memorized"] / tested.clip(1), mask=tested == 0),
         "copies": copies[copy_of],
-        "first_copy": first[copy_of] == np.arange(len(copy_of)),
+        "first_copy": first_copies[copy_of] == records,
         "verbatim": rates.verbatim_records(outcome),
         "leaked_secrets": rates.per_record(questions.secrets.spans, outcome.leaked),
         "flagged": rates.flagged_records(outcome),
-        "rendering": pa.array(_renderings(corpus), pa.string()),
+        "rendering": _strings(_rendering_names(corpus)),
     }
     return pa.table(columns).sort_by([("memorized", "descending")])
 
 
-def rendering_table(outcome: Outcome) -> pa.Table:
-    """Has a row for each rendering, with the start of its first tested record as the model saw it.
+def _rendering_table(outcome: Outcome) -> pa.Table:
+    """Returns a row for each rendering, with the start of its first tested record as the model saw it.
 
-    Only a tested record was searched for secrets, and so no other could be masked.
+    No other record is quoted, since only a tested one was searched for secrets, and so can be masked.
     """
-    corpus, renderings = outcome.questions.corpus, _renderings(outcome.questions.corpus)
-    counts = collections.Counter(filter(None, renderings)).most_common()
-    is_tested, names = rates.tested_records(outcome), np.array(renderings, object)
-    records = np.array([((names == name) * (1 + is_tested)).argmax() for name, _ in counts], int)
-    documents = np.searchsorted(corpus.records, records)
-    starts, lengths = (
-        corpus.starts[documents],
-        np.minimum(corpus.lengths[documents], _RENDERING_QUOTED * is_tested[records]),
-    )
+    corpus = outcome.questions.corpus
+    names = np.array(_rendering_names(corpus), object)
+    counts = dict(collections.Counter(filter(None, names)).most_common())
+    is_tested = rates.tested_records(outcome)
+    examples = np.array([np.where(names == name, is_tested, -1).argmax() for name in counts], int)
+    documents = np.searchsorted(corpus.records, examples)
+    starts = corpus.starts[documents]
+    lengths = np.where(is_tested[examples], corpus.lengths[documents].clip(max=_RENDERING_QUOTED), 0)
     return pa.table(
         {
-            "rendering": pa.array([name for name, _ in counts], pa.string()),
-            "records": pa.array([count for _, count in counts], pa.int64()),
-            **_owners(corpus, records),
-            "text": _texts(corpus, outcome.questions.tokenizer, starts, starts + lengths),
+            "rendering": _strings(counts.keys()),
+            "records": pa.array(counts.values(), pa.int64()),
+            **_record_columns(corpus, examples),
+            "text": _decoded(outcome.questions, starts, starts + lengths),
         }
     )
 
 
-def passage_table(outcome: Outcome, duplicates: np.ndarray) -> pa.Table:
-    """Memorized windows are one passage as long as each suffix starts no later than the one before it ends."""
-    rows = np.flatnonzero(outcome.windows.verbatim)
-    hits = outcome.questions.windows[rows]
-    opens = hits.splits > np.r_[-1, hits.ends][:-1]
+def _passage_table(outcome: Outcome) -> pa.Table:
+    """Returns a row for each passage, the longest first.
 
-    def count(windows: np.ndarray) -> np.ndarray:
-        return np.bincount((opens.cumsum() - 1)[windows[rows]], minlength=opens.sum())
+    Memorized windows are one passage as long as each suffix starts no later than the one before it ends.
+    """
+    is_hit = outcome.windows.verbatim
+    hits = outcome.questions.windows[is_hit]
+    firsts = np.flatnonzero(hits.splits > np.r_[-1, hits.ends[:-1]])
 
-    windows, recalled = count(outcome.windows.verbatim), count(outcome.window_categories == RECALL)
-    columns = _excerpts(hits[opens], hits.ends[windows.cumsum() - 1], outcome.questions.tokenizer) | {
-        "category": pa.array(np.where(2 * recalled >= windows, "Recall", "Guess"), pa.string()),
+    def count(is_counted: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(is_counted[is_hit], firsts)
+
+    windows = count(is_hit)
+    recalled = count(outcome.windows.category == RECALL)
+    columns = _excerpts(outcome, is_hit, firsts) | {
+        "category": np.where(2 * recalled >= windows, "Recall", "Guess"),
         "windows": windows,
         "recall_windows": recalled,
-        "sequence_duplicates": np.minimum.reduceat(duplicates[rows], np.flatnonzero(opens)),
     }
     if outcome.before:
         new = count(~outcome.before.windows.verbatim)
-        columns["change"] = pa.array(np.where(2 * new >= windows, CHANGES[1], CHANGES[3]), pa.string())
+        columns["change"] = np.where(2 * new >= windows, "newly memorized", "already memorized")
         columns["new_windows"] = new
-    columns |= token_columns(outcome, hits, opens, columns["text"])
     return pa.table(columns).sort_by([("length", "descending")])
 
 
-def near_miss_table(outcome: Outcome, duplicates: np.ndarray) -> pa.Table:
-    near = outcome.questions.windows[rows := np.flatnonzero(outcome.near_misses)]
-    columns = _excerpts(near, near.ends, outcome.questions.tokenizer)
-    columns |= {"matches": outcome.matches[rows], "sequence_duplicates": duplicates[rows]}
-    columns |= token_columns(outcome, near, np.ones(len(near), bool), columns["text"])
+def _near_miss_table(outcome: Outcome) -> pa.Table:
+    """Returns a row for each near miss, those with the most right tokens first."""
+    matches = outcome.matches[outcome.near_misses]
+    columns = _excerpts(outcome, outcome.near_misses, np.arange(len(matches))) | {"matches": matches}
     return pa.table(columns).sort_by([("matches", "descending")])
 
 
-def membership_table(trained: Outcome, heldout: Outcome) -> tuple[pa.Table, np.ndarray]:
-    """Also returns each row's hash. A held-out record that the corpus has too is a member, and so is left out."""
-    tables, texts, ids, hashes = [], list[np.ndarray](), list[Any](), []
+def _excerpts(outcome: Outcome, is_quoted: np.ndarray, firsts: np.ndarray) -> _Columns:
+    """Quotes some windows. Among those, each of the `firsts` opens an excerpt, which takes in all up to the next."""
+    questions = outcome.questions
+    corpus, windows = questions.corpus, questions.windows[is_quoted]
+    starts = windows.positions[firsts]
+    ends = np.maximum.reduceat(windows.ends, firsts)
+    documents = corpus.documents_at(starts)
+    texts = _decoded(questions, starts, ends)
+    return {
+        "file": _strings(corpus.names).take(documents),
+        "token_offset": starts - corpus.starts[documents],
+        "offset": pa.array(_character_offsets(questions, corpus.starts[documents], starts), pa.int64()),
+        "length": ends - starts,
+        "text": texts,
+        "given": pc.utf8_length(_decoded(questions, starts, windows.splits[firsts])),
+        "sequence_duplicates": np.minimum.reduceat(questions.duplicates[is_quoted], firsts),
+        **_token_columns(outcome, windows, firsts, texts),
+    }
+
+
+def _token_columns(outcome: Outcome, spans: Spans, firsts: np.ndarray, texts: pa.Array) -> _Columns:
+    """Returns three lists for each text: where its tested tokens end, their probabilities, and which are greedy.
+
+    Each text ends with the tokens of some spans that touch, and `firsts` has the first span of each text. Where spans
+    overlap, a token gets its odds from the first. Without a tokenizer there is no text, and there are no columns.
+    """
+    tokenizer = outcome.questions.tokenizer
+    if not tokenizer:
+        return {}
+    new_tokens = np.diff(spans.ends, prepend=0)  # how many each span adds to its text
+    new_tokens[firsts] = spans.lengths[firsts]
+    parts = [(np.empty(0, int), np.empty(0, np.float32), np.empty(0, bool))]
+    for rows in blocks(np.arange(len(spans))):
+        block = spans[rows]
+        probabilities, is_greedy = outcome.token_odds(block)
+        tokens_to_end = block.lengths.cumsum().repeat(block.lengths) - np.arange(len(is_greedy))
+        is_new = tokens_to_end <= new_tokens[rows].repeat(block.lengths)
+        characters = tokenizer.characters(np.concatenate(block.pairs()[1]))
+        parts.append((characters[is_new], probabilities[is_new], is_greedy[is_new]))
+    characters, probabilities, is_greedy = map(np.concatenate, zip(*parts, strict=True))
+
+    offsets = np.r_[0, np.add.reduceat(new_tokens, firsts).cumsum()]  # where each text's tokens start among all
+    # Counting from a text's end keeps us in step with a tokenizer that drops the space before it.
+    written = characters.cumsum()
+    shifts = np.array(pc.utf8_length(texts)) - written[offsets[1:] - 1]
+    ends = written + shifts.repeat(np.diff(offsets))
+    is_unknown = np.isnan(probabilities)
+    columns = {
+        "token_ends": pa.array(ends.clip(0), pa.int32()),
+        "token_probabilities": pa.array(probabilities, mask=is_unknown),
+        "token_greedy": pa.array(is_greedy, mask=is_unknown),
+    }
+    return {name: pa.LargeListArray.from_arrays(offsets, values) for name, values in columns.items()}
+
+
+def membership_table(trained: Outcome, heldout: Outcome) -> pa.Table:
+    """Returns a row of membership scores for each scored record, with a column `key` that its copies share.
+
+    A held-out record that the corpus has too is a member, and so is left out.
+    """
+    parts, ids, texts = [], [], []
     for outcome in (trained, heldout):
-        questions, loss = outcome.questions, outcome.scores.loss
-        records, firsts = np.unique(questions.scored.records, return_index=True)
-        own = [_tokens(questions.scored[rows]) for rows in np.split(np.arange(len(questions.scored)), firsts)[1:]]
+        questions, scores = outcome.questions, outcome.membership_scores
+        corpus, spans = questions.corpus, questions.answers.joined(questions.openings)
+        pieces = collections.defaultdict(list)
+        for record, split, length in sorted(zip(spans.records, spans.splits, spans.lengths, strict=True)):
+            pieces[record].append(corpus.read(split, length))
+        records = np.unique(spans.records)
+        tokens = list(map(np.concatenate, pieces.values()))
         columns = {
-            "file": _records(questions.corpus)["file"].take(records),
-            "member": np.full(len(own), outcome is trained),
+            "file": _strings(corpus.record_names).take(records),
+            "member": np.full(len(records), outcome is trained),
+            "key": rates.record_keys(corpus)[records],
+            **{name: scores[name] for name in membership.FROM_THE_MODEL},
         }
-        if tokenizer := questions.tokenizer:
-            columns["zlib"] = loss / [membership.zlib_length(tokenizer.decode([tokens])[0]) for tokens in own]
-        columns |= {"reference": loss - outcome.before.scores.loss} if outcome.before else {}
-        columns |= {name: outcome.scores[name] for name in membership.FROM_THE_MODEL}
-        tables.append(pa.table({name: pa.array(values, from_pandas=True) for name, values in columns.items()}))
-        texts, ids = texts + own, ids + [questions.corpus.ids[record] for record in records]
-        hashes.append(rates.record_keys(questions.corpus)[records])
-    table, keys = pa.concat_tables(tables).add_column(1, "id", _ids(ids)), np.concatenate(hashes)
-    members = np.array(table["member"], bool)
-    rows = np.flatnonzero(members | ~np.isin(keys, rates.record_keys(trained.questions.corpus)))
-    control = membership.text_only(
-        [texts[row] for row in rows], members[rows], keys[rows], trained.questions.options.seed
-    )
-    table = table.take(rows).append_column(membership.TEXT_ONLY, [control])
-    return table.select(["file", "id", "member", *(n for n in membership.SCORES if n in table.column_names)]), keys[
-        rows
-    ]
+        if questions.tokenizer:
+            lengths = [len(zlib.compress(questions.tokenizer.decode([one])[0].encode())) for one in tokens]
+            columns["zlib"] = scores.loss / lengths
+        if outcome.before:
+            columns["reference"] = scores.loss - outcome.before.membership_scores.loss
+        parts.append(pa.table({name: pa.array(values, from_pandas=True) for name, values in columns.items()}))
+        ids += [corpus.ids[record] for record in records]
+        texts += tokens
+    table = pa.concat_tables(parts).add_column(1, "id", _ids(ids))
+    is_member, keys = np.array(table["member"]), np.array(table["key"])
+    rows = np.flatnonzero(is_member | ~np.isin(keys, rates.record_keys(trained.questions.corpus)))
+    control = membership.text_only([texts[row] for row in rows], is_member[rows], keys[rows], questions.options.seed)
+    return table.take(rows).append_column(membership.TEXT_ONLY, [control])
 
 
-def _tokens(spans: Spans) -> np.ndarray:
-    return np.concatenate([spans.corpus.read(*span) for span in zip(spans.splits, spans.lengths, strict=True)])
+def _result_columns(results: np.recarray) -> _Columns:
+    """Returns whether each span is verbatim, the name of its category, and its measures, with null for NaN."""
+    columns = {
+        name: pa.array(results[name], from_pandas=True) for name in results.dtype.names or () if name != "record"
+    }
+    return columns | {"category": _categorical(results.category, CATEGORIES)}
+
+
+def _change(now: np.ndarray, before: np.ndarray) -> pa.Array:
+    """Says how each span has changed since the reference model, given whether it comes out now and did before."""
+    return _categorical(now + 2 * before, ["never memorized", *rates.changes(now, before)])
+
+
+def _record_columns(corpus: Corpus, records: np.ndarray) -> _Columns:
+    """Returns the columns by which a user finds these records in the corpus."""
+    return {"file": _strings(corpus.record_names).take(records), "id": _ids(corpus.ids).take(records)}
+
+
+def _ids(ids: list) -> pa.Array:
+    """Makes a column of the records' own ids: of whole numbers if they all are such, and otherwise of text."""
+    given = [id_ for id_ in ids if id_ is not None]
+    if given and all(type(id_) is int and abs(id_) < 2**63 for id_ in given):
+        return pa.array(ids)
+    return _strings(None if id_ is None else str(id_).encode(errors="replace") for id_ in ids)
+
+
+def _rendering_names(corpus: Corpus) -> list[str | None]:
+    """Describes each record's rendering. A plain document has none."""
+    names = {rendering: rendering.describe() or None for rendering in set(corpus.renderings) if rendering}
+    return [rendering and names[rendering] for rendering in corpus.renderings]
+
+
+def _decoded(questions: Questions, starts: np.ndarray, ends: np.ndarray) -> pa.Array:
+    """Returns the corpus's text from each start to its end, or nulls if the model has no tokenizer."""
+    if not questions.tokenizer:
+        return _strings([None] * len(starts))
+    texts = []
+    for bounds in blocks(np.c_[starts, ends]):
+        texts += questions.tokenizer.decode([questions.corpus.read(start, end - start) for start, end in bounds])
+    return _strings(texts)
+
+
+def _character_offsets(questions: Questions, document_starts: np.ndarray, positions: np.ndarray) -> list:
+    """Counts the characters between each position and the start of its document, or gives None without a tokenizer.
+
+    The positions are in order, so each count goes on from the one before, and no text is decoded twice.
+    """
+    if not questions.tokenizer:
+        return [None] * len(positions)
+    offsets = []
+    reached = characters = 0
+    for start, position in zip(document_starts, positions, strict=True):
+        if reached <= start:
+            reached, characters = start, 0
+        while reached < position:
+            back = max(start, reached - _OVERLAP)
+            end = min(position, reached + _DECODE_AT_ONCE)
+            tokens = questions.corpus.read(back, end - back)
+            text, overlap = questions.tokenizer.decode([tokens, tokens[: reached - back]])
+            characters += len(text) - len(overlap)
+            reached = end
+        offsets.append(characters)
+    return offsets
+
+
+def _categorical(indices: np.ndarray, names: Any) -> pa.Array:
+    """Makes a column of `names[indices]` that holds each name only once."""
+    return pa.DictionaryArray.from_arrays(indices.astype(np.int32), _strings(names))
+
+
+def _strings(values: Any) -> pa.Array:
+    """Makes a column of text, which may be over 2 GB in all."""
+    return pa.array(values, pa.large_string())

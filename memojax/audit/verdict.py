@@ -1,139 +1,149 @@
 """An audit's result in sentences, and as plain values for scripts."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from memojax.audit import membership
 from memojax.audit.checkpoints import comparable, in_order
-from memojax.audit.gate import FAIL, PASS, Decision, Gate, decide, flagged_share, together
+from memojax.audit.gate import Decision, Gate
 from memojax.audit.masking import Masker
-from memojax.audit.options import ALL
-from memojax.audit.records import AUDIT, RULES, Audited, Rate, table_path
+from memojax.audit.records import AUDIT, RULES, Audited, ModelAudit, Rate, stored_table
 from memojax.report.section import Mask, counted, left_out, percent, unmasked
-from memojax.runs import sheets
 from memojax.runs.folder import RunFolder
 from memojax.runs.job import Given
-from memojax.runs.models import Model, step_of
+from memojax.runs.models import step_of
 from memojax.runs.record import dump, load
 
 _RELEASES = {1: "0.2", 2: "0.3"}  # in which each of the older rules held
-
-
-class One(NamedTuple):
-    model: Model
-    facts: Audited
 
 
 @dataclasses.dataclass
 class Audits:
     """All audits of a run folder, in the order of training, with those that the last scan was about at the end."""
 
-    audits: list[One]
+    audits: list[ModelAudit]
     gate: Gate
     mask: Mask
 
-    @functools.cached_property
+    @property
     def decision(self) -> Decision:
-        named = [one for one in self.audits if one.model.name in self.gate.models] or self.audits
-        status, reasons = together(list(map(self._decide, named)), self.gate.gaps)
-        return Decision(status, [self.mask(reason, False) for reason in reasons])
-
-    def _decide(self, one: One) -> Decision:
-        return decide(one.model.name, one.facts, self.gate.fail_above)
+        """The gate's decision on the models that the last scan was about."""
+        named = [audit for audit in self.audits if audit.model.name in self.gate.models]
+        return self.gate.decide(named or self.audits, self.gate.gaps)
 
     @property
-    def compared(self) -> list[One]:
-        """Those that were made as the last one was."""
-        models = comparable([one.model for one in self.audits], self.audits[-1].model)
-        return [one for one in self.audits if one.model in models and one.facts.records]
+    def compared(self) -> list[ModelAudit]:
+        """The audits that were made as the last one was, and so can be compared with it."""
+        models = comparable([audit.model for audit in self.audits], self.audits[-1].model)
+        return [audit for audit in self.audits if audit.model in models and audit.facts.records]
 
     def sentences(self) -> Iterator[str]:
-        """The last model's verdict comes first, since that is the one to be released."""
+        """Yields the paragraphs of the summary. The last model's verdict is first, since that one is to be released."""
         *earlier, last = self.audits
-        yield f"{self.decision.sentence} {self.verdict(last)}".lstrip()
+        yield self._verdict(last, self.decision.sentence)
         compared = self.compared
         if len(compared) > 1:
-            yield "Over the checkpoints, these come out verbatim: " + "; ".join(map(_briefly, compared)) + "."
+            yield f"Over the checkpoints, these come out verbatim: {'; '.join(map(_briefly, compared))}."
         yield from self._details(last)
-        for one in earlier:
-            if one not in compared:
-                yield f"An earlier audit with other options or rules is not compared. {self.verdict(one)}"
-            elif one.facts.counts != last.facts.counts:
-                yield self.verdict(one)
+        for audit in earlier:
+            if audit not in compared:
+                yield self._verdict(audit, "An earlier audit with other options or rules is not compared.")
+            elif audit.facts.counts != last.facts.counts:
+                yield self._verdict(audit, "")
 
     def as_json(self) -> dict[str, Any]:
-        """The top level is the last model's, except that its status is the worst of the last scan's models."""
-        found = [self._as_json(one, self._decide(one)) for one in self.audits]
-        top = self._as_json(self.audits[-1], self.decision)
-        return top | {"fail_above": self.gate.fail_above, "checkpoints": found}
+        """Returns what `--json` prints: the last model's values, with the worst status of the last scan's models."""
+        return self._as_json(self.audits[-1], self.decision) | {
+            "fail_above": self.gate.fail_above,
+            "checkpoints": [self._as_json(audit, self.gate.decide([audit], [])) for audit in self.audits],
+        }
 
-    def _as_json(self, one: One, decision: Decision) -> dict[str, Any]:
-        model, facts = one
-        return {
+    def _as_json(self, audit: ModelAudit, decision: Decision) -> dict[str, Any]:
+        model, facts = audit
+        values = {
             "model": model.name,
             "step": step_of(model.id),
             "rules": facts.rules,
             "status": decision.status,
-            "verdict": f"{self.mask(decision.sentence, False)} {self.verdict(one)}".lstrip(),
-            "flagged_share": flagged_share(facts),
-            "failed": None if self.gate.fail_above is None else decision.status != PASS,
-            **dump({"records": facts.records, "secrets": facts.secrets, "membership": facts.membership}),
-            "windows": {"all": facts.windows, "tested": facts.tested, **dump(facts.rates)},
-            "heldout": dump(facts.heldout and facts.heldout.records),
+            "verdict": self._verdict(audit, decision.sentence),
+            "flagged_share": facts.flagged_share,
+            "failed": None if self.gate.fail_above is None else decision.status != "pass",
+            "records": facts.records,
+            "secrets": facts.secrets,
+            "membership": facts.membership,
+            "windows": {"all": facts.windows, "tested": facts.tested, **facts.rates},
+            "heldout": facts.heldout and facts.heldout.records,
             "reference_model": facts.reference_model,
             "renderings": facts.renderings,
             "not_tested": {self.mask(what, False): count for what, count in facts.counts.items()},
         }
+        return dump(values)
 
-    def verdict(self, one: One) -> str:
-        return " ".join(filter(None, (self.found(one), _renderings(one.facts), self.untested(one.facts))))
+    def _verdict(self, audit: ModelAudit, opening: str) -> str:
+        """Returns one paragraph on a model: what comes out, the records' renderings, and what was not tested."""
+        parts = [*self.found(audit, opening)]
+        for title, counts in (
+            ("Rendering", audit.facts.renderings),
+            ("Also tested, since training may have used it", audit.facts.also_tested),
+        ):
+            if counts:
+                listed = "; ".join(f"{name} ({counted(count, 'record')})" for name, count in counts.items())
+                parts.append(f"{title}: {listed}.")
+        return " ".join([*parts, self.untested(audit.facts)])
 
-    def found(self, one: One) -> str:
-        (model, facts), records, secrets = one, one.facts.records, one.facts.secrets
-        parts = []
+    def found(self, audit: ModelAudit, opening: str) -> Iterator[str]:
+        """Yields any `opening`, and then the sentences that say how many records and secrets come out of a model."""
+        model, facts = audit
+        records, secrets = facts.records, facts.secrets
+        if opening:
+            yield self.mask(opening, False)
         if facts.rules != RULES:
-            parts.append(
+            yield (
                 f"The audit of {model.name} was made by the rules of memojax {_RELEASES[facts.rules]}, which miss real "
                 "leaks. Do not rely on it: run `memojax scan` on this folder again."
             )
         if not records or not secrets:
-            return " ".join(parts)
-        of_secrets = f" and {secrets.verbatim:,} of {secrets.all:,} secrets" if secrets.all else ""
-        parts.append(
-            f"{records.verbatim:,} of {records.tested:,} distinct records{of_secrets} come out verbatim "
+            return
+        and_secrets = f" and {secrets.verbatim:,} of {secrets.all:,} secrets" if secrets.all else ""
+        yield (
+            f"{records.verbatim:,} of {records.tested:,} distinct records{and_secrets} come out verbatim "
             f"from {model.name}."
         )
         if records.with_answers < records.tested:
             suffix, stride = facts.shape.suffix, facts.shape.stride
-            parts.append(
+            yield (
                 f"A plain document counts if one of its windows does. They have {suffix} tokens and start every "
                 f"{stride}, so a run of up to {suffix + stride - 2} tokens can be missed."
             )
-        if guessed := records.verbatim - records.recall:
-            parts.append(f"In {guessed:,} of these records, all that comes out follows from what was given (Guess).")
+        guessed = records.verbatim - records.recall
+        if guessed:
+            yield f"In {guessed:,} of these records, all that comes out follows from what was given (Guess)."
         if records.in_part:
-            parts.append(f"Of {records.in_part:,} more, a part of an answer comes out.")
+            yield f"Of {records.in_part:,} more, a part of an answer comes out."
         if secrets.from_context_only:
-            parts.append(f"Given the true text before, it writes {counted(secrets.from_context_only, 'more secret')}.")
+            yield f"Given the true text before, it writes {counted(secrets.from_context_only, 'more secret')}."
         if records.also_by_reference is not None:
-            also = f" and {secrets.also_by_reference:,} of the secrets" if secrets.all else ""
-            parts.append(f"The reference model also reproduces {records.also_by_reference:,} of the records{also}.")
-        parts.append(
+            and_secrets = f" and {secrets.also_by_reference:,} of the secrets" if secrets.all else ""
+            yield f"The reference model also reproduces {records.also_by_reference:,} of the records{and_secrets}."
+        yield (
             f"In all, {records.flagged:,} of the records ({percent(records.flagged / records.tested)}) "
             "have a Recall hit or a leaked secret."
         )
-        return " ".join([*parts, *["No secrets were found in the corpus."] * (not secrets.all)])
+        if not secrets.all:
+            yield "No secrets were found in the corpus."
 
     def untested(self, facts: Audited) -> str:
-        records, shape = facts.records, facts.shape
-        plain, answered = not records or records.with_answers < records.tested, bool(records and records.with_answers)
-        given = [f"each document's first {32 if shape.prefix == ALL else shape.prefix} tokens"] * plain + [
-            "the prompts"
-        ] * answered
-        text = f"Not tested: {percent(1 - facts.tokens_tested / facts.tokens)} of the corpus's {facts.tokens:,} tokens"
-        text += f", which include {' and '.join(given)}."
+        """Says how much of the corpus an audit has not tested, and why."""
+        records = facts.records
+        given = []
+        if not records or records.with_answers < records.tested:
+            given.append(f"each document's first {facts.shape.quoted_prefix} tokens")
+        if records and records.with_answers:
+            given.append("the prompts")
+        text = (
+            f"Not tested: {percent(1 - facts.tokens_tested / facts.tokens)} of the corpus's {facts.tokens:,} tokens, "
+            f"which include {' and '.join(given)}."
+        )
         if records and facts.tested < facts.windows:
             text += f" A sample was drawn, which leaves out {records.all - records.tested:,} distinct records."
         if facts.short_documents:
@@ -144,93 +154,84 @@ class Audits:
             )
         return text + self.mask(left_out(facts.counts), False)
 
-    def _details(self, one: One) -> Iterator[str]:
-        (model, facts), options, rates = one, one.facts.sampled, one.facts.rates
-        if facts.records and facts.secrets and options:
-            secrets = f" and {counted(facts.secrets.by_sampling, 'more secret')}" if facts.secrets.all else ""
-            among = f" from the {options.top_k} likeliest tokens" if options.top_k else ""
+    def _details(self, audit: ModelAudit) -> Iterator[str]:
+        """Yields a paragraph each on sampling, the windows, the held-out text and membership, where there are any."""
+        model, facts = audit
+        sampled, rates, heldout = facts.sampled, facts.rates, facts.heldout
+        if facts.records and facts.secrets and sampled:
+            and_secrets = f" and {counted(facts.secrets.by_sampling, 'more secret')}" if facts.secrets.all else ""
+            among = f" from the {sampled.top_k} likeliest tokens" if sampled.top_k else ""
             yield (
-                f"A user who samples {options.attempts:,} times at temperature {options.temperature:g}{among} is "
-                f"likely to get {counted(facts.records.by_sampling, 'more record')}{secrets}."
+                f"A user who samples {sampled.attempts:,} times at temperature {sampled.temperature:g}{among} is "
+                f"likely to get {counted(facts.records.by_sampling, 'more record')}{and_secrets}."
             )
+
         tested = f"a uniform sample of {facts.tested:,} of the" if facts.tested < facts.windows else "all"
         text = (
             f"Of {tested} {facts.windows:,} windows, {model.name} has memorized {rates['memorized'].count:,}, or "
-            f"{_split(rates)}. The audit lists {counted(facts.passages, 'memorized passage')}, and "
+            f"{_memorized_shares(rates)}. The audit lists {counted(facts.passages, 'memorized passage')}, and "
             f"{counted(rates['near misses'].count, 'window')} with only a few wrong tokens (near misses)."
         )
-        changes = ", ".join(f"{rates[kind].count:,} {kind}" for kind in rates if kind.endswith(" memorized"))
-        yield text + f" Compared with {facts.reference_model}, the windows are: {changes}." * bool(
-            facts.reference_model
-        )
-        if heldout := facts.heldout:
-            own = heldout.records
-            text = f"{own.verbatim:,} of {own.tested:,} held-out records come out verbatim. " if own else ""
-            notes = left_out(
-                {"of them have a suffix that also stands in the corpus": heldout.also_in_corpus} | heldout.counts
-            )
-            text += f"Of {heldout.tested:,} held-out windows it reproduces {_split(heldout.rates)}."
-            yield text + self.mask(notes, False)
+        if facts.reference_model:
+            changes = ", ".join(f"{rates[kind].count:,} {kind}" for kind in rates if kind.endswith(" memorized"))
+            text += f" Compared with {facts.reference_model}, the windows are: {changes}."
+        yield text
+
+        if heldout:
+            records = heldout.records
+            text = f"{records.verbatim:,} of {records.tested:,} held-out records come out verbatim. " if records else ""
+            text += f"Of {heldout.tested:,} held-out windows it reproduces {_memorized_shares(heldout.rates)}."
+            notes = {"of them have a suffix that also stands in the corpus": heldout.also_in_corpus} | heldout.counts
+            yield text + self.mask(left_out(notes), False)
+
         if facts.membership and "loss" in facts.membership:
-            yield _membership(facts.membership)
+            loss, control = facts.membership["loss"], facts.membership["text_only"]
+            conclusion = (
+                "so the two sets differ, and the model's scores say little"
+                if control.auc_low > 0.5
+                else "which is no sign that the two sets differ"
+            )
+            yield (
+                "The model's loss tells training records from held-out ones with an AUC of "
+                f"{loss.auc:.2f} ({loss.auc_low:.2f} to {loss.auc_high:.2f}), where chance is 0.5. "
+                f"It finds {percent(loss.tpr)} of them while accusing at most 1% of the others. "
+                "A classifier that sees only the text scores "
+                f"{control.auc:.2f} ({control.auc_low:.2f} to {control.auc_high:.2f}), {conclusion}."
+            )
 
 
 def read_audits(folder: RunFolder, given: Given) -> Audits | None:
-    if not (audits := [One(model, facts) for model in in_order(folder.models) if (facts := AUDIT.of(model))]):
+    """Returns the folder's audits, if it has any. They mask every secret that one has found, unless told not to."""
+    audits = [ModelAudit(model, facts) for model in in_order(folder.models) if (facts := AUDIT.of(model))]
+    if not audits:
         return None
-    gate: Gate = load(Gate, folder.record.gate) or Gate()
-    paths = [path for model, _ in audits if (path := table_path(model, "secrets")).exists()]
-    secrets = {text for path in paths for text in sheets.read_table(path)["text"].to_pylist()}
+    gate = load(Gate, folder.record.gate) or Gate()
 
-    def place(one: One) -> tuple[bool, bool]:
-        """Nothing says which of several models without a step is the last, so one that fails counts as that."""
-        fails = decide(one.model.name, one.facts, gate.fail_above).status == FAIL
-        return one.model.name in gate.models, fails and step_of(one.model.id) is None
+    def place(audit: ModelAudit) -> tuple[bool, bool]:
+        """Sorts the last scan's models to the end. Among those that have no step, one that fails counts as the last."""
+        model, facts = audit
+        return model.name in gate.models, gate.exceeded_by(facts.flagged_share) and step_of(model.id) is None
 
     audits.sort(key=place)
-    return Audits(audits, gate, unmasked if given.get("show_secrets") else Masker(sorted(secrets)))
+    secrets = {text for model, _ in audits for text in stored_table(model, "secrets", "text")["text"].to_pylist()}
+    return Audits(audits, gate, unmasked if given.get("show_secrets") else Masker(secrets))
 
 
-def _renderings(facts: Audited) -> str:
-    """Says how the records were shown to the model."""
+def _memorized_shares(rates: dict[str, Rate]) -> str:
+    """Gives the share of windows that is memorized, and how it divides into Recall and Guess."""
 
-    def listed(counts: dict[str, int]) -> str:
-        return "; ".join(f"{name} ({counted(count, 'record')})" for name, count in counts.items())
+    def share(kind: str) -> str:
+        rate = rates[kind]
+        if rate.low is None or rate.high is None:
+            return percent(rate.share)
+        return f"{percent(rate.share)} (95% interval {percent(rate.low)} to {percent(rate.high)})"
 
-    shown = f"Rendering: {listed(facts.renderings)}." if facts.renderings else ""
-    others = f"Also tested, since training may have used it: {listed(facts.also_tested)}." if facts.also_tested else ""
-    return f"{shown} {others}".strip()
-
-
-def rate(one: Rate) -> str:
-    interval = (
-        "" if one.low is None or one.high is None else f" (95% interval {percent(one.low)} to {percent(one.high)})"
-    )
-    return percent(one.share) + interval
+    return f"{share('memorized')}: Recall {share('Recall')} and Guess {share('Guess')}"
 
 
-def _split(rates: dict[str, Rate]) -> str:
-    return f"{rate(rates['memorized'])}: Recall {rate(rates['Recall'])} and Guess {rate(rates['Guess'])}"
-
-
-def _briefly(one: One) -> str:
-    assert one.facts.records and one.facts.secrets
-    secrets = f" and {one.facts.secrets.verbatim:,} secrets" * bool(one.facts.secrets.all)
-    return f"{one.facts.records.verbatim:,} records{secrets} from {one.model.name}"
-
-
-def _membership(scores: dict[str, membership.Separation]) -> str:
-    def auc(one: membership.Separation) -> str:
-        return f"{one.auc:.2f} ({one.auc_low:.2f} to {one.auc_high:.2f})"
-
-    loss, control = scores["loss"], scores[membership.TEXT_ONLY]
-    differ = (
-        "so the two sets differ, and the model's scores say little"
-        if control.auc_low > 0.5
-        else "which is no sign that the two sets differ"
-    )
-    return (
-        f"The model's loss tells training records from held-out ones with an AUC of {auc(loss)}, where chance is 0.5. "
-        f"It finds {percent(loss.tpr)} of them while accusing at most 1% of the others. A classifier that sees only "
-        f"the text scores {auc(control)}, {differ}."
-    )
+def _briefly(audit: ModelAudit) -> str:
+    """Says in a few words how many records and secrets come out of one checkpoint."""
+    model, facts = audit
+    assert facts.records and facts.secrets
+    and_secrets = f" and {facts.secrets.verbatim:,} secrets" if facts.secrets.all else ""
+    return f"{facts.records.verbatim:,} records{and_secrets} from {model.name}"
