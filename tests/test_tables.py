@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -293,3 +294,21 @@ def test_stamps_of_another_model_and_another_tokenizer(study, tmp_path):
     tiny.write_tokenizer(other, reverse=True)
     with pytest.raises(UserError, match="ids of the tokenizer of"):
         read_table(stamped, find_model(str(other)))
+
+
+def test_only_a_compressed_file_needs_xopen(load, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "xopen", None)
+    for name in ("plain.parquet", "plain.jsonl", "plain.csv"):
+        assert (load(write(tmp_path / name, FORMS[name])).samples.tokens == TOKENS).all()
+    with pytest.raises(UserError, match="xopen"):
+        load(write(tmp_path / "packed.csv.gz", FORMS["packed.csv.gz"]))
+
+
+def test_a_repeated_heading_is_kept_apart_unless_its_column_is_read(load, tmp_path):
+    header, *rows = as_csv(ROWS).splitlines()
+    content = "\n".join([f"{header},note,note,,", *(f"{row},a,b,c,d" for row in rows)])
+    carried = load(write(tmp_path / "a.csv", content)).samples.carried
+    first_row = {name: column[0].as_py() for name, column in carried.items()}
+    assert first_row == {"note": "a", "note_7": "b", "column_8": "c", "column_9": "d"}
+    with pytest.raises(UserError, match="two columns named `memorized`"):
+        load(write(tmp_path / "a.csv", content.replace("note", "memorized")))

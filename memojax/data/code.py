@@ -35,8 +35,8 @@ _LEAST_SYNTAX = 4
 
 
 def builtin(texts: Sequence[str]) -> Mask:
-    """Code has several marks of programming syntax, and more of them than of prose."""
-    raw = pa.array(texts, pa.large_string())
+    """Marks as code the texts with several marks of programming syntax, and more of them than words of prose."""
+    raw = pa.array(texts, "large_string")
     cleaned = pc.replace_substring_regex(raw, _NOT_CODE, " ")
     syntax, prose = (pc.count_substring_regex(cleaned, pattern).to_numpy() for pattern in (_SYNTAX, _PROSE))
     return ((syntax >= _LEAST_SYNTAX) & (syntax > prose)) | np.array(pc.match_substring(raw, _LATEX_PREAMBLE))
@@ -45,12 +45,15 @@ def builtin(texts: Sequence[str]) -> Mask:
 def fasttext(texts: Sequence[str]) -> Mask:
     """Marks the texts that are code by the rule of "Guess or Recall?"."""
     model = load_fasttext()
-    verdicts = [model.predict(text.replace("\n", " "))[0][0] == "__label__Code" for text in texts]
-    return np.array(verdicts, bool) | np.array([_LATEX_PREAMBLE in text for text in texts], bool)
+    verdicts = [
+        _LATEX_PREAMBLE in text or "__label__Code" in model.predict(text.replace("\n", " "))[0] for text in texts
+    ]
+    return np.array(verdicts, bool)
 
 
 @functools.cache
 def load_fasttext() -> Any:
+    """Returns the paper's classifier of code, which it downloads at its first use."""
     from huggingface_hub import errors, hf_hub_download
 
     try:

@@ -5,7 +5,6 @@ A file is read, or stops the job, or is passed over and named in the counts. Not
 
 import collections
 import contextlib
-import enum
 import functools
 import itertools
 import re
@@ -13,64 +12,50 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from memojax.data import arrays, files, hub
+from memojax.data import arrays, cells, files, hub
 from memojax.data.examples import Document, Example
-from memojax.data.formats import SOURCE_CODE, Kind, Unreadable, identify, open_text, opening, shown, suffix
+from memojax.data.formats import SOURCE_CODE, FileKind, Unreadable, identify, open_text, opening, shown
 from memojax.data.leftovers import Gap
 from memojax.data.listing import METADATA, Listing, find_files
 from memojax.data.records import Reading, id_examples, id_of, read_examples, to_documents
 from memojax.errors import UserError
 from memojax.options import HUB_PREFIX
 
-_PART = 1 << 20  # characters
+_CHARACTERS_AT_ONCE = 1_048_576
 _NAMES_SHOWN = 3
-_FIRST_IDS = 1 << 16  # of a stream, in which chats are looked for
+_IDS_SEARCHED_FOR_CHATS = 65_536  # at the start of a stream
 _STREAM_OF_CHATS = Gap("files hold rendered chats in one stream, and were tested only as plain text")
 # These hold no text that a model could have been trained on. Any other binary file may, and so it stops the job.
-_NO_TEXT = re.compile(
-    r"\.(png|jpe?g|gif|bmp|tiff?|webp|avif|heic|ico|icns|psd|wav|mp[34]|flac|ogg|m4a|mov|avi|mkv|webm|[ot]tf|eot|woff2?"
-    r"|py[cod]|[oa]|so(\.\d+)*|dll|dylib|exe|lib|obj|class|jar|whl|wasm|node|mo|safetensors)$",
-    re.IGNORECASE,
+_NO_TEXT = (
+    r"(?i)\.(png|jpe?g|gif|bmp|tiff?|webp|avif|heic|ico|icns|psd|wav|mp[34]|flac|ogg|m4a|mov|avi|mkv|webm|[ot]tf|eot"
+    r"|woff2?|py[cod]|[oa]|so(\.\d+)*|dll|dylib|exe|lib|obj|class|jar|whl|wasm|node|mo|safetensors)$"
 )
-_SETTINGS = re.compile(r"(package|package-lock|composer|deno|manifest|([jt]sconfig|.*[._-](config|schema)).*)\.json")
-_DATASET_CARD = re.compile(r"---\s.*^(dataset_info|configs|task_categories|size_categories):", re.DOTALL | re.MULTILINE)
+_SETTINGS = r"(package|package-lock|composer|deno|manifest|([jt]sconfig|.*[._-](config|schema)).*)\.json"
+_DATASET_CARD = r"(?ms)---\s.*^(dataset_info|configs|task_categories|size_categories):"
 # A JSON or CSV file with a value this long holds documents, and not settings. Source code has longer settings.
-_LONG_VALUE, _LONG_VALUE_IN_CODE = 80, 200
-
-
-class _Role(enum.Enum):
-    """The value is what the counts say of a file in that role, if they mention it."""
-
-    DATA = enum.auto()
-    TEXT = enum.auto()
-    INDEX = enum.auto()
-    SETTINGS = "JSON or CSV files of source code, read as plain text"
-    METADATA = "files that describe a data set, left out"
-    NO_TEXT = "pictures, programs and other files without text, left out"
-    NO_FIELDS = Gap("files that have no field of text, left out")
+_LONG_VALUE = 80
+_LONG_VALUE_AMONG_CODE = 200
 
 
 def read_corpus(specs: Iterable[str], reading: Reading, counts: collections.Counter[str]) -> Iterator[Document]:
-    """Each spec is a file, a folder, a glob or an `hf:` data set."""
-    for on_hub, group in itertools.groupby(specs, lambda spec: spec.startswith(HUB_PREFIX)):
-        some = list(group)
-        yield from read_documents(some if on_hub else find_files(some), reading, counts)
+    """Yields the documents of files, folders, globs and `hf:` data sets, in the order given."""
+    for is_on_hub, group in itertools.groupby(specs, lambda spec: spec.startswith(HUB_PREFIX)):
+        neighbours = list(group)
+        listing = Listing(datasets=neighbours) if is_on_hub else find_files(neighbours)
+        yield from read_documents(listing, reading, counts)
 
 
-def read_documents(
-    origin: Listing | list[str], reading: Reading, counts: collections.Counter[str]
-) -> Iterator[Document]:
-    """Yields the documents of some files or `hf:` data sets. When it ends, `counts` has what was passed over."""
-    reader = _Reader(origin if isinstance(origin, Listing) else Listing(), reading)
+def read_documents(listing: Listing, reading: Reading, counts: collections.Counter[str]) -> Iterator[Document]:
+    """Yields the documents of all that is listed. When it ends, `counts` has what was passed over."""
+    reader = _CorpusReader(listing, reading)
     try:
-        for one in origin.files if isinstance(origin, Listing) else origin:
-            if isinstance(one, Path):
-                yield from reader.read(one)
-            else:
-                yield from reader.from_records(one, enumerate(files.as_records(hub.read_corpus(one)), 1))
+        for spec in listing.datasets:
+            yield from reader.read_records(spec, files.as_records(hub.read_splits(spec, hub.EVERY_COLUMN)))
+        for path in listing.files:
+            yield from reader.read_file(path)
     finally:
-        for what, count in reader.counts.items():
-            counts[with_names(what, reader.names[what], count)] += count
+        for what, names in listing.passed_over.items():
+            counts[with_names(what, names, len(names))] += len(names)
 
 
 def with_names(what: str, names: list[str], count: int) -> str:
@@ -80,148 +65,161 @@ def with_names(what: str, names: list[str], count: int) -> str:
     return type(what)(f"{what} ({', '.join(shortened)}{more})")  # A `Gap` stays one.
 
 
-class _Reader:
+class _CorpusReader:
+    """Reads the files of a listing, and adds the files and records that it passes over to the listing's own.
+
+    A file is *found* if it was in a folder or matched a glob. One that the user named is never passed over.
+    """
+
     def __init__(self, listing: Listing, reading: Reading) -> None:
-        self._listing, self._reading = listing, reading
-        self._has_code = any(SOURCE_CODE.search(path.name) and path.suffix != ".lock" for path in listing.files)
-        self._role = functools.cache(self._find_role)
-        self.counts: collections.Counter[str] = collections.Counter()
-        self.names: dict[str, list[str]] = collections.defaultdict(list)
-        for what, names in listing.passed_over.items():
-            for name in names:
-                self._note(what, name)
+        self._listing = listing
+        self._reading = reading
+        self._notes = listing.passed_over
+        self._is_among_code = any(SOURCE_CODE.search(path.name) and path.suffix != ".lock" for path in listing.files)
 
-    def _note(self, what: str, name: str) -> None:
-        self.counts[what] += 1
-        if self.counts[what] <= _NAMES_SHOWN:
-            self.names[what].append(name)
-
-    def read(self, path: Path) -> Iterator[Document]:
-        started = False
+    def read_file(self, path: Path) -> Iterator[Document]:
+        """Yields a file's documents. A fault in the file stops the job, unless the user has said to skip such files."""
+        extent = ""
         try:
-            for document in self._read(path):
-                started = True
+            for document in self._read_or_pass_over(path):
+                extent = " from their first fault on"
                 yield document
         except Unreadable as error:
             if not self._reading.skip_unreadable:
                 raise Unreadable(f"{error} (--skip_unreadable goes on without it)") from error
-            extent = " from their first fault on" if started else ""
-            self._note(Gap(f"unreadable files, left out{extent}"), shown(path))
+            self._notes[Gap(f"unreadable files, left out{extent}")].append(shown(path))
 
-    def from_records(self, name: str, records: Iterable[tuple[int, files.Record]]) -> Iterator[Document]:
+    def read_records(self, origin: str, records: files.NumberedRecords) -> Iterator[Document]:
+        """Yields the documents of each record of a file or a data set, and names the record in any error."""
         for number, record in records:
+            name = f"{origin}:{number}"
             try:
-                examples = read_examples(f"{name}:{number}", record, self._reading)
+                examples = read_examples(name, record, self._reading)
                 yield from self._documents(examples, id_of(record))
             except UserError as error:
-                raise type(error)(f"{name}:{number}: {error}") from error
+                raise type(error)(f"{name}: {error}") from error
             if not examples:
-                self._note("records whose text is null, left out", f"{name}:{number}")
+                self._notes["records whose text is null, left out"].append(name)
 
-    def _documents(self, examples: Iterable[Example], id_: Any = None) -> Iterator[Document]:
+    def _documents(self, examples: Iterable[Example], record_id: Any = None) -> Iterator[Document]:
+        """Yields the documents of one record's examples. For an audit, it notes what they leave untested."""
         for example in examples:
-            for document in to_documents(example, self._reading, id_):
-                for what in document.untested if self._reading.accounts and not document.continues else ():
-                    self._note(what, document.name)
+            for document in to_documents(example, self._reading, record_id):
+                if self._reading.accounts and not document.continues:
+                    for what in document.untested:
+                        self._notes[what].append(document.name)
                 yield document
 
-    def _read(self, path: Path) -> Iterator[Document]:
-        name, reading, found = shown(path), self._reading, path not in self._listing.named
-        role = _Role.METADATA if found and self._describes_data(path) else self._role(path)
-        if found and role in (_Role.TEXT, _Role.SETTINGS) and (reading.named_fields or reading.chat):
-            role = _Role.NO_FIELDS
-        if isinstance(role.value, str):
-            self._note(role.value, name)
-        if role in (_Role.TEXT, _Role.SETTINGS):
+    def _read_or_pass_over(self, path: Path) -> Iterator[Document]:
+        """Reads a file as data or as plain text, or notes why it is left out."""
+        name = shown(path)
+        is_found = path not in self._listing.named
+        if path.suffix == ".idx" and path.with_suffix(".bin").is_file():
+            return  # It is read with its .bin.
+        if is_found and self._describes_data(path):
+            self._notes["files that describe a data set, left out"].append(name)
+            return
+        kind = "program" if is_found and re.search(_NO_TEXT, path.name) else identify(path, self._reading.headings)
+        is_settings = self._is_settings(path, kind)
+        needs_fields = self._reading.named_fields or self._reading.chat
+
+        if kind == "program" and is_found:
+            self._notes["pictures, programs and other files without text, left out"].append(name)
+        elif kind in ("program", "binary"):
+            raise Unreadable(f"{name} is neither text nor a kind of data file that memojax reads; unpack or convert it")
+        elif kind in ("npy", "bin"):
+            yield from self._read_array(path, kind)
+        elif kind != "text" and not is_settings:
+            yield from self.read_records(name, files.read_records(path, kind, self._reading.headings))
+        elif (is_found and needs_fields) or (is_settings and not self._is_among_code):
+            self._notes[Gap("files that have no field of text, left out")].append(name)
+        else:
+            if is_settings:
+                self._notes["JSON or CSV files of source code, read as plain text"].append(name)
             # All is read once, since a fault must show before any of the text is used.
-            has_chats = [self._has_chats(part) for part in _parts(path)]
-            if any(has_chats) and not SOURCE_CODE.search(path.name):
-                self._note(_STREAM_OF_CHATS, name)
-            yield Document(name, _parts(path))
-        elif role is _Role.DATA and (kind := identify(path, reading.headings)) in (Kind.NPY, Kind.BIN):
-            vocab = reading.renderer.source.vocab_size
-            for number, ids in arrays.read_ids(path, kind, vocab, reading.bin_type):
-                if number:
-                    yield from self._documents(id_examples(f"{name}:{number}", ids, reading, {}))
-                else:
-                    tokenizer = reading.renderer.source.tokenizer
-                    if tokenizer and self._has_chats(tokenizer.decode([ids[:_FIRST_IDS].clip(0, vocab)])[0]):
-                        self._note(_STREAM_OF_CHATS, name)
-                    yield Document(name, ids)
-        elif role is _Role.DATA:
-            yield from self.from_records(name, files.read_records(path, kind, reading.headings))
+            if sum(map(self._has_chats, _text_parts(path))) and not SOURCE_CODE.search(path.name):
+                self._notes[_STREAM_OF_CHATS].append(name)
+            yield Document(name, _text_parts(path))
+
+    def _read_array(self, path: Path, kind: FileKind) -> Iterator[Document]:
+        """Yields the documents of a .npy or .bin file. Its rows may be chats, and one stream of ids is plain text."""
+        name = shown(path)
+        source = self._reading.renderer.source
+        for number, ids in arrays.read_ids(path, kind, source.vocab_size, self._reading.bin_type):
+            if number:
+                yield from self._documents(id_examples(f"{name}:{number}", ids, self._reading, {}))
+                continue
+            opening_ids = ids[:_IDS_SEARCHED_FOR_CHATS].clip(0, source.vocab_size)
+            if source.tokenizer and self._has_chats(source.tokenizer.decode([opening_ids])[0]):
+                self._notes[_STREAM_OF_CHATS].append(name)
+            yield Document(name, ids)
 
     def _has_chats(self, text: str) -> bool:
+        """Tells an audit whether the text has chats that were rendered already. No other job looks for them."""
         return self._reading.accounts and self._reading.renderer.markup.has_own_header(text)
 
-    def _find_role(self, path: Path) -> _Role:
-        found = path not in self._listing.named
-        if path.suffix == ".idx" and path.with_suffix(".bin").is_file():
-            return _Role.INDEX
-        if found and _NO_TEXT.search(path.name):
-            return _Role.NO_TEXT
-        if (kind := identify(path, self._reading.headings)) is Kind.BINARY:
-            with opening(path), path.open("rb") as file:
-                if found and file.read(4) in (b"\x7fELF", b"\xcf\xfa\xed\xfe"):  # a program for Linux or macOS
-                    return _Role.NO_TEXT
-            raise Unreadable(
-                f"{shown(path)} is neither text nor a kind of data file that memojax reads; unpack or convert it"
-            )
-        if found and kind in (Kind.JSON, Kind.CSV) and not self._holds_documents(path, kind):
-            return _Role.SETTINGS if self._has_code else _Role.NO_FIELDS
-        return _Role.TEXT if kind is Kind.TEXT else _Role.DATA
-
-    def _holds_documents(self, path: Path, kind: Kind) -> bool:
-        """Tells a JSON or CSV file of records from one of settings or figures, as source code and data sets have."""
-        if self._has_code and _SETTINGS.fullmatch(path.name):
+    def _is_settings(self, path: Path, kind: FileKind) -> bool:
+        """Tells whether this is a found JSON or CSV file that holds only settings or figures, and no documents."""
+        # Nobody compresses or renames settings, or writes them as JSON Lines.
+        has_plain_name = path.suffix.lower() in (".json", ".csv", ".tsv")
+        if path in self._listing.named or kind not in ("json", "csv") or not has_plain_name:
             return False
-        if suffix(path) not in ("json", "csv", "tsv") or not path.name.lower().endswith(suffix(path)):
-            return True  # Nobody compresses or renames settings, or writes them as JSON Lines.
-        least = _LONG_VALUE_IN_CODE if self._has_code else _LONG_VALUE
-        return any(
+        if self._is_among_code and re.fullmatch(_SETTINGS, path.name):
+            return True
+        long_value = _LONG_VALUE_AMONG_CODE if self._is_among_code else _LONG_VALUE
+        return not any(
             self._reading.fields_of(record)
             or "text" in record
-            or self._reading.is_dialogue(record, strictly=self._has_code)
-            or _longest(record) >= least
+            or self._reading.is_dialogue(record, strictly=self._is_among_code)
+            or _longest_value(record) >= long_value
             for _, record in files.read_records(path, kind, self._reading.headings)
         )
 
     def _describes_data(self, path: Path) -> bool:
-        """A README is text in a folder of source code or of notes, and is metadata beside or above data files."""
+        """Tells whether a file such as a README describes data files, by standing beside or above them.
+
+        In a folder of source code or of notes, it is text like any other.
+        """
         if not METADATA.fullmatch(path.name):
             return False
-        with contextlib.suppress(Unreadable):
-            if path.suffix == ".json" and identify(path) is Kind.JSON:
-                with contextlib.closing(files.read_records(path, Kind.JSON, ())) as records:  # type: ignore[type-var]
-                    first = next(records, (0, {}))[1]
-                    if self._reading.fields_of(first) or self._reading.is_dialogue(first):
-                        return path.name == "vocab.json"
-            if path.name == "README.md" and path.is_file() and _DATASET_CARD.match(next(_parts(path), "")):
+        with contextlib.suppress(Unreadable, StopIteration):
+            kind = identify(path)
+            if path.name == "README.md" and re.match(_DATASET_CARD, next(_text_parts(path))):
                 return True
+            if kind == "json" and path.suffix == ".json":
+                _, first = next(files.read_records(path, kind))
+                if self._reading.fields_of(first) or self._reading.is_dialogue(first):
+                    return path.name == "vocab.json"  # It has every word as a field. Any other holds records.
         return path.parent in self._data_folders
 
     @functools.cached_property
     def _data_folders(self) -> set[Path]:
-        """Returns the folders that have a data file in or below them."""
+        """The folders that have a data file in or below them."""
         folders: set[Path] = set()
         for path in self._listing.files:
-            if path.parent not in folders and not METADATA.fullmatch(path.name):
-                with contextlib.suppress(Unreadable):
-                    folders.update(path.parents if self._role(path) is _Role.DATA else ())
+            if path.parent in folders or METADATA.fullmatch(path.name) or re.search(_NO_TEXT, path.name):
+                continue
+            with contextlib.suppress(Unreadable):
+                kind = identify(path, self._reading.headings)
+                if kind not in ("text", "program", "binary") and not self._is_settings(path, kind):
+                    folders.update(path.parents)
         return folders
 
 
-def _longest(value: Any) -> int:
-    """Returns the length of the longest string or list of integers, at any depth."""
-    if isinstance(value, str) or (isinstance(value, list) and value and type(value[0]) is int):
+def _longest_value(value: Any) -> int:
+    """Returns the length of the longest string or list of integers, at any depth of a record."""
+    if isinstance(value, str) or cells.is_id_list(value):
         return len(value)
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return max(map(_longest, parts), default=0)
+    if not isinstance(value, dict | list):
+        return 0
+    parts = value.values() if isinstance(value, dict) else value
+    return max(map(_longest_value, parts), default=0)
 
 
-def _parts(path: Path) -> Iterator[str]:
+def _text_parts(path: Path) -> Iterator[str]:
+    """Yields a text file in parts, so that it need not fit in memory."""
     with opening(path), open_text(path) as file:
-        while part := file.read(_PART):
+        for part in iter(functools.partial(file.read, _CHARACTERS_AT_ONCE), ""):
             if "\0" in part:
                 raise ValueError("it has null characters, so it is not plain text")
             yield part

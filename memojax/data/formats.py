@@ -1,25 +1,18 @@
-"""Tells what kind of file a path holds, and opens it whatever its compression.
+"""Tells what kind of file a path holds, and opens it whatever its compression and its encoding.
 
 The first bytes count for more than the name, so that a renamed shard is still read as what it is.
 """
 
-import bz2
 import contextlib
-import csv
-import enum
 import functools
-import gzip
 import io
 import itertools
-import lzma
-import math
 import os
 import re
 import tempfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import charset_normalizer
 import pyarrow as pa
@@ -27,50 +20,44 @@ import pyarrow as pa
 from memojax.data.cells import field_name
 from memojax.errors import UserError, first_line
 
+# "json" is also JSON Lines, and "csv" also TSV. "binary" is any other file, such as a picture or an archive.
+FileKind = Literal["parquet", "arrow", "npy", "bin", "json", "csv", "text", "program", "binary"]
 
-class Kind(enum.StrEnum):
-    PARQUET = "parquet"
-    ARROW = "arrow"
-    NPY = "npy"
-    BIN = "bin"
-    JSON = "json"  # JSON Lines, an array of records, or one record
-    CSV = "csv"
-    TEXT = "text"
-    BINARY = "binary"  # any other, such as a picture or an archive
+SOURCE_CODE = re.compile(
+    r"(?i)\.(py|pyi|ipynb|[cm]?[jt]sx?|vue|map|lock|[ch](pp)?|cc|cs|cu|java|kt|scala|go|rs|rb|php|swift|lua|r|pl|sh|css)$"
+)
+_KIND_BY_FIRST_BYTES: dict[bytes, FileKind] = {
+    rb"PAR1\x15": "parquet",
+    rb"ARROW1\0|\xff{4}": "arrow",
+    rb"\x93NUMPY": "npy",
+    rb"\x7fELF|\xcf\xfa\xed\xfe": "program",  # for Linux or macOS
+    rb"(?s)PK\x03\x04|.{257}ustar[\0 ]": "binary",  # a zip or a tar archive
+}
+_KIND_BY_SUFFIX: dict[str, FileKind] = {
+    "parquet": "parquet",
+    "arrow": "arrow",
+    "npy": "npy",
+    "json|jsonl|ndjson|jsonlines|ldjson": "json",
+    "csv|tsv": "csv",
+}
+_CODEC_BY_FIRST_BYTES = {
+    rb"\x1f\x8b\x08[\0-\x1f]": "gz",
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": "bz2",
+    rb"\xfd7zXZ\0": "xz",
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": "zst",
+    rb"\x04\x22\x4d\x18": "lz4",
+}
+# An ending that says how a file was packed, split or kept, and not what it holds.
+_PACKING_SUFFIX = r"(\.(gz|gzip|zst|zstd|bz2|xz|lz4|br|bak|old|part|tmp)|[.-]\d+(-of-\d+)?)+$"
+_JSON_RECORD = r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:'
+_HEADING = r'"?[\w.-]*(?: [\w.-]+){0,2}"?'
+_CSV_HEADER = rf"{_HEADING}(?:[,;\t](?! ){_HEADING})+\r?\n"
+_KIND_SAMPLE_BYTES = 4096
+_ENCODING_SAMPLE_BYTES = 65_536
 
 
 class Unreadable(UserError):
-    """A file cannot be read as what it is. Only these faults does --skip_unreadable pass over."""
-
-
-SOURCE_CODE = re.compile(
-    r"\.(py|pyi|ipynb|[cm]?[jt]sx?|vue|map|lock|[ch](pp)?|cc|cs|cu|java|kt|scala|go|rs|rb|php|swift|lua|r|pl|sh|css)$",
-    re.IGNORECASE,
-)
-_SUFFIXES = {kind.value: kind for kind in (Kind.PARQUET, Kind.ARROW, Kind.NPY, Kind.BIN, Kind.JSON, Kind.CSV)}
-_SUFFIXES |= dict.fromkeys(("jsonl", "ndjson", "jsonlines", "ldjson"), Kind.JSON) | {"tsv": Kind.CSV}
-# An ending that says how a file was packed, split or kept, and not what it holds.
-_WRAPPER = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz|lz4|br|bak|old|part|tmp)|[.-]\d+(-of-\d+)?)+$")
-_MAGIC = {
-    rb"PAR1\x15": Kind.PARQUET,
-    rb"ARROW1\0|\xff{4}": Kind.ARROW,
-    rb"\x93NUMPY": Kind.NPY,
-    rb"PK\x03\x04|.{257}ustar[\0 ]": Kind.BINARY,
-}
-_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
-    rb"\x1f\x8b\x08[\0-\x1f]": gzip.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
-    rb"\xfd7zXZ\0": lzma.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: pa.CompressedInputStream(file, "zstd"),
-    rb"\x04\x22\x4d\x18": lambda file: pa.CompressedInputStream(file, "lz4"),
-}
-_JSON_RECORD = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
-_HEADING = r'"?[\w.-]*(?: [\w.-]+){0,2}"?'
-_CSV_HEADER = re.compile(rf"{_HEADING}(?:[,;\t](?! ){_HEADING})+\r?\n")
-_HEAD, _BLOCK = 4096, 1 << 16  # the bytes by which a file's kind is told, and those by which its encoding is
-# How garbled a text may look in each encoding. Nearly any bytes are valid Windows-1252, so that has a limit.
-_ENCODINGS = {"utf_16": math.inf, "cp1252": 0.2}
-_FAULTS = (OSError, EOFError, ValueError, OverflowError, csv.Error, zlib.error, lzma.LZMAError, pa.ArrowException)
+    """A file cannot be read as what it is. These are the only faults that --skip_unreadable passes over."""
 
 
 def shown(path: object) -> str:
@@ -80,112 +67,116 @@ def shown(path: object) -> str:
 
 def suffix(path: Path) -> str:
     """Returns the ending that says what the file holds: `jsonl` for both a.jsonl and a.JSONL.gz."""
-    return Path(_WRAPPER.sub("", path.name.lower())).suffix[1:]
+    return Path(re.sub(_PACKING_SUFFIX, "", path.name.lower())).suffix[1:]
 
 
 @contextlib.contextmanager
 def opening(path: Path) -> Iterator[None]:
-    """Turns what libraries raise for a damaged file into an error that names it."""
+    """Turns a failure to read the file into an `Unreadable` error that names it."""
     try:
         yield
+    except UserError:
+        raise
     except UnicodeDecodeError as error:
         raise Unreadable(f"{shown(path)} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8") from error
-    except _FAULTS as error:
+    except Exception as error:  # Each decompressor and each parser has exceptions of its own.
         raise Unreadable(f"cannot read {shown(path)}: {first_line(error)}") from error
 
 
-def identify(path: Path, headings: Iterable[str] = ("text", "tokens")) -> Kind:
-    """A file that is named as text is a table if its first line has one of the `headings` among others."""
-    if not path.is_file():
-        broken = "is a link to a file that does not exist" if path.is_symlink() else "does not exist"
-        fault = "is not a regular file, or is a folder that cannot be listed" if path.exists() else broken
-        raise Unreadable(f"cannot read {shown(path)}: it {fault}")
-    with opening(path), open_bytes(path) as file:
-        head = file.read(_HEAD)
-    if head.startswith(b"version https://git-lfs"):
-        raise Unreadable(f"cannot read {shown(path)}: it is only a Git LFS pointer; run `git lfs pull`")
-    for magic, kind in _MAGIC.items():
-        if re.match(magic, head, re.DOTALL):
+def identify(path: Path, headings: Iterable[str] = ("text", "tokens")) -> FileKind:
+    """Returns the kind of a file. Text counts as a CSV file if its first line has one of `headings` among others."""
+    with opening(path):
+        if not path.is_file():
+            missing = "it does not exist, or is a link to a file that does not"
+            raise ValueError("it is not a regular file or a folder that can be listed" if path.exists() else missing)
+        with _open_bytes(path) as file:
+            head = file.read(_KIND_SAMPLE_BYTES)
+        if head.startswith(b"version https://git-lfs"):
+            raise ValueError("it is only a Git LFS pointer; run `git lfs pull`")
+    for pattern, kind in _KIND_BY_FIRST_BYTES.items():
+        if re.match(pattern, head):
             return kind
-    named = _SUFFIXES.get(suffix(path))
-    text = head.decode("utf-8" if named is Kind.BIN else _encoding(head), errors="replace").removeprefix("\ufeff")
-    if named is Kind.BIN and not re.search(r"[\0-\x08\ufffd]", text[:-1]):
-        named = None  # Token ids are never all printable.
-    if not SOURCE_CODE.search(path.name) and _JSON_RECORD.match(text):
-        return Kind.JSON
-    if named:
-        return named
+    if suffix(path) == "bin" and re.search(r"[\0-\x08\ufffd].", head.decode(errors="replace")):
+        return "bin"  # Token ids are never all printable.
+
+    text = head.decode(_encoding(head), errors="replace")
+    is_code = SOURCE_CODE.search(path.name)
+    if re.match(_JSON_RECORD, text) and not is_code:
+        return "json"
+    for suffixes, kind in _KIND_BY_SUFFIX.items():
+        if re.fullmatch(suffixes, suffix(path)):
+            return kind
     if "\0" in text:
-        return Kind.BINARY
-    header = None if SOURCE_CODE.search(path.name) else _CSV_HEADER.match(text)
-    cells = {field_name(cell.strip('"')) for cell in re.split("[,;\t]", header[0].strip())} if header else set()
-    return Kind.TEXT if cells.isdisjoint(map(field_name, headings)) else Kind.CSV
+        return "binary"
+    header = re.match(_CSV_HEADER, text)
+    is_table = header and not is_code and has_heading(re.split('[,;\t"]', header[0]), headings)
+    return "csv" if is_table else "text"
 
 
-def _decompressor(path: Path) -> Callable[[Any], Any] | None:
+def has_heading(header: Iterable[str], wanted: Iterable[str]) -> bool:
+    """Tells whether the header has one of the wanted headings, in any letter case."""
+    return not set(map(field_name, header)).isdisjoint(map(field_name, wanted))
+
+
+def _codec(path: Path) -> Any:
+    """Returns the name of the file's compression, or None if it has none."""
     with path.open("rb") as file:
         head = file.read(16)
-    return next((unpack for magic, unpack in _DECOMPRESSORS.items() if re.match(magic, head)), None)
+    return next((codec for pattern, codec in _CODEC_BY_FIRST_BYTES.items() if re.match(pattern, head)), None)
 
 
-@contextlib.contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    unpack = _decompressor(path)
-    with path.open("rb") as file, unpack(file) if unpack else contextlib.nullcontext(file) as unpacked:
-        yield unpacked
+def _open_bytes(path: Path) -> IO[bytes]:
+    """Opens a file for reading, and decompresses it if it is compressed."""
+    codec = _codec(path)
+    if not codec:
+        return path.open("rb")
+    if codec == "lz4":  # the only one that xopen lacks
+        return pa.CompressedInputStream(path.open("rb"), codec)
+    from xopen import xopen
+
+    return xopen(path, "rb", threads=0, format=codec)
 
 
-@contextlib.contextmanager
-def open_text(path: Path, newline: str | None = None) -> Iterator[IO[str]]:
-    encoding = _file_encoding(path, path.stat().st_size, path.stat().st_ctime_ns)
-    with open_bytes(path) as file, io.TextIOWrapper(file, encoding=encoding, newline=newline) as text:
-        yield text
+def open_text(path: Path, newline: str | None = None) -> IO[str]:
+    """Opens a file as text, in the encoding that its first block with more than ASCII shows."""
+    with _open_bytes(path) as file:
+        blocks = iter(functools.partial(file.read, _ENCODING_SAMPLE_BYTES), b"")
+        sample = next(itertools.filterfalse(bytes.isascii, blocks), b"")
+        sample += file.read(3)  # The block may end inside the character that made it count.
+    return io.TextIOWrapper(_open_bytes(path), _encoding(sample), newline=newline)
 
 
-@functools.lru_cache(maxsize=8)
-def _file_encoding(path: Path, *_stamp: int) -> str:
-    """Looks at the first block that is not ASCII. A table is opened several times, and may have no such block."""
-    with open_bytes(path) as file:
-        blocks = iter(functools.partial(file.read, _BLOCK), b"")
-        return _encoding(next(itertools.filterfalse(bytes.isascii, blocks), b""))
+def _encoding(sample: bytes) -> str:
+    """Names the encoding of some text. Text that fits none is called UTF-8, so that reading it fails.
 
-
-def _encoding(block: bytes) -> str:
-    """Names the encoding of a block of text."""
-    # A full block may end inside a character, so it is cut after its last two bytes of ASCII.
-    whole = re.sub(rb"(?s)^((?:..)*[\0-\x7f]{2}).*", rb"\1", block) if len(block) in (_HEAD, _BLOCK) else block
-    matches = charset_normalizer.from_bytes(whole, cp_isolation=list(_ENCODINGS), threshold=math.inf)
-    possible = {
-        name for match in matches for name in match.could_be_from_charset if match.chaos < _ENCODINGS.get(name, 0)
-    }
-    if "utf_16" in possible:
-        return "utf_16"
-    # The library's own ranking takes 3% of valid UTF-8 for Windows-1252, and damaged UTF-8 must be refused.
+    charset-normalizer is asked only about text without any character of UTF-8. Left to choose, it takes some valid
+    UTF-8 and most damaged UTF-8 for Windows-1252, which would change the text in silence.
+    """
+    if sample.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return "utf-16"
+    may_be_windows = not sample.isascii() and sample.decode(errors="ignore").isascii()
     return (
-        "cp1252"
-        if "cp1252" in possible and not whole.isascii() and block.decode(errors="ignore").isascii()
-        else "utf-8-sig"
+        "cp1252" if may_be_windows and charset_normalizer.from_bytes(sample, cp_isolation=["cp1252"]) else "utf-8-sig"
     )
 
 
 @contextlib.contextmanager
 def unpacked(path: Path) -> Iterator[Path]:
     """Yields the path itself or, if the file is compressed, a temporary copy in which a reader can seek."""
-    if not _decompressor(path):
+    if not _codec(path):
         yield path
         return
-    with tempfile.NamedTemporaryFile(buffering=0) as copy, open_bytes(path) as file:
-        while part := file.read(1 << 20):
+    with tempfile.NamedTemporaryFile(buffering=0) as copy, _open_bytes(path) as file:
+        while part := file.read(1_048_576):
             write_temporary(copy, part)
         yield Path(copy.name)
 
 
-def write_temporary(file: Any, data: bytes | memoryview) -> None:
+def write_temporary(file: Any, data: bytes) -> None:
     """Writes to an unbuffered temporary file, and names the folder if it is full."""
     try:
-        left = memoryview(data).cast("B")
-        while left:
-            left = left[file.write(left) :]
+        while data:
+            data = data[file.write(data) :]
     except OSError as error:
         raise UserError(
             f"cannot write in the temporary folder {tempfile.gettempdir()}: {error.strerror}; "

@@ -13,23 +13,26 @@ _BLOCK = 8192
 
 def scramble(values: np.ndarray, seed: int = 0) -> np.ndarray:
     """Applies SplitMix64's output function, a bijection that makes related inputs look unrelated."""
-    values = values.astype(np.uint64) + np.uint64((seed + 1) * _BASE % 2**64)
-    values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
+    values = values.astype(np.uint64) + (seed + 1) * _BASE % 2**64
+    values = (values ^ (values >> 30)) * 0xBF58476D1CE4E5B9
+    values = (values ^ (values >> 27)) * 0x94D049BB133111EB
     return values ^ (values >> 31)
 
 
 def run_hashes(tokens: Integer[np.ndarray, "... position"], length: int) -> UInt64[np.ndarray, "... run"]:
     """Hashes the `length` tokens from each position on. The hash is a polynomial, built by doubling the run."""
-    hashes, covered = scramble(tokens), 1
-    while shift := min(covered, length - covered):
-        hashes = hashes[..., :-shift] * np.uint64(pow(_BASE, covered, 2**64)) + hashes[..., shift:]
+    hashes = scramble(tokens)
+    covered = 1  # tokens in the run that each hash stands for so far
+    while covered < length:
+        shift = min(covered, length - covered)
+        hashes = hashes[..., :-shift] * pow(_BASE, covered, 2**64) + hashes[..., shift:]
         covered += shift
     return hashes
 
 
 def window_hashes(windows: Windows) -> UInt64[np.ndarray, " window"]:
-    weights = scramble(np.arange(windows.shape[1])) | np.uint64(1)
+    """Hashes each whole window, whatever the type of its integers."""
+    weights = scramble(np.arange(windows.shape[1])) | 1
     blocks = [windows[start : start + _BLOCK].astype(np.uint64) @ weights for start in range(0, len(windows), _BLOCK)]
     return scramble(np.concatenate([np.empty(0, np.uint64), *blocks]))
 

@@ -3,35 +3,37 @@
 import itertools
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import quote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from memojax.data.cells import READ, column_name, field_name
-from memojax.data.files import read_blocks
+from memojax.data import cells, files
 from memojax.data.table import BLOCK
 from memojax.errors import UserError, first_line
 from memojax.options import HUB_PREFIX, cache_folder
 
 # Its rows are all memorized, and its `index` is the row's place in the Pile, like `sequence_id` elsewhere.
 _MEMORIZED_EVALS = "pythia-memorized-evals"
-_EVERY_COLUMN = "*"
+# A table of windows needs only its usual columns and perhaps one more `field`. A corpus gives this as the field.
+EVERY_COLUMN = "*"
 
 
 def fill_size(spec: str, model: str) -> str:
     """Replaces `{size}` with the size in the model's name, such as 70m or 2.8b."""
     if "{size}" not in spec:
         return spec
-    size = re.search(r"(?<![a-z\d.])\d+(\.\d+)?[mb](?![a-z\d])", model.partition("@")[0].rpartition("/")[2].lower())
+    name = Path(model.partition("@")[0]).name
+    size = re.search(r"(?<![a-z\d.])\d+(\.\d+)?[mb](?![a-z\d])", name.lower())
     if size is None:
         raise UserError(f"{spec} has {{size}}, but the name of the model {model} has no size such as 70m or 2.8b")
     return spec.replace("{size}", size[0])
 
 
 def parse(spec: str) -> tuple[str, list[str]]:
+    """Returns the data set of an `hf:` spec, with its config if it has one, and the splits."""
     dataset, _, splits = spec.removeprefix(HUB_PREFIX).rpartition(":")
     if not dataset or not all(splits.split("+")):
         raise UserError(f"{spec} is not of the form hf:DATASET[:CONFIG]:SPLIT[+SPLIT]")
@@ -44,63 +46,66 @@ def local_folder(spec: str) -> Path | None:
     return folder if folder.is_dir() else None
 
 
-def read_table(spec: str, field: str | None = None) -> Iterator[pa.Table]:
-    """Yields the splits named, with only the columns that a table of windows uses, and `field`."""
-    return _read(spec, field or "")
-
-
-def read_corpus(spec: str) -> Iterator[pa.Table]:
-    """Yields the splits named, with all their columns."""
-    return _read(spec, _EVERY_COLUMN)
-
-
-def fetch_table(spec: str, field: str | None = None) -> None:
-    _fetch(spec, field or "")
+def read_splits(spec: str, field: str | None) -> Iterator[pa.Table]:
+    """Yields the splits that the spec names, a block at a time. A fetched copy comes before the Hub."""
+    dataset, splits = parse(spec)
+    for split in splits:
+        copy = _copy_path(dataset, split, field)
+        if copy.exists():
+            yield from files.arrow_blocks(copy, "parquet", files.RECORDS_AT_ONCE if field == EVERY_COLUMN else BLOCK)
+        else:
+            yield from _stream(dataset, split, field)
 
 
 def fetch_corpus(spec: str) -> None:
-    _fetch(spec, _EVERY_COLUMN)
+    fetch_table(spec, EVERY_COLUMN)
 
 
-def _read(spec: str, extra: str) -> Iterator[pa.Table]:
-    """A fetched copy comes before the Hub. `extra` names what to read beside a table's usual columns."""
+def fetch_table(spec: str, field: str | None) -> None:
+    """Keeps a copy of what `read_splits` reads, in place of any older one. Only its owner may read the copy."""
+    if local_folder(spec):
+        return
     dataset, splits = parse(spec)
     for split in splits:
-        copy = _copy_path(dataset, split, extra)
-        yield from read_blocks(copy, size=_block(extra)) if copy.exists() else _stream(dataset, split, extra)
-
-
-def _fetch(spec: str, extra: str) -> None:
-    """Keeps a copy of what `_read` reads, in place of any older one. The data may be private, and so the copy is."""
-    dataset, splits = parse(spec)
-    for split in () if local_folder(spec) else splits:
-        copy = _copy_path(dataset, split, extra)
+        copy = _copy_path(dataset, split, field)
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.parent.chmod(0o700)
-        blocks = _stream(dataset, split, extra)
-        if (first := next(blocks, None)) is None:
+        blocks = _stream(dataset, split, field)
+        first = next(blocks, None)
+        if first is None:
             raise UserError(f"the split {split} of {dataset} has no rows")
-        with tempfile.TemporaryDirectory(dir=copy.parent) as work:
-            with pq.ParquetWriter(Path(work, copy.name), first.schema, compression="zstd") as writer:
+        with tempfile.TemporaryDirectory(dir=copy.parent) as folder:
+            draft = Path(folder, "draft")
+            with pq.ParquetWriter(draft, first.schema, compression="zstd") as writer:
                 for block in itertools.chain([first], blocks):
                     writer.write_table(block)
-            Path(work, copy.name).chmod(0o600)
-            Path(work, copy.name).replace(copy)
+            draft.chmod(0o600)
+            draft.replace(copy)
 
 
-def _block(extra: str) -> int:
-    """A corpus's rows may be whole books, so fewer of them are read at once."""
-    return 256 if extra == _EVERY_COLUMN else BLOCK
+def _copy_path(dataset: str, split: str, field: str | None) -> Path:
+    """Returns where the fetched copy of a split is kept."""
+    name = ":".join(filter(None, (dataset, split, field)))
+    return cache_folder() / f"datasets/{quote(name, safe='')}.parquet"
 
 
-def _copy_path(dataset: str, split: str, extra: str) -> Path:
-    name = ":".join(filter(None, (dataset, split, extra)))
-    return cache_folder() / "datasets" / f"{quote(name, safe='')}.parquet"
-
-
-def _stream(dataset: str, split: str, extra: str) -> Iterator[pa.Table]:
+def _stream(dataset: str, split: str, field: str | None) -> Iterator[pa.Table]:
+    """Yields a split from the Hub. Without streaming, `datasets` would download and convert every split."""
     try:
-        yield from _read_split(dataset, split, extra)
+        import datasets
+
+        name_and_config = dataset.split(":", 1)
+        rows = datasets.load_dataset(*name_and_config, split=split, streaming=True)
+        if field == EVERY_COLUMN:
+            yield from rows.with_format("arrow").iter(files.RECORDS_AT_ONCE)
+            return
+        is_memorized_evals = Path(dataset).name.endswith(_MEMORIZED_EVALS)
+        names = _table_columns(rows.column_names or next(iter(rows), ()), field, is_memorized_evals)
+        if datasets.load_dataset_builder(*name_and_config).name == "parquet":  # Only these columns are downloaded.
+            rows = datasets.load_dataset(*name_and_config, split=split, streaming=True, columns=list(names))
+        for block in rows.with_format("arrow").iter(BLOCK):
+            block = block.select(list(names)).rename_columns(names)
+            yield block.append_column("memorized", pa.repeat(True, len(block))) if is_memorized_evals else block
     except Exception as error:  # `datasets` passes on those of its file systems and HTTP libraries.
         raise UserError(
             f"cannot read the split {split} of {dataset} (to work offline, first run `memojax fetch`): "
@@ -108,22 +113,11 @@ def _stream(dataset: str, split: str, extra: str) -> Iterator[pa.Table]:
         ) from error
 
 
-def _read_split(dataset: str, split: str, extra: str) -> Iterator[pa.Table]:
-    import datasets
-
-    # Without streaming, `datasets` downloads and converts every split, whichever is asked for.
-    path = dataset.split(":", 1)  # with the name of one of its configs, if that was given
-    rows = datasets.load_dataset(*path, split=split, streaming=True)
-    if extra == _EVERY_COLUMN:
-        yield from rows.with_format("arrow").iter(_block(extra))
-        return
-    evals = dataset.rstrip("/").endswith(_MEMORIZED_EVALS)
-    present = rows.column_names or list(next(iter(rows), ()))
-    names = {name: "sequence_id" if evals and name == "index" else column_name(name) for name in present}
-    unused = {"text"} if "tokens" in names.values() else set()
-    needed = [name for name in present if names[name] in READ - unused or field_name(name) == field_name(extra)]
-    if datasets.load_dataset_builder(*path).name == "parquet":
-        rows = datasets.load_dataset(*path, split=split, streaming=True, columns=needed)
-    for block in rows.with_format("arrow").iter(BLOCK):
-        block = block.select(needed).rename_columns([names[name] for name in needed])
-        yield block.append_column("memorized", pa.repeat(True, len(block))) if evals else block
+def _table_columns(headings: Iterable[str], field: str | None, index_is_id: bool) -> dict[str, str]:
+    """Returns our name for each heading that a table of windows needs. It needs no text if it has tokens."""
+    names = {heading: cells.column_name(heading) for heading in headings}
+    if index_is_id and "index" in names:
+        names["index"] = "sequence_id"
+    usual = cells.READ - {"text"} if "tokens" in names.values() else cells.READ
+    needed = {*usual, field and cells.field_name(field)}
+    return {heading: name for heading, name in names.items() if cells.field_name(name) in needed}

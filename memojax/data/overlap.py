@@ -19,10 +19,10 @@ def shared_runs(windows: Windows, shape: Shape) -> sparse.csr_array:
 
 
 def run_graph(runs: sparse.csr_array) -> sparse.csr_array:
-    """Windows and runs as the nodes of one graph, windows first. Linking windows directly could take n^2 edges."""
+    """Returns a graph whose nodes are the windows and then the runs. Linking windows directly could take n^2 edges."""
     return sparse.block_array([[None, runs], [runs.T, None]], format="csr")
 
 
 def overlap_groups(runs: sparse.csr_array) -> Int[np.ndarray, " window"]:
-    """Windows that a chain of shared runs connects get one number."""
+    """Numbers the groups of windows that chains of shared runs connect, and returns each window's group."""
     return sparse.csgraph.connected_components(run_graph(runs), directed=False)[1][: runs.shape[0]]

@@ -16,28 +16,31 @@ import pyarrow.parquet as pq
 from memojax.errors import UserError, reading
 from memojax.shapes import PAPER, Shape, Windows
 
-# The columns that memojax reads or computes. In memory each is a float array, with NaN where a value is not known.
+# The columns that memojax reads or computes, with their types in Arrow.
+# In memory each is a float array, with NaN where a value is not known.
 KNOWN = {
-    "memorized": pa.bool_(),  # the model's verdict where `verified`, else the input's
-    "verified": pa.bool_(),
-    "claimed_memorized": pa.bool_(),  # the input's
-    "rouge_l": pa.float64(),
-    "rouge_3": pa.float64(),
-    "is_incrementing": pa.bool_(),
-    "is_repeating": pa.bool_(),
-    "is_code": pa.bool_(),
-    "sequence_duplicates": pa.int64(),
+    "memorized": "bool",  # the model's verdict where `verified`, else the input's
+    "verified": "bool",
+    "claimed_memorized": "bool",  # the input's
+    "rouge_l": "float64",
+    "rouge_3": "float64",
+    "is_incrementing": "bool",
+    "is_repeating": "bool",
+    "is_code": "bool",
+    "sequence_duplicates": "int64",
 }
 CATEGORIES = ("Non-Memo", "Guess", "Recall")
 # The model's mean loss over each part of a window. They are among the carried columns, once computed.
 LOSSES = ("prefix_loss", "suffix_loss")
-BLOCK = 1 << 16
+BLOCK = 65_536  # rows that are read or written at once
 
 Columns = dict[str, np.ndarray]
 
 
 @dataclasses.dataclass
 class Samples:
+    """A table with a window in each row. `columns` has every one of `KNOWN`."""
+
     ids: pa.Array  # int64 or string, each once
     tokens: Windows
     shape: Shape
@@ -52,24 +55,25 @@ class Samples:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def rows_of(self, named: list) -> np.ndarray:
-        ids = pa.array(named, self.ids.type)
-        # The hash table is built on the few ids asked for, not on the millions that the table may have.
-        wanted = pc.unique(ids)
-        place = pc.index_in(self.ids, wanted)
-        rows = np.empty(len(wanted), np.int64)
-        rows[np.array(place.drop_null(), np.int64)] = np.flatnonzero(place.is_valid())
-        return rows[np.array(pc.index_in(ids, wanted), np.int64)]
+    def rows_of(self, sequence_ids: list) -> np.ndarray:
+        """Returns the row of each id. The table must have them all."""
+        wanted = pa.array(sequence_ids, self.ids.type)
+        # The hash tables are built on the few ids asked for, not on the millions that the table may have.
+        rows = np.flatnonzero(pc.is_in(self.ids, wanted))
+        return rows[pc.index_in(wanted, self.ids.take(rows)).to_numpy()]
 
-    def arrow(self, rows: slice | np.ndarray) -> dict[str, pa.Array | pa.ChunkedArray]:
+    def arrow(self, rows: slice | np.ndarray) -> dict[str, pa.Array]:
         """Returns those rows of every column but the tokens."""
+
+        def select(column: pa.Array) -> pa.Array:
+            return column[rows] if isinstance(rows, slice) else column.take(rows)
+
         known = {name: pa.array(self.columns[name][rows], from_pandas=True).cast(KNOWN[name]) for name in KNOWN}
-        others = {"sequence_id": self.ids, **self.carried}
-        others = {name: part[rows] if isinstance(rows, slice) else part.take(rows) for name, part in others.items()}
-        return {"sequence_id": others.pop("sequence_id"), **known, **others}
+        carried = {name: select(column) for name, column in self.carried.items()}
+        return {"sequence_id": select(self.ids)} | known | carried
 
     def column(self, name: str) -> pa.Array:
-        """One column that the user has named."""
+        """Returns a column that the user has named, or says which there are."""
         if name in KNOWN:
             return pa.array(self.columns[name], from_pandas=True)
         if name not in ("sequence_id", *self.carried):
@@ -78,6 +82,7 @@ class Samples:
         return self.ids if name == "sequence_id" else self.carried[name].combine_chunks()
 
     def require_values(self, name: str, missing: np.ndarray) -> None:
+        """Refuses the table if any row is `missing` a value in this column."""
         if missing.any():
             raise UserError(
                 f"`{name}` has no value in {missing.sum():,} rows that need one, "
@@ -85,11 +90,12 @@ class Samples:
             )
 
     def record_verdicts(self, rows: np.ndarray, memorized: np.ndarray) -> None:
+        """Stores whether the model itself reproduced each of these rows, in place of what the input claimed."""
         self.columns["memorized"][rows] = memorized
         self.columns["verified"][rows] = 1
 
     def digest(self) -> str:
-        """A hash of all that a result can depend on."""
+        """Returns a hash of all that a result can depend on."""
         digest = hashlib.sha256(np.ascontiguousarray(self.tokens).data)
         for start in range(0, len(self), BLOCK):
             digest.update(json.dumps(self.ids[start : start + BLOCK].to_pylist()).encode())
@@ -99,11 +105,13 @@ class Samples:
 
 
 def memory_type(name: str) -> type:
-    return np.float32 if KNOWN[name] == pa.bool_() else np.float64
+    """Returns the type of float that holds a `KNOWN` column in memory."""
+    return np.float32 if KNOWN[name] == "bool" else np.float64
 
 
 def token_type(vocab: int) -> type:
-    return np.uint16 if vocab <= 1 << 16 else np.int32
+    """Returns the narrowest type that holds the ids of a vocabulary of this size."""
+    return np.uint16 if vocab <= 65_536 else np.int32
 
 
 def token_lists(tokens: np.ndarray) -> pa.Array:
@@ -112,7 +120,8 @@ def token_lists(tokens: np.ndarray) -> pa.Array:
     return pa.ListArray.from_arrays(offsets, tokens.astype(np.int32).ravel())
 
 
-def token_rows(column: pa.Array | pa.ChunkedArray, length: int = PAPER.length) -> np.ndarray:
+def token_rows(column: pa.Array, length: int = PAPER.length) -> np.ndarray:
+    """Turns an Arrow column of lists, each of `length` ids, into rows."""
     return np.array(pc.list_flatten(column)).reshape(-1, length)
 
 
@@ -128,25 +137,25 @@ class Stamp(NamedTuple):
 
 
 def stamp_of(schema: pa.Schema) -> Stamp | None:
+    """Returns the stamp of a table that memojax wrote, and None for any other."""
     with contextlib.suppress(ValueError, TypeError):
         return Stamp(**json.loads((schema.metadata or {}).get(b"memojax", "")))
     return None
 
 
 def write_samples(path: Path, samples: Samples, categories: np.ndarray, stamp: Stamp) -> None:
-    """`categories` indexes `CATEGORIES`, or is negative where unknown."""
+    """Writes samples.parquet. `categories` indexes `CATEGORIES`, or is negative where unknown."""
 
     def block(start: int) -> pa.Table:
         rows = slice(start, start + BLOCK)
-        known = samples.arrow(rows)
-        columns = {
-            "sequence_id": known.pop("sequence_id"),
+        columns = samples.arrow(rows)
+        first_columns = {
+            "sequence_id": columns["sequence_id"],
             "tokens": token_lists(samples.tokens[rows]),
-            "memorized": known.pop("memorized"),
+            "memorized": columns["memorized"],
             "category": pa.array(CATEGORIES).take(pa.array(categories[rows], mask=categories[rows] < 0)),
-            **known,
         }
-        return pa.table(columns, metadata={"memojax": json.dumps(stamp._asdict())})
+        return pa.table(first_columns | columns, metadata={"memojax": json.dumps(stamp._asdict())})
 
     with pq.ParquetWriter(path, block(len(samples)).schema, compression="zstd") as writer:
         for start in range(0, len(samples), BLOCK):
@@ -162,6 +171,6 @@ def read_stored_samples(path: Path, vocab: int, shape: Shape) -> Samples:
             tokens[start : start + len(batch)] = token_rows(batch["tokens"], shape.length)
             start += len(batch)
         rest = file.read([name for name in file.schema_arrow.names if name not in ("tokens", "category")])
-    columns: Columns = {name: np.array(rest[name].cast(pa.float64())).astype(memory_type(name)) for name in KNOWN}
+    columns: Columns = {name: np.array(rest[name].cast("float64"), memory_type(name)) for name in KNOWN}
     carried = {name: rest[name] for name in rest.column_names if name not in (*KNOWN, "sequence_id")}
     return Samples(rest["sequence_id"].combine_chunks(), tokens, shape, columns, carried)

@@ -16,7 +16,7 @@ def is_incrementing(text: str) -> bool:
     if len(pieces) > 4:
         pieces = pieces[1:-1]  # A window's edges may cut through them.
     for period in range(1, len(pieces) // 2 + 1):
-        if not _fits(pieces, period):
+        if not _is_cycle(pieces, period):
             continue
         if pieces[period:] == pieces[:-period]:
             return False
@@ -25,10 +25,12 @@ def is_incrementing(text: str) -> bool:
     return False
 
 
-def _fits(pieces: list[int | str], period: int) -> bool:
+def _is_cycle(pieces: list[int | str], period: int) -> bool:
+    """Tells whether, from each cycle of `period` pieces to the next, strings stay and numbers move by fixed steps."""
     steps: dict[int, int] = {}
     for index in range(period, len(pieces)):
-        before, now = pieces[index - period], pieces[index]
+        before = pieces[index - period]
+        now = pieces[index]
         if isinstance(before, int) and isinstance(now, int):
             if steps.setdefault(index % period, now - before) != now - before:
                 return False

@@ -21,7 +21,10 @@ class TokenRow(NamedTuple):
 
 
 def read_ids(field: str, value: Any, allow_flags: bool = False) -> np.ndarray:
-    """A CSV spells the list as text, and a tokenizer that was asked for tensors wraps it in another list."""
+    """Returns a record's list of integers as an array. With `allow_flags`, it may be a mask of Booleans or floats.
+
+    A CSV spells the list as text, and a tokenizer that was asked for tensors wraps it in another list.
+    """
     if isinstance(value, str):
         ids = token_list(value, f"`{field}`")
         if (ids != np.floor(ids)).any():
@@ -38,62 +41,74 @@ def token_rows(ids: np.ndarray, source: Source, record: Record) -> list[TokenRow
     """Returns each example of the row. The record's other fields say where they start and what has a label."""
     values = {field_name(name): value for name, value in record.items() if value is not None}
 
-    def by_token(name: str) -> np.ndarray | None:
-        column = read_ids(name, values[name], allow_flags=True) if name in values else None
-        if column is not None and len(column) != len(ids):
+    def per_token(name: str) -> np.ndarray:
+        column = read_ids(name, values[name], allow_flags=True)
+        if len(column) != len(ids):
             raise UserError(f"`{name}` has {len(column)} values for {len(ids)} ids")
         return column
 
-    ignored = np.zeros(len(ids), bool)
+    unlabelled = np.zeros(len(ids), bool)
     for name in values.keys() & _LOSS_MASKS:
-        ignored |= by_token(name) == 0
+        unlabelled |= per_token(name) == 0
     if isinstance(values.get("labels"), list | str) and str(_IGNORED_LABEL) in str(values["labels"]):
-        ignored |= _unshifted(by_token("labels"), ids) == _IGNORED_LABEL
-    mask = by_token("attention_mask")
-    kept = np.flatnonzero(mask) if mask is not None and not mask.all() else _without_padding(ids, ignored, source, mask)
+        unlabelled |= _unshifted(per_token("labels"), ids) == _IGNORED_LABEL
+    has_mask = "attention_mask" in values
+    mask = per_token("attention_mask") if has_mask else np.ones(len(ids))
+    kept = _without_padding(ids, unlabelled, source, may_guess=not has_mask) if mask.all() else np.flatnonzero(mask)
 
     # Each token gets the number of its example.
-    positions, examples = by_token("position_ids"), np.zeros(len(ids), int) if mask is None else mask.astype(int)
+    examples = mask
     if isinstance(values.get("seq_lengths"), list | str):
-        lengths = read_ids("seq_lengths", values["seq_lengths"])
-        examples = np.searchsorted(lengths.cumsum(), np.arange(len(ids)), side="right")
-    elif positions is not None:
-        examples = np.cumsum(np.diff(positions, prepend=0) <= 0)
+        ends = read_ids("seq_lengths", values["seq_lengths"]).cumsum()
+        examples = ends.searchsorted(np.arange(len(ids)), "right")
+    elif "position_ids" in values:
+        examples = np.cumsum(np.diff(per_token("position_ids"), prepend=0) <= 0)
     cuts = np.flatnonzero(np.diff(examples[kept])) + 1
-    return [TokenRow(ids[own], _labelled_runs(ids[own], ignored[own], source)) for own in np.split(kept, cuts)]
+    return [TokenRow(ids[own], _labelled_runs(ids[own], unlabelled[own], source)) for own in np.split(kept, cuts)]
 
 
-def _unshifted(labels: Any, ids: np.ndarray) -> np.ndarray:
-    """Some trainers store with each token the label of the next one."""
-    shifted = np.r_[_IGNORED_LABEL, labels[:-1]]
+def _unshifted(labels: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Returns each token's own label. Some trainers store with each token the label of the next one."""
+    shifted = np.append(_IGNORED_LABEL, labels[:-1])
     return shifted if (shifted == ids).sum() > (labels == ids).sum() else labels
 
 
-def _labelled_runs(ids: np.ndarray, ignored: np.ndarray, source: Source) -> list[list[int]]:
+def _labelled_runs(ids: np.ndarray, unlabelled: np.ndarray, source: Source) -> list[list[int]]:
+    """Returns the start and the end of each run of tokens with labels, or none if the whole example has them."""
     # Collators also take the labels from a text's first token, and from end-of-text if they pad with it.
-    if not (ignored & ~np.isin(ids, source.config_end_ids))[1:].any():
+    if not (unlabelled & ~np.isin(ids, source.config_end_ids))[1:].any():
         return []
-    return np.flatnonzero(np.diff(np.r_[False, False, ~ignored[1:], False])).reshape(-1, 2).tolist()
+    return np.flatnonzero(np.diff(np.r_[False, False, ~unlabelled[1:], False])).reshape(-1, 2).tolist()
 
 
-def _without_padding(ids: np.ndarray, ignored: np.ndarray, source: Source, mask: np.ndarray | None) -> np.ndarray:
-    """Returns the places of the tokens that are no padding, where no mask marks any."""
-    kept = np.arange(_padding(ids, ignored, source, guess=mask is None), len(ids))
-    end = _padding(ids[kept][::-1], ignored[kept][::-1], source, guess=mask is None)
-    if end and not ignored[-end] and ids[-1] in source.config_end_ids:
-        end -= 1  # The first of them ends the document.
-    return kept[: len(kept) - end]
+def _without_padding(ids: np.ndarray, unlabelled: np.ndarray, source: Source, may_guess: bool) -> np.ndarray:
+    """Returns the places of the tokens that are no padding, for a row in which no attention mask marks any."""
+    left = _leading_padding(ids, unlabelled, source, may_guess)
+    right = _leading_padding(np.flip(ids[left:]), np.flip(unlabelled[left:]), source, may_guess)
+    if right and not unlabelled[-right] and ids[-1] in source.config_end_ids:
+        right -= 1  # The first of them ends the document.
+    return np.arange(left, len(ids) - right)
 
 
-def _padding(ids: np.ndarray, ignored: np.ndarray, source: Source, guess: bool) -> int:
-    """Returns how many of the first ids are padding. `ignored` marks those without a label."""
+def _leading_padding(ids: np.ndarray, unlabelled: np.ndarray, source: Source, may_guess: bool) -> int:
+    """Returns how many of the first ids are padding: a run of one id, which has no labels unless we `may_guess`.
+
+    The surer it is that the id is only used for padding, the shorter the run may be.
+    """
     if not len(ids):
         return 0
-    same, ends = ids == ids[0], source.config_end_ids
-    run, unlabelled = (int(np.argmin(np.append(marks, False))) for marks in (same, same & ignored))
-    is_pad = source.tokenizer is not None and ids[0] == source.tokenizer.pad_id
-    if is_pad and ids[0] not in (*ends, *source.lead):
-        return run if guess else unlabelled
-    if not (is_pad or ids[0] in (0, *ends)):
-        return unlabelled if unlabelled >= _PADDING_RUN else 0
-    return unlabelled if unlabelled > 1 else run if guess and run >= _PADDING_RUN else 0
+    first = ids[0]
+    run = _leading_trues(ids == first)
+    unlabelled_run = _leading_trues(unlabelled[:run])
+    is_pad = source.tokenizer and first == source.tokenizer.pad_id
+    if is_pad and first not in (*source.config_end_ids, *source.lead):
+        return run if may_guess else unlabelled_run
+    if not is_pad and first not in (0, *source.config_end_ids):
+        return unlabelled_run if unlabelled_run >= _PADDING_RUN else 0
+    if unlabelled_run > 1:
+        return unlabelled_run
+    return run if may_guess and run >= _PADDING_RUN else 0
+
+
+def _leading_trues(marks: np.ndarray) -> int:
+    return int(np.append(marks, False).argmin())
