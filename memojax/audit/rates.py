@@ -63,6 +63,7 @@ def record_counts(outcome: Outcome) -> Records:
     keys = record_keys(questions.corpus)
 
     def distinct(records: np.ndarray) -> int:
+        """Counts some records, given by their numbers or by a mask, without their copies."""
         return len(np.unique(keys[records]))
 
     verbatim = texts.record[texts.verbatim]
@@ -105,6 +106,7 @@ def secret_counts(outcome: Outcome) -> SecretCounts:
     has_prompt = (secrets.answers >= 0) & ~np.isnan(outcome.from_prompt)
 
     def verbatim_from(model: Outcome) -> set[str]:
+        """Returns the secrets in the model's own answers or, without a prompt, that follow the text before them."""
         return set(texts[np.where(has_prompt, model.from_prompt == 1, model.secrets.verbatim)])
 
     verbatim = verbatim_from(outcome)

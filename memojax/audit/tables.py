@@ -1,7 +1,9 @@
 """The tables that an audit stores. docs/run-folder.md describes their columns."""
 
 import collections
+import dataclasses
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -161,6 +163,7 @@ def _passage_table(outcome: Outcome) -> pa.Table:
     firsts = np.flatnonzero(hits.splits > np.r_[-1, hits.ends[:-1]])
 
     def count(is_counted: np.ndarray) -> np.ndarray:
+        """Counts the marked windows of each passage."""
         return np.add.reduceat(is_counted[is_hit], firsts)
 
     windows = count(is_hit)
@@ -215,14 +218,11 @@ def _token_columns(outcome: Outcome, spans: Spans, firsts: np.ndarray, texts: pa
         return {}
     new_tokens = np.diff(spans.ends, prepend=0)  # how many each span adds to its text
     new_tokens[firsts] = spans.lengths[firsts]
+    trimmed = dataclasses.replace(spans, splits=spans.ends - new_tokens)
     parts = [(np.empty(0, int), np.empty(0, np.float32), np.empty(0, bool))]
-    for rows in blocks(np.arange(len(spans))):
-        block = spans[rows]
-        probabilities, is_greedy = outcome.token_odds(block)
-        tokens_to_end = block.lengths.cumsum().repeat(block.lengths) - np.arange(len(is_greedy))
-        is_new = tokens_to_end <= new_tokens[rows].repeat(block.lengths)
-        characters = tokenizer.characters(np.concatenate(block.pairs()[1]))
-        parts.append((characters[is_new], probabilities[is_new], is_greedy[is_new]))
+    for rows in blocks(np.flatnonzero(new_tokens)):
+        tokens = np.concatenate(trimmed[rows].pairs()[1])
+        parts.append((tokenizer.characters(tokens), *outcome.token_odds(trimmed[rows])))
     characters, probabilities, is_greedy = map(np.concatenate, zip(*parts, strict=True))
 
     offsets = np.r_[0, np.add.reduceat(new_tokens, firsts).cumsum()]  # where each text's tokens start among all
@@ -244,34 +244,48 @@ def membership_table(trained: Outcome, heldout: Outcome) -> pa.Table:
 
     A held-out record that the corpus has too is a member, and so is left out.
     """
-    parts, ids, texts = [], [], []
+    parts, ids, texts = [], [], list[np.ndarray]()
     for outcome in (trained, heldout):
-        questions, scores = outcome.questions, outcome.membership_scores
-        corpus, spans = questions.corpus, questions.answers.joined(questions.openings)
-        pieces = collections.defaultdict(list)
-        for record, split, length in sorted(zip(spans.records, spans.splits, spans.lengths, strict=True)):
-            pieces[record].append(corpus.read(split, length))
-        records = np.unique(spans.records)
-        tokens = list(map(np.concatenate, pieces.values()))
+        corpus = outcome.questions.corpus
+        scored = _scored_tokens(outcome.questions)
+        records = np.fromiter(scored, int)
         columns = {
             "file": _strings(corpus.record_names).take(records),
             "member": np.full(len(records), outcome is trained),
             "key": rates.record_keys(corpus)[records],
-            **{name: scores[name] for name in membership.FROM_THE_MODEL},
+            **_model_scores(outcome, scored.values()),
         }
-        if questions.tokenizer:
-            lengths = [len(zlib.compress(questions.tokenizer.decode([one])[0].encode())) for one in tokens]
-            columns["zlib"] = scores.loss / lengths
-        if outcome.before:
-            columns["reference"] = scores.loss - outcome.before.membership_scores.loss
-        parts.append(pa.table({name: pa.array(values, from_pandas=True) for name, values in columns.items()}))
+        parts.append(pa.table(columns))
         ids += [corpus.ids[record] for record in records]
-        texts += tokens
+        texts += scored.values()
     table = pa.concat_tables(parts).add_column(1, "id", _ids(ids))
-    is_member, keys = np.array(table["member"]), np.array(table["key"])
+    is_member = np.array(table["member"])
+    keys = np.array(table["key"])
     rows = np.flatnonzero(is_member | ~np.isin(keys, rates.record_keys(trained.questions.corpus)))
-    control = membership.text_only([texts[row] for row in rows], is_member[rows], keys[rows], questions.options.seed)
+    seed = trained.questions.options.seed
+    control = membership.text_only([texts[row] for row in rows], is_member[rows], keys[rows], seed)
     return table.take(rows).append_column(membership.TEXT_ONLY, [control])
+
+
+def _scored_tokens(questions: Questions) -> dict[int, np.ndarray]:
+    """Returns the tokens on which each record's membership is scored, by the record's number and in that order."""
+    spans = questions.answers.joined(questions.openings)
+    pieces = collections.defaultdict(list)
+    for record, split, length in sorted(zip(spans.records, spans.splits, spans.lengths, strict=True)):
+        pieces[record].append(questions.corpus.read(split, length))
+    return {record: np.concatenate(pieces[record]) for record in pieces}
+
+
+def _model_scores(outcome: Outcome, scored_tokens: Iterable[np.ndarray]) -> _Columns:
+    """Returns the membership scores that need the model. `scored_tokens` has the tokens of each scored record."""
+    scores, tokenizer = outcome.membership_scores, outcome.questions.tokenizer
+    columns = {name: scores[name] for name in membership.FROM_THE_MODEL}
+    if tokenizer:
+        texts = (tokenizer.decode([tokens])[0] for tokens in scored_tokens)
+        columns["zlib"] = scores.loss / [len(zlib.compress(text.encode())) for text in texts]
+    if outcome.before:
+        columns["reference"] = scores.loss - outcome.before.membership_scores.loss
+    return {name: pa.array(values, from_pandas=True) for name, values in columns.items()}
 
 
 def _result_columns(results: np.recarray) -> _Columns:
