@@ -32,7 +32,6 @@ class TransformersModel(LanguageModel):
         # An activated LoRA looks for its invocation only in what `generate` is given at once.
         is_activated = source.base and source.adapter_settings.get("alora_invocation_tokens")
         self._length_step = 1 if is_activated else _LENGTH_STEP
-        _ = source.weight_files
         try:
             self._model = _load(source)
             _require_causal(self._model)
@@ -200,10 +199,11 @@ def _load(source: Source) -> Any:
             output_loading_info=True,
         )
     # transformers draws missing weights at random, and drops the scales of a quantization that it does not know.
-    for name in sorted(report["missing_keys"]):
-        raise ValueError(f"the checkpoint lacks the tensor {name}")
-    for name in sorted(name for name in report["unexpected_keys"] if "weight_scale" in name):
-        raise ValueError(f"the checkpoint has a tensor that its config does not explain: {name}")
+    if report["missing_keys"]:
+        raise ValueError(f"the checkpoint lacks the tensor {min(report['missing_keys'])}")
+    for name in report["unexpected_keys"]:
+        if "weight_scale" in name:
+            raise ValueError(f"the checkpoint has a tensor that its config does not explain: {name}")
     model.generation_config = transformers.GenerationConfig()
     if source.base:
         import peft

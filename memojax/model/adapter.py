@@ -147,7 +147,8 @@ class Adapter:
     def vocab(self) -> int | None:
         """The length of the adapter's own tables, which it has if tokens were added."""
         for path in filter(None, self.tables.values()):
-            for stored in filter(None, map(self.modules[path].get, ("saved weight", "base weight"))):
+            stored = self.modules[path].get("saved weight") or self.modules[path].get("base weight")
+            if stored:
                 return self._checkpoint.tensors[stored].shape[0]
         return None
 

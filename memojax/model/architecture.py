@@ -167,8 +167,9 @@ def _require_supported(stated: dict[str, Any]) -> None:
                 "use the model that it was made from, or save it in 16 bits with transformers' "
                 "model.dequantize().save_pretrained(FOLDER)",
             )
-    for key in filter(settings.get, _UNIMPLEMENTED):
-        raise unimplemented(key, settings[key])
+    for key in _UNIMPLEMENTED:
+        if settings.get(key):
+            raise unimplemented(key, settings[key])
     if settings.get("is_causal") is False:
         raise unimplemented("is_causal", False)
     # Beside a vision tower transformers ignores this setting, unlike other libraries.

@@ -1,6 +1,7 @@
 """Causal attention of grouped heads, with a sliding window, in rows that may hold padding or several texts."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,8 @@ from memojax.model.architecture import Architecture
 
 # Without this, float32 products on a GPU are TF32.
 _einsum = functools.partial(jnp.einsum, precision="highest")
-_WHOLE, _BLOCK = 512, 256  # A row of more than so many queries goes in blocks of at most so many.
+_MOST_QUERIES_IN_ONE_PIECE = 512  # A longer row goes in blocks.
+_MOST_QUERIES_IN_A_BLOCK = 256
 _BANDS = 4  # The blocks go in this many loops, each of which skips the keys that come after all its queries.
 
 
@@ -27,7 +29,10 @@ class Inner(NamedTuple):
 
 def queries_at_once(length: int) -> int:
     """Returns how many of a row's queries have their scores in memory together. All blocks are equally long."""
-    return length if length <= _WHOLE else -(-length // -(-length // _BLOCK))
+    if length <= _MOST_QUERIES_IN_ONE_PIECE:
+        return length
+    blocks = math.ceil(length / _MOST_QUERIES_IN_A_BLOCK)
+    return math.ceil(length / blocks)
 
 
 def attend(
@@ -41,33 +46,36 @@ def attend(
 ) -> tuple[Float[Array, "batch query head size"], Inner]:
     """Returns each head's mix of the values. A query sees `reach` slots up to its own, but none before its start."""
     batch, groups, _, length, size = queries.shape
-    cap, starts = architecture.score_cap, jnp.broadcast_to(starts, (len(starts), length))
+    cap = architecture.score_cap
+    starts = jnp.broadcast_to(starts, (len(starts), length))
 
     def mix(queries: Array, query_slots: Array, starts: Array, slots: int) -> tuple[Array, Inner]:
-        """Only the first `slots` keys are looked at."""
+        """Attends from some of the queries to the first `slots` keys."""
         # A group's heads go through the products as one head with more queries.
         scores = _einsum("bgqd,bgkd->bgqk", queries.reshape(batch, groups, -1, size), keys[:, :, :slots])
         scores = (scores * (architecture.attention_scale or size**-0.5)).reshape(batch, -1, len(query_slots), slots)
         if cap:
             scores = cap * jnp.tanh(scores / cap)
-        behind = query_slots[:, None] - jnp.arange(slots)
+        distance = query_slots[:, None] - jnp.arange(slots)
         # Padding sees itself, since a softmax over nothing would spread NaN.
-        real = (jnp.arange(slots) >= starts[:, None, :, None]) | (behind == 0)
+        real = (jnp.arange(slots) >= starts[:, None, :, None]) | (distance == 0)
         # Scores can be far below any finite mask.
-        attention = jax.nn.softmax(jnp.where((behind >= 0) & (behind < reach) & real, scores, -jnp.inf))
+        attention = jax.nn.softmax(jnp.where((distance >= 0) & (distance < reach) & real, scores, -jnp.inf))
         mixed = _einsum("bgqk,bgkd->bgqd", attention.reshape(batch, groups, -1, slots), values[:, :, :slots])
         return mixed.reshape(batch, -1, len(query_slots), size).swapaxes(1, 2), Inner(scores, attention, keys, values)
 
-    def in_blocks(places: np.ndarray) -> Array:
+    def in_blocks(places: Int[np.ndarray, "block query"]) -> Array:
+        """Mixes for one block of queries after another, without the keys that come after all of them."""
         slots = keys.shape[2] - (length - 1 - int(places.max()))
         return jax.lax.map(
             lambda own: mix(queries.take(own, 3, mode="clip"), query_slots[own], starts[:, own], slots)[0], places
         )
 
     mixed, inner = mix(queries, query_slots, starts, keys.shape[2])
-    if (block := queries_at_once(length)) < length:
+    block = queries_at_once(length)
+    if block < length:
         # Now the output does not depend on the whole matrix, so the compiler drops that unless the pass keeps it.
-        places = np.arange(-(-length // block) * block).reshape(-1, block).clip(0, length - 1)
+        places = np.arange(math.ceil(length / block) * block).reshape(-1, block).clip(0, length - 1)
         blocks = jnp.concatenate(list(map(in_blocks, np.array_split(places, min(_BANDS, len(places))))))
         mixed = jax.lax.collapse(blocks.swapaxes(0, 1), 1, 3)[:, :length]
     return mixed, inner

@@ -88,31 +88,48 @@ class Block(nnx.Module):
         def norm(name: str, present: bool) -> Norm | None:
             return Norm(provide, name, architecture) if present else None
 
-        a = self.architecture = architecture
+        self.architecture = architecture
         self.layers = layers
-        self.attention_norm = norm("attention_norm", a.norm_before)
+        self.attention_norm = norm("attention_norm", architecture.norm_before)
         # The outputs go group by group: its queries, its key and its value.
-        fused = (a.heads + 2 * a.groups) * a.head_size
-        self.qkv = Dense(provide, "qkv", (fused, a.width), reduces=False, bias=a.attention_bias)
-        self.query_norm = HeadNorm(provide, "query_norm", a.heads, a) if a.query_key_norm else None
-        self.key_norm = HeadNorm(provide, "key_norm", a.groups, a) if a.query_key_norm else None
-        self.out = Dense(provide, "out", (a.width, a.heads * a.head_size), reduces=True, bias=a.out_bias)
-        self.out_norm = norm("out_norm", a.norm_after)
-        self.mlp_norm = norm("mlp_norm", a.norm_before)
-        widening = functools.partial(Dense, provide, shape=(a.hidden, a.width), reduces=False, bias=a.mlp_bias)
-        self.gate = widening("gate") if a.gated else None
+        fused = (architecture.heads + 2 * architecture.groups) * architecture.head_size
+        self.qkv = Dense(provide, "qkv", (fused, architecture.width), reduces=False, bias=architecture.attention_bias)
+        self.query_norm = (
+            HeadNorm(provide, "query_norm", architecture.heads, architecture) if architecture.query_key_norm else None
+        )
+        self.key_norm = (
+            HeadNorm(provide, "key_norm", architecture.groups, architecture) if architecture.query_key_norm else None
+        )
+        self.out = Dense(
+            provide,
+            "out",
+            (architecture.width, architecture.heads * architecture.head_size),
+            reduces=True,
+            bias=architecture.out_bias,
+        )
+        self.out_norm = norm("out_norm", architecture.norm_after)
+        self.mlp_norm = norm("mlp_norm", architecture.norm_before)
+        widening = functools.partial(
+            Dense, provide, shape=(architecture.hidden, architecture.width), reduces=False, bias=architecture.mlp_bias
+        )
+        self.gate = widening("gate") if architecture.gated else None
         self.up = widening("up")
-        self.down = Dense(provide, "down", (a.width, a.hidden), reduces=True, bias=a.mlp_bias)
-        self.down_norm = norm("down_norm", a.norm_after)
+        self.down = Dense(
+            provide, "down", (architecture.width, architecture.hidden), reduces=True, bias=architecture.mlp_bias
+        )
+        self.down_norm = norm("down_norm", architecture.norm_after)
 
     def settings(self) -> Layer:
-        a, numbers = self.architecture, np.array(self.layers)
-        reach = np.array(a.reach or (a.context,) * a.layers)[numbers]
-        return Layer(numbers, numbers - numbers[0], reach, rotary.by_layer(a, numbers))
+        """Returns the settings of the stack's layers, along a first axis."""
+        architecture = self.architecture
+        numbers = np.array(self.layers)
+        reach = np.array(architecture.reach or (architecture.context,) * architecture.layers)[numbers]
+        return Layer(numbers, numbers - numbers[0], reach, rotary.by_layer(architecture, numbers))
 
     def __call__(
         self, stream: Stream, cache: Cache | None, layer: Layer, reading: Reading, wanted: Array | None = None
     ) -> tuple[Stream, Cache | None, Inner]:
+        """Adds attention and the MLP to the stream. If only some positions are `wanted`, the MLP skips the others."""
         with jax.named_scope("attention"):
             mixed, cache, inner = self._attend(_normed(self.attention_norm, stream), cache, layer, reading)
             stream, mixed = _pick(stream, wanted), _pick(mixed, wanted)
@@ -130,12 +147,13 @@ class Block(nnx.Module):
             return attended + written, cache, inner
 
     def by_group(self, fused: Float[Any, "... fused"]) -> Float[Any, "... group part size"]:
-        """The parts of a group are its queries, then its key, then its value."""
+        """Splits the outputs of `qkv` by group. The parts of a group are its queries, then its key, then its value."""
         return fused.reshape(*fused.shape[:-1], -1, self.architecture.group_size + 2, self.architecture.head_size)
 
     def _attend(
         self, stream: Stream, cache: Cache | None, layer: Layer, reading: Reading
     ) -> tuple[Float[Array, "batch position head size"], Cache | None, Inner]:
+        """Returns what each head reads, and the cache with the keys and values of these tokens written into it."""
         length = stream.shape[1]
         parts = self.by_group(self.qkv(stream, reading.product)).transpose(0, 2, 3, 1, 4)
         positions = reading.positions(length)
@@ -161,6 +179,7 @@ class Block(nnx.Module):
     def _knock_out(
         self, mixed: Float[Array, "batch position head size"], layer: Layer, knockout: Knockout, product: Product
     ) -> Array:
+        """Replaces what the knocked-out heads among this device's have read, by zero or by their values' bias."""
         own = knockout.heads[layer.number].reshape(-1, mixed.shape[2])[jax.lax.axis_index(MODEL)]
         blank = self.qkv(_normed(self.attention_norm, jnp.zeros(self.architecture.width)), product)
         constant = self.by_group(blank)[:, -1].repeat(self.architecture.group_size, axis=0)
@@ -172,23 +191,29 @@ def _normed(norm: Norm | HeadNorm | None, array: Array) -> Array:
 
 
 def _pick(array: Float[Array, "batch position ..."], wanted: Int[Array, "batch place"] | None) -> Array:
+    """Keeps the `wanted` positions of each row, or all of them if that is None."""
     return array if wanted is None else jax.vmap(lambda row, places: row.take(places, 0, mode="clip"))(array, wanted)
 
 
 class Decoder(nnx.Module):
     """If it is `stacked`, all layers are one stack and run as a loop. Otherwise each layer is a stack of its own."""
 
-    def __init__(self, architecture: Architecture, provide: Provider, stacked: bool) -> None:
-        def table(name: str, rows: int) -> nnx.Param:
-            return nnx.Param(provide(Weight(name, (rows, architecture.width), P(), matrix=True)))
+    def __init__(self, architecture: Architecture, make_array: Callable[[Weight], Any], stacked: bool) -> None:
+        def provide(weight: Weight) -> nnx.Param:
+            return nnx.Param(make_array(weight))
 
-        a = self.architecture = architecture
-        depth = a.layers if stacked else 1
-        self.embedding = table("embedding", a.vocab)
-        self.positions = table("positions", a.context) if a.learned_positions else None
-        self.blocks = nnx.List(Block(provide, range(first, first + depth), a) for first in range(0, a.layers, depth))
-        self.final_norm = Norm(provide, "final_norm", a)
-        self.head = None if a.tied else table("unembedding", a.vocab)
+        def table(name: str, rows: int) -> nnx.Param:
+            return provide(Weight(name, (rows, architecture.width), matrix=True))
+
+        self.architecture = architecture
+        depth = architecture.layers if stacked else 1
+        self.embedding = table("embedding", architecture.vocab)
+        self.positions = table("positions", architecture.context) if architecture.learned_positions else None
+        self.blocks = nnx.List(
+            Block(provide, range(first, first + depth), architecture) for first in range(0, architecture.layers, depth)
+        )
+        self.final_norm = Norm(provide, "final_norm", architecture)
+        self.head = None if architecture.tied else table("unembedding", architecture.vocab)
 
     @property
     def unembedding(self) -> Float[Array, "vocab width"]:
@@ -201,14 +226,15 @@ class Decoder(nnx.Module):
         places: Int[Array, "batch place"],
         keep: Callable[[Inner], Any] = lambda _: None,
     ) -> Trace:
-        """The trace's `hidden` is what decoding would choose the tokens at `places` from, had it begun at the first.
+        """Runs the model for the hidden states from which decoding would choose the tokens at `places`.
 
         What follows a place never matters to it, even where rotary rates depend on the length of the text.
         """
         if self.architecture.dynamic_factor:
             reading = reading._replace(together=places.min(1))
         trace = self(tokens, reading, places - 1, keep)
-        if 0 < (switch := self.architecture.rotary_switch) < tokens.shape[1]:
+        switch = self.architecture.rotary_switch
+        if 0 < switch < tokens.shape[1]:  # The places up to the switch need the rates of a short text.
             early = self(tokens[:, :switch], reading._replace(starts=reading.starts[:, :switch]), places - 1).hidden
             return trace._replace(hidden=jnp.where(places[..., None] <= switch, early, trace.hidden))
         return trace
@@ -221,37 +247,40 @@ class Decoder(nnx.Module):
         keep: Callable[[Inner], Any] = lambda _: None,
         caches: list[Cache] | None = None,
     ) -> Trace:
-        """The trace's `hidden` holds only the `wanted` positions. With caches, attention has a column for each slot."""
+        """Runs the model up to its final norm, for the `wanted` positions.
 
-        stream = self.embedding[...][tokens].astype(jnp.float32)
-        if self.architecture.embedding_scale != 1:
-            stream *= self.architecture.embedding_scale
+        `keep` chooses what the trace keeps of each layer. With caches, attention has a column for each slot.
+        """
+        stream = self.embedding[...][tokens].astype(jnp.float32) * self.architecture.embedding_scale
         if self.positions is not None:
             stream += self.positions[...].take(reading.positions(tokens.shape[1]), 0, mode="clip")
         if reading.knockout is not None and reading.knockout.heads.ndim == 3:
-            trace = Trace(self._under_each(stream, reading, reading.knockout, wanted), [], [])
+            trace = Trace(self._under_each_condition(stream, reading, reading.knockout, wanted), [], [])
         else:
             trace = self._through_blocks(stream, reading, wanted, keep, caches)
         return trace._replace(hidden=self.final_norm(trace.hidden) * self.architecture.logit_scale)
 
-    def _under_each(
+    def _under_each_condition(
         self, stream: Stream, reading: Reading, knockout: Knockout, wanted: Array | None
     ) -> Float[Array, "condition batch position width"]:
-        """Below its lowest head a condition changes nothing, so all share one stream, which each takes further."""
-        firsts = knockout.heads.any(2).argmax(1)
-        order = firsts.argsort()
+        """Runs the blocks once under each of a knock-out's conditions.
 
-        def one(carry: tuple[Stream, Array], index: Array) -> tuple[tuple[Stream, Array], Stream]:
-            (shared, reached), first = carry, firsts[index]
+        Below its lowest head a condition changes nothing. So the conditions go from low to high and share one intact
+        stream, which each takes up to its own first layer.
+        """
+        first_layers = knockout.heads.any(2).argmax(1)
+        order = first_layers.argsort()
+
+        def run_condition(carry: tuple[Stream, Array], index: Array) -> tuple[tuple[Stream, Array], Stream]:
+            intact, reached = carry
+            first = first_layers[index]
             own = reading._replace(knockout=knockout._replace(heads=knockout.heads[index]))
-            shared = self._through_blocks(
-                shared, own, runs=lambda number: (reached <= number) & (number < first)
-            ).hidden
-            return (shared, first), self._through_blocks(
-                shared, own, wanted, runs=lambda number: number >= first
-            ).hidden
+            intact = self._through_blocks(intact, own, runs=lambda layer: (reached <= layer) & (layer < first)).hidden
+            final = self._through_blocks(intact, own, wanted, runs=lambda layer: layer >= first).hidden
+            return (intact, first), final
 
-        return jax.lax.scan(one, (stream, jnp.zeros_like(firsts[0])), order)[1][order.argsort()]
+        _, streams = jax.lax.scan(run_condition, (stream, jnp.zeros_like(first_layers[0])), order)
+        return streams[order.argsort()]
 
     def _through_blocks(
         self,
@@ -262,23 +291,27 @@ class Decoder(nnx.Module):
         caches: list[Cache] | None = None,
         runs: Callable[[Array], Array] | None = None,
     ) -> Trace:
-        """`runs` tells by a layer's number whether it runs. With it, nothing is kept and there is no cache."""
+        """Passes the stream through all the stacks of blocks.
 
+        `runs` may tell by a layer's number whether it runs. With it, nothing is kept and there is no cache.
+        """
         structure = jax.tree.structure(self.blocks[0])
 
         @jax.jit  # Blocks differ only in their weights, so this traces one for all of them.
         def step(carry: tuple[Stream, Any], one: tuple[list, Layer], wanted: Array | None = None) -> tuple[Any, Any]:
-            run = functools.partial(jax.tree.unflatten(structure, one[0]), *carry, one[1], reading, wanted)
+            weights, layer = one
+            run = functools.partial(jax.tree.unflatten(structure, weights), *carry, layer, reading, wanted)
             if runs is not None:
-                stream = jax.lax.cond(runs(one[1].number), lambda: run()[0], lambda: _pick(carry[0], wanted))
+                stream = jax.lax.cond(runs(layer.number), lambda: run()[0], lambda: _pick(carry[0], wanted))
                 return (stream, None), None
             stream, cache, inner = run()
             return (stream, cache), keep(inner)
 
         all_kept, all_caches = [], []
         for index, stack in enumerate(self.blocks):
-            carry, layers = (stream, caches[index] if caches else None), (jax.tree.leaves(stack), stack.settings())
-            picked = wanted if index == len(self.blocks) - 1 else None
+            carry = stream, caches[index] if caches else None
+            layers = jax.tree.leaves(stack), stack.settings()
+            picked = wanted if stack is self.blocks[-1] else None
             if len(stack.layers) > 1:
                 (stream, cache), kept = jax.lax.scan(step, carry, layers)
                 stream = _pick(stream, picked)

@@ -1,7 +1,7 @@
 """The parts that a decoder block is made of, and the one description of a weight."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +19,12 @@ class Weight(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
-    spec: P
+    spec: P = P()  # how it is split over devices
     matrix: bool = False  # In mixed precision a matrix keeps the checkpoint's type. All else is float32.
     layers: range | None = None  # For a block's weight, these are the layers along its first axis.
 
 
-Provider = Callable[[Weight], Any]
+Provider = Callable[[Weight], nnx.Param]  # makes the parameter that a weight describes
 
 
 class Dense(nnx.Module):
@@ -35,10 +35,9 @@ class Dense(nnx.Module):
 
     def __init__(self, provide: Provider, name: str, shape: tuple[int, int], reduces: bool, bias: bool = True) -> None:
         self.reduces = reduces
-        self.kernel = nnx.Param(provide(Weight(f"{name}.kernel", shape, P(None, MODEL) if reduces else P(MODEL), True)))
-        self.bias = (
-            nnx.Param(provide(Weight(f"{name}.bias", shape[:1], P() if reduces else P(MODEL)))) if bias else None
-        )
+        kernel_spec = P(None, MODEL) if reduces else P(MODEL)
+        self.kernel = provide(Weight(f"{name}.kernel", shape, kernel_spec, matrix=True))
+        self.bias = provide(Weight(f"{name}.bias", shape[:1], P() if reduces else P(MODEL))) if bias else None
 
     def __call__(self, inputs: Array, product: Product) -> Array:
         outputs = product(inputs, self.kernel[...])
@@ -51,9 +50,10 @@ class Norm(nnx.Module):
     """LayerNorm, or RMSNorm, which is the same without the centring and the bias."""
 
     def __init__(self, provide: Provider, name: str, architecture: Architecture) -> None:
-        self.epsilon, shape = architecture.epsilon, (architecture.width,)
-        self.scale = nnx.Param(provide(Weight(f"{name}.scale", shape, P())))
-        self.bias = None if architecture.rms_norm else nnx.Param(provide(Weight(f"{name}.bias", shape, P())))
+        self.epsilon = architecture.epsilon
+        shape = (architecture.width,)
+        self.scale = provide(Weight(f"{name}.scale", shape))
+        self.bias = None if architecture.rms_norm else provide(Weight(f"{name}.bias", shape))
 
     def __call__(self, stream: Float[Array, "... width"]) -> Float[Array, "... width"]:
         if self.bias is not None:
@@ -66,13 +66,15 @@ class HeadNorm(nnx.Module):
     """RMSNorm of queries or keys, over each head or over all the `heads` of a layer, which devices may share."""
 
     def __init__(self, provide: Provider, name: str, heads: int, architecture: Architecture) -> None:
-        self.epsilon, self.whole = architecture.epsilon, architecture.query_key_norm == "layer"
-        size, spec = (heads * architecture.head_size, P(MODEL)) if self.whole else (architecture.head_size, P())
-        self.scale = nnx.Param(provide(Weight(f"{name}.scale", (size,), spec)))
+        self.epsilon = architecture.epsilon
+        self.spans_layer = architecture.query_key_norm == "layer"
+        size, spec = (heads * architecture.head_size, P(MODEL)) if self.spans_layer else (architecture.head_size, P())
+        self.scale = provide(Weight(f"{name}.scale", (size,), spec))
 
     def __call__(self, vectors: Float[Array, "batch group head position size"]) -> Array:
-        squares, scale = jnp.square(vectors).mean(-1, keepdims=True), self.scale[...]
-        if self.whole:
+        squares = jnp.square(vectors).mean(-1, keepdims=True)
+        scale = self.scale[...]
+        if self.spans_layer:
             squares = jax.lax.pmean(squares.mean((1, 2), keepdims=True), MODEL)
             scale = scale.reshape(*vectors.shape[1:3], 1, -1)
         return vectors * jax.lax.rsqrt(squares + self.epsilon) * scale

@@ -8,7 +8,6 @@ from memojax.errors import UserError
 from memojax.model import families
 from memojax.model.architecture import Architecture
 from memojax.model.checkpoint import BUFFERS, Checkpoint
-from memojax.model.families.common import Layout
 
 # These attributes hold a wrapped module, and can stand anywhere in a name. They come from torch.compile, data-parallel
 # training, FSDP, activation checkpointing, Lightning, Opacus and TRL.
@@ -39,8 +38,9 @@ class Tensors:
     """A checkpoint's tensors under the decoder's names. `architecture.tied` says whether one table is enough."""
 
     def __init__(self, name: str, architecture: Architecture, checkpoint: Checkpoint) -> None:
-        self.name, self._checkpoint = name, checkpoint
-        self.layout: Layout = families.find(architecture.family).LAYOUT
+        self.name = name
+        self._checkpoint = checkpoint
+        self.layout = families.find(architecture.family).LAYOUT
         # These are not read from disk again. Vectors are small and always stay, and matrices do if `holding` is set.
         self.held: dict[str, np.ndarray] = {}
         self.holding = False
@@ -53,38 +53,41 @@ class Tensors:
         norm = f"{self.layout.outer['final_norm']}.weight"
         self._prefix = (self._ending_in(norm) or self.layout.prefix + norm).removesuffix(norm)
         embedding = f"{self._prefix}{self.layout.outer['embedding']}.weight"
-        heads = (self._ending_in(f"{head}.weight") for head in HEADS)
-        self._head = next(filter(None, heads), f"{self.layout.head}.weight")
-        self._embedding, tied = embedding, architecture.tied
-        if tied and embedding not in self._stored and self._head in self._stored:
-            self._embedding = self._head
-        elif tied and self._head in self._stored:
-            # A trainer may have untied the two without saying so in the config.
-            tied = np.array_equal(self.read(embedding), self.read(self._head))
+        head = self._ending_in(*(f"{head}.weight" for head in HEADS)) or f"{self.layout.head}.weight"
+        tied = architecture.tied
+        if tied and head in self._stored:
+            # A checkpoint may have either of two tied tables, or both. A trainer may also have untied them.
+            tied = embedding not in self._stored or np.array_equal(self.read(embedding), self.read(head))
             if tied:
-                del self._stored[self._head]
+                self._stored.setdefault(embedding, self._stored.pop(head))
+        self._tables = {"embedding": embedding, "unembedding": head}
         self.architecture = dataclasses.replace(architecture, tied=tied)
 
     def sources(self, ours: str, layer: int | None) -> tuple[str, ...]:
         """Returns the names of the tensors that make one of our weights, in one layer if it is a block's."""
-        if ours in ("embedding", "unembedding"):
-            return (self._embedding if ours == "embedding" else self._head,)
-        part, leaf = ours.partition(".")[0], "bias" if ours.endswith(".bias") else "weight"
+        if ours in self._tables:
+            return (self._tables[ours],)
+        module = ours.partition(".")[0]
+        leaf = "bias" if ours.endswith(".bias") else "weight"
         if layer is None:
-            return (f"{self._prefix}{self.layout.outer[part]}.{leaf}",)
-        return tuple(f"{self._prefix}{self.layout.block}.{layer}.{name}.{leaf}" for name in self.layout.parts[part])
+            return (f"{self._prefix}{self.layout.outer[module]}.{leaf}",)
+        return tuple(f"{self._prefix}{self.layout.block}.{layer}.{name}.{leaf}" for name in self.layout.parts[module])
 
     def require_exactly(self, needed: set[str]) -> None:
-        if missing := sorted(needed - self._stored.keys()):
-            raise UserError(f"{self.name}: the checkpoint lacks the tensor {missing[0]}")
-        if spare := sorted(self._stored.keys() - needed):
-            raise UserError(
-                f"{self.name}: the checkpoint has a tensor that its config does not explain: {self._stored[spare[0]]}"
-            )
+        """Refuses a checkpoint that lacks one of the needed tensors, or has another one."""
+        missing = needed - self._stored.keys()
+        if missing:
+            raise UserError(f"{self.name}: the checkpoint lacks the tensor {min(missing)}")
+        spare = self._stored.keys() - needed
+        if spare:
+            stored = self._stored[min(spare)]
+            raise UserError(f"{self.name}: the checkpoint has a tensor that its config does not explain: {stored}")
 
     def read(self, name: str) -> np.ndarray:
-        tensor = self.held[name] if name in self.held else self._checkpoint.read(self._stored[name])
-        if name not in self.held and (self.holding or tensor.ndim == 1):
+        if name in self.held:
+            return self.held[name]
+        tensor = self._checkpoint.read(self._stored[name])
+        if self.holding or tensor.ndim == 1:
             # A view would keep its whole storage alive, and in a `.bin` file that may be the whole model's.
             tensor = self.held[name] = tensor.copy()
         return tensor
@@ -98,5 +101,7 @@ class Tensors:
     def type_of(self, name: str) -> str:
         return self._checkpoint.tensors[self._stored[name]].dtype
 
-    def _ending_in(self, ending: str) -> str | None:
-        return min((name for name in self._stored if f".{name}".endswith(f".{ending}")), key=len, default=None)
+    def _ending_in(self, *endings: str) -> str | None:
+        """Returns the shortest name whose last words are one of the endings."""
+        names = (name for name in self._stored for ending in endings if f".{name}".endswith(f".{ending}"))
+        return min(names, key=len, default=None)

@@ -1,5 +1,6 @@
 """Where a model's files are: a folder, or one commit of a Hub repository."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -34,6 +35,7 @@ _TOKENIZER_SETTINGS = (
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
 )
+_PATH_STARTS = ("/", ".", "~")  # No Hub id starts so.
 # A trainer gives such names to the folders in which it saves a model.
 CHECKPOINT_NAME = re.compile(r"checkpoint|ckpt|epoch|step|final|last|best|merged|fsdp", re.IGNORECASE)
 
@@ -43,6 +45,8 @@ Stamp = tuple[tuple[Path, int, int], ...]
 
 @dataclasses.dataclass(frozen=True)
 class Source:
+    """A model or an adapter, and all that can be known of it without loading it."""
+
     name: str  # as the user gave it
     folder: Path
     commit: str | None = None  # None for a local folder
@@ -120,13 +124,14 @@ class Source:
         """This is None if the model comes without a tokenizer and the user named none."""
         if self.tokenizer_name:
             return _find_tokenizer(self.tokenizer_name)
-        vocabulary = self._find("tokenizer.json") or self._find("tokenizer.model")
-        if not (vocabulary or (self._find("vocab.json") and self._find("merges.txt"))):
+        if not (
+            self._find("tokenizer.json", "tokenizer.model") or (self._find("vocab.json") and self._find("merges.txt"))
+        ):
             # A Trainer may save the tokenizer only once, in the folder above its checkpoints.
             is_checkpoint = not self.commit and CHECKPOINT_NAME.search(self.folder.name)
             above = Source(self.name, self.folder.parent).tokenizer if is_checkpoint else None
             return above or (self.base.tokenizer if self.base else None)
-        for filename in _TOKENIZER_SETTINGS:
+        for filename in _TOKENIZER_SETTINGS:  # This downloads those that a Hub repository has.
             self._find(filename)
         return Tokenizer(self.folder, self.name)
 
@@ -139,9 +144,10 @@ class Source:
     def end_ids(self) -> tuple[int, ...]:
         """The ids that end a text: first the tokenizer's, which trainers add, and then those of the config."""
         own = self.tokenizer.end_id if self.tokenizer else None
-        return self._outline.end_of_text if own is None else (own, *self._outline.end_of_text)
+        return self.config_end_ids if own is None else (own, *self.config_end_ids)
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
+        """Returns the tokenizer, or tells the user for which purpose one is needed."""
         if self.tokenizer is None:
             raise UserError(f"{self.name} has no tokenizer, which is needed to {purpose}; name one with --tokenizer")
         return self.tokenizer
@@ -188,7 +194,7 @@ class Source:
     @property
     def weights_beside(self) -> "Source | None":
         """The full model that stands in an adapter's own folder, if there is one. A Hub repository is not searched."""
-        is_there = not self.commit and self._find("config.json") and any(map(self._find, _WEIGHT_FILES))
+        is_there = not self.commit and self._find("config.json") and self._find(*_WEIGHT_FILES)
         return dataclasses.replace(self, base=None) if is_there else None
 
     def has_merged(self, full: "Source") -> bool | None:
@@ -203,8 +209,9 @@ class Source:
 
     @functools.cached_property
     def _own_files(self) -> list[Path]:
+        """The files of weights, without those of an adapter's base."""
         filenames = adapter.WEIGHT_FILES if self.base else _WEIGHT_FILES
-        path = next(filter(None, map(self._find, filenames)), None)
+        path = self._find(*filenames)
         if path is None:
             wanted = " or ".join(name for name in filenames if not name.endswith(".json"))
             raise UserError(f"{self.name} has no {wanted}{self._offline_hint}")
@@ -223,15 +230,16 @@ class Source:
     def _offline_hint(self) -> str:
         return f"; if you are offline, first run `memojax fetch --model={self.name}` online" if self.commit else ""
 
-    def _find(self, filename: str) -> Path | None:
+    def _find(self, *filenames: str) -> Path | None:
+        """Returns the first of these files that the model has, which is downloaded if need be."""
         if self.commit:
-            return _download(self.name, filename, self.commit)
-        return self.folder / filename if (self.folder / filename).is_file() else None
+            return _download_first(self.name, filenames, self.commit)
+        return next(filter(Path.is_file, map(self.folder.joinpath, filenames)), None)
 
 
 @functools.cache
 def _digest(stamp: Stamp) -> str:
-    """Many adapters may share a base, which is then read once."""
+    """Returns the hash of the weights in some files. Many adapters may share a base, which is then read once."""
     return Checkpoint([path for path, _, _ in stamp]).digest()
 
 
@@ -247,7 +255,7 @@ def find_model(
     `commit` pins a Hub model. `tokenizer` names another folder or Hub id to take the tokenizer from. `base_model`
     replaces the base that an adapter's config names, and `base_commit` pins the base. A full model uses neither.
     """
-    source = dataclasses.replace(_locate(name, commit), tokenizer_name=tokenizer)
+    source = dataclasses.replace(_locate_model(name, commit), tokenizer_name=tokenizer)
     if not source.is_adapter:
         return source
     beside = source.weights_beside
@@ -271,6 +279,7 @@ def find_model(
 
 
 def _find_base(source: Source, base_model: str | None, base_commit: str | None) -> Source:
+    """Finds the model that an adapter changes: the user's `base_model`, or else the one that its config names."""
     settings = source.adapter_settings
     base_name = base_model or settings.get("base_model_name_or_path")
     if not isinstance(base_name, str) or not base_name:
@@ -278,7 +287,7 @@ def _find_base(source: Source, base_model: str | None, base_commit: str | None) 
     if not base_model and settings.get("revision") and not Path(base_name).expanduser().is_dir():
         base_name += f"@{settings['revision']}"
     try:
-        base = _locate(base_name, base_commit)
+        base = _locate_model(base_name, base_commit)
         if not base._find("config.json") or (base.is_adapter and base.folder != source.folder):
             raise UserError(f"{base_name} is an adapter itself, and must first be merged into its own base")
         _ = base._outline
@@ -290,45 +299,50 @@ def _find_base(source: Source, base_model: str | None, base_commit: str | None) 
     return base
 
 
-def _locate(name: str, commit: str | None) -> Source:
-    folder, configs = Path(name).expanduser(), ("config.json", adapter.CONFIG)
-    if folder.suffix == ".gguf" or (folder.is_dir() and any(folder.glob("*.gguf")) and not any(folder.glob("*.json"))):
+def _locate_model(name: str, commit: str | None) -> Source:
+    """Finds the folder or the Hub commit that has a model's or an adapter's config."""
+    folder = Path(name).expanduser()
+    if folder.suffix == ".gguf" or (any(folder.glob("*.gguf")) and not any(folder.glob("*.json"))):
         raise UserError(f"{name} is in the GGUF format, which is not supported; use the model that it was made from")
-    if folder.is_dir():
-        if not any((folder / config).is_file() for config in configs):
-            raise UserError(f"{name} is not a model folder: it has no config.json")
-        return Source(name, folder.resolve())
-    if name.startswith(("/", ".", "~")):
+    configs = ("config.json", adapter.CONFIG)
+    source = _locate(name, commit, configs)
+    if source is None and name.startswith(_PATH_STARTS):
         raise UserError(f"unknown model {name}: there is no such folder")
-    revision = commit or name.partition("@")[2] or None
-    if (config := next(filter(None, (_download(name, file, revision) for file in configs)), None)) is None:
+    if source is None:
         raise UserError(
             f"unknown model {name}: it is not a folder, not in the cache and not reachable on the Hub with a "
             f"config.json; to work offline, first run `memojax fetch --model={name}` online"
         )
-    return Source(name, config.parent, config.parent.name)
+    if not source.commit and not source._find(*configs):
+        raise UserError(f"{name} is not a model folder: it has no config.json")
+    return source
 
 
 def _find_tokenizer(name: str) -> Tokenizer:
-    source = None
-    if (folder := Path(name).expanduser()).is_dir():
-        source = Source(name, folder.resolve())
-    elif not name.startswith(("/", ".", "~")):
-        revision = name.partition("@")[2] or None
-        files = (_download(name, file, revision) for file in ("config.json", "tokenizer_config.json", "tokenizer.json"))
-        if found := next(filter(None, files), None):
-            source = Source(name, found.parent, found.parent.name)
+    source = _locate(name, None, ("config.json", "tokenizer_config.json", "tokenizer.json"))
     if source is None or source.tokenizer is None:
         raise UserError(f"tokenizer: {name} is not a folder or a reachable Hub id that holds a tokenizer")
     return source.tokenizer
 
 
-def _download(name: str, filename: str, revision: str | None) -> Path | None:
+def _locate(name: str, commit: str | None, filenames: tuple[str, ...]) -> Source | None:
+    """Returns the folder of that name, or else the Hub repository if it has one of the files."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return Source(name, folder.resolve())
+    revision = commit or name.partition("@")[2] or None
+    found = None if name.startswith(_PATH_STARTS) else _download_first(name, filenames, revision)
+    return Source(name, found.parent, found.parent.name) if found else None
+
+
+def _download_first(name: str, filenames: tuple[str, ...], revision: str | None) -> Path | None:
+    """Downloads the first of the files that a Hub repository has, and returns its place in the cache."""
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(name.partition("@")[0], filename, revision=revision))
-    except errors.EntryNotFoundError:
+        for filename in filenames:
+            with contextlib.suppress(errors.EntryNotFoundError):
+                return Path(hf_hub_download(name.partition("@")[0], filename, revision=revision))
         return None
     except errors.RevisionNotFoundError as error:
         raise UserError(f"unknown model {name}: the Hub has no revision {revision!r} of it") from error

@@ -21,17 +21,28 @@ TEMPLATE_DATE = datetime.date(2024, 7, 26)
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _MARK = "memojax"
 # transformers may read any of these files to build a tokenizer.
-_FILES = ["*config.json", "tokenizer*", "*tokens*.json", "*.model", "vocab.*", "merges.*", "tekken.json"]
-_FILES += ["chat_template.*", "additional_chat_templates/*"]
+_FILES = (
+    "*config.json",
+    "tokenizer*",
+    "*tokens*.json",
+    "*.model",
+    "vocab.*",
+    "merges.*",
+    "tekken.json",
+    "chat_template.*",
+    "additional_chat_templates/*",
+)
 # A byte-level vocabulary spells a printable byte as itself, and the others as the characters from 256 on, in order.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE}
-_BYTES |= {chr(256 + number): byte for number, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+_ALPHABET = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+_BYTES = dict(zip(_ALPHABET, sorted(range(256), key=lambda byte: chr(byte) not in _ALPHABET), strict=True))
 
 
 class Tokenizer:
+    """A model's tokenizer as transformers builds it. Once that is cached, only a chat template needs transformers."""
+
     def __init__(self, folder: Path, name: str) -> None:
-        self.name, self._folder = name, folder
+        self.name = name
+        self._folder = folder
         try:
             files = {path for pattern in _FILES for path in folder.glob(pattern) if path.is_file()}
             described = cached("tokenizers", files, self._describe)
@@ -49,12 +60,12 @@ class Tokenizer:
         self._described = described
 
     @functools.cached_property
-    def _whole(self) -> Any:
-        """This is transformers' tokenizer, which only a chat template needs once the cache has the rest."""
+    def _transformers_tokenizer(self) -> Any:
         return _load(self._folder)
 
     def _describe(self) -> dict[str, Any]:
-        whole = self._whole
+        """Returns all that the cache keeps of transformers' tokenizer."""
+        whole = self._transformers_tokenizer
         return {
             "backend": whole.backend_tokenizer.to_str(),
             "splits_special_tokens": whole.backend_tokenizer.encode_special_tokens,
@@ -62,7 +73,7 @@ class Tokenizer:
             "end_id": whole.eos_token_id,
             "chat_template": whole.chat_template,
             "special_tokens": whole.special_tokens_map,
-            "answer_header": self.header_in(whole.get_chat_template()) if isinstance(whole.chat_template, str) else "",
+            "answer_header": self.header_in(whole.chat_template) if isinstance(whole.chat_template, str) else "",
         }
 
     @functools.cached_property
@@ -99,28 +110,30 @@ class Tokenizer:
     @functools.cached_property
     def spellings(self) -> dict[int, bytes]:
         """The bytes that each token stands for in the middle of a text. They may be only a part of a character."""
-        anchor, vocabulary = self.encode("a").tolist(), self.vocabulary
-        texts, skip = (
-            self._backend.decode_batch([[*anchor, id_] for id_ in vocabulary.values()], False),
-            len(self.decode(anchor)),
-        )
-        found = {}
+        # Each token is decoded after another one, since decoding may drop a space at the start of a text.
+        anchor = self.encode("a").tolist()
+        anchor_length = len(self.decode(anchor))
+        vocabulary = self.vocabulary
+        texts = self._backend.decode_batch([[*anchor, id_] for id_ in vocabulary.values()], skip_special_tokens=False)
+        spellings = {}
         for (token, id_), text in zip(vocabulary.items(), texts, strict=True):
-            if "\ufffd" in text and re.fullmatch("<0x[0-9A-F]{2}>", token):
-                found[id_] = bytes.fromhex(token[3:5])
-            elif "\ufffd" in text and set(token) <= _BYTES.keys():
-                found[id_] = bytes(map(_BYTES.__getitem__, token))
+            is_partial = "\ufffd" in text
+            if is_partial and re.fullmatch("<0x[0-9A-F]{2}>", token):
+                spellings[id_] = bytes.fromhex(token[3:5])
+            elif is_partial and set(token) <= _BYTES.keys():
+                spellings[id_] = bytes(_BYTES[character] for character in token)
             else:
-                found[id_] = text[skip:].encode()
-        return found
+                spellings[id_] = text[anchor_length:].encode()
+        return spellings
 
     def spell(self, ids: np.ndarray) -> list[bytes]:
+        """Returns the bytes of each token. An id that the tokenizer lacks has none."""
         return [self.spellings.get(id_, b"") for id_ in ids.tolist()]
 
     def characters(self, ids: np.ndarray) -> np.ndarray:
         """Counts the characters that start in each token. A byte from 0x80 to 0xBF goes on with an earlier one."""
         distinct, inverse = np.unique(ids, return_inverse=True)
-        counts = [sum(byte >> 6 != 2 for byte in self.spellings.get(id_, b"")) for id_ in distinct.tolist()]
+        counts = [sum(byte >> 6 != 2 for byte in spelling) for spelling in self.spell(distinct)]
         return np.array(counts, np.int32)[inverse]
 
     @property
@@ -144,7 +157,11 @@ class Tokenizer:
         # transformers passes no function on to a template, so the date is written into the template's text.
         template = _TODAY.sub(lambda call: repr(today.strftime(call[2])), template)
         try:
-            return str(self._whole.apply_chat_template(messages, tokenize=False, chat_template=template, **variables))
+            return str(
+                self._transformers_tokenizer.apply_chat_template(
+                    messages, tokenize=False, chat_template=template, **variables
+                )
+            )
         except Exception as error:  # A template may raise anything.
             raise UserError(f"the chat template refuses it: {first_line(error)}") from error
 
@@ -182,12 +199,14 @@ class Tokenizer:
     def decode(self, rows: Sequence[int]) -> str: ...
     def decode(self, rows: Any) -> str | list[str]:
         """Returns the text of one flat row of ids, or a list with the text of each of several rows."""
-        if np.ndim(rows[0]) == 0 if len(rows) else getattr(rows, "ndim", 2) == 1:
+        is_one_row = np.ndim(rows[0]) == 0 if len(rows) else getattr(rows, "ndim", 2) == 1
+        if is_one_row:
             return self.decode([np.asarray(rows)])[0]
         return self._backend.decode_batch([np.asarray(row).tolist() for row in rows], skip_special_tokens=False)
 
 
 def _load(folder: Path) -> Any:
+    """Loads transformers' tokenizer, and undoes what it changes in those that are saved under Llama's class."""
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     def saved(name: str) -> dict[str, Any]:

@@ -1,10 +1,8 @@
 """Decoders on their devices: with a checkpoint's weights, with random ones, or with only the weights' shapes."""
 
-import collections
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,9 +14,10 @@ from jax.sharding import PartitionSpec as P
 from memojax import devices
 from memojax.errors import UserError
 from memojax.kernels.tuning import tuning_for
+from memojax.lanes import read_ahead
 from memojax.model.architecture import Architecture
 from memojax.model.decoder import Decoder
-from memojax.model.layers import Weight
+from memojax.model.layers import Dense, Weight
 from memojax.model.merging import Merged
 from memojax.model.naming import Tensors
 
@@ -26,12 +25,15 @@ _READERS = 4  # This many tensors are read while the one before them goes to the
 
 
 def describe(architecture: Architecture, stacked: bool = True) -> list[Weight]:
+    """Lists the weights of a decoder, in the order in which it asks for them, without making any."""
     weights: list[Weight] = []
     Decoder(architecture, weights.append, stacked)
     return weights
 
 
 def _build(architecture: Architecture, matrix_type: str, mesh: Mesh, make: Callable[[Weight, Any], Any]) -> Decoder:
+    """Builds a decoder whose arrays come from `make`, which gets each weight with its shape, type and sharding."""
+
     def provide(weight: Weight) -> Any:
         dtype = jnp.dtype(matrix_type if weight.matrix else "float32")
         return make(weight, jax.ShapeDtypeStruct(weight.shape, dtype, sharding=NamedSharding(mesh, weight.spec)))
@@ -67,126 +69,119 @@ def _drawing(shape: jax.ShapeDtypeStruct, by_layer: bool) -> Callable[..., jax.A
     return jax.jit(draw, out_shardings=shape.sharding)
 
 
-def _parts(weights: Iterable[Weight]) -> list[tuple[Weight, int | None]]:
-    """Lists each weight once for each of its layers, in the order in which a decoder asks for them."""
-    return [(weight, layer) for weight in weights for layer in weight.layers or [None]]
+def _weights_by_layer(architecture: Architecture, stacked: bool = True) -> list[tuple[Weight, int | None]]:
+    """Lists each weight once for each of its layers, or with None if it is no block's."""
+    return [(weight, layer) for weight in describe(architecture, stacked) for layer in weight.layers or [None]]
 
 
 def stored_type(tensors: Tensors) -> str:
     """Checks that the checkpoint has the tensors that it should, and returns a type that holds all its matrices."""
-    parts = _parts(describe(tensors.architecture))
-    sources = [(weight, name) for weight, layer in parts for name in tensors.sources(weight.name, layer)]
-    tensors.require_exactly({name for _, name in sources})
-    types = {tensors.type_of(name) for weight, name in sources if weight.matrix}
+    is_matrix = {
+        name: weight.matrix
+        for weight, layer in _weights_by_layer(tensors.architecture)
+        for name in tensors.sources(weight.name, layer)
+    }
+    tensors.require_exactly(set(is_matrix))
+    types = {tensors.type_of(name) for name in is_matrix if is_matrix[name]}
     return types.pop() if types in ({"float16"}, {"bfloat16"}) else "float32"
 
 
 def load_decoder(tensors: Tensors | Merged, matrix_type: str, mesh: Mesh) -> Decoder:
-    """The host holds a few tensors at a time, and each device gets only its shard of them."""
-
-    def read(weight: Weight, layer: int | None) -> np.ndarray:
-        return _read(tensors, weight, layer).astype(matrix_type if weight.matrix else "float32", "C", copy=False)
+    """Puts a checkpoint on the devices. The host holds a few tensors at a time, and each device gets only its shard."""
 
     def make(weight: Weight, shape: jax.ShapeDtypeStruct) -> jax.Array:
         if weight.layers is None:
             return devices.put(next(arrays), mesh, weight.spec)
-        turned = weight.matrix and tensors.layout.inputs_first
-        if not weight.matrix or (len(weight.layers) == 1 and not turned):
+        is_transposed = weight.matrix and tensors.layout.inputs_first
+        if not weight.matrix or (len(weight.layers) == 1 and not is_transposed):
             layers = list(itertools.islice(arrays, len(weight.layers)))
             return devices.put(np.stack(layers) if len(layers) > 1 else layers[0][None], mesh, weight.spec)
-        stack, spec = jnp.zeros(shape.shape, shape.dtype, device=shape.sharding), (*weight.spec, None)[1:3]
+        stack = jnp.zeros(shape.shape, shape.dtype, device=shape.sharding)
+        spec = (*weight.spec, None)[1:3]
         for place in range(len(weight.layers)):
-            matrix = devices.put(next(arrays), mesh, P(*(spec[::-1] if turned else spec)))
+            matrix = devices.put(next(arrays), mesh, P(*(spec[::-1] if is_transposed else spec)))
             # Waiting keeps matrices from piling up on the device. The readers go on meanwhile.
-            stack = _placing(shape.sharding, turned)(stack, matrix, place).block_until_ready()
+            stack = _stack_writer(shape.sharding, is_transposed)(stack, matrix, place).block_until_ready()
         return stack
 
-    with ThreadPoolExecutor(_READERS) as pool:
-        arrays = _ahead(pool, read, _parts(describe(tensors.architecture, tuning_for(mesh).stacked)))
-        return _build(tensors.architecture, matrix_type, mesh, make)
+    wanted = _weights_by_layer(tensors.architecture, tuning_for(mesh).stacked)
+    arrays = read_ahead(lambda one: _read_weight(tensors, *one, matrix_type), wanted, _READERS)
+    return _build(tensors.architecture, matrix_type, mesh, make)
 
 
 @functools.cache
-def _placing(sharding: NamedSharding, turned: bool) -> Callable[..., jax.Array]:
+def _stack_writer(sharding: NamedSharding, is_transposed: bool) -> Callable[..., jax.Array]:
     """Returns a program that writes one layer's matrix into its stack. A device transposes far faster than the host."""
 
-    def place(stack: jax.Array, matrix: jax.Array, index: int) -> jax.Array:
-        return jax.lax.dynamic_update_index_in_dim(stack, matrix.T if turned else matrix, index, 0)
+    def write(stack: jax.Array, matrix: jax.Array, index: int) -> jax.Array:
+        return jax.lax.dynamic_update_index_in_dim(stack, matrix.T if is_transposed else matrix, index, 0)
 
-    return jax.jit(place, donate_argnums=0, out_shardings=sharding)
-
-
-def _ahead(pool: ThreadPoolExecutor, function: Callable[..., np.ndarray], calls: Iterable[tuple]) -> Iterator[Any]:
-    """Yields the results in order. Unlike `pool.map`, it works only a few calls ahead."""
-    waiting: collections.deque = collections.deque()
-    for arguments in calls:
-        waiting.append(pool.submit(function, *arguments))
-        if len(waiting) > _READERS:
-            yield waiting.popleft().result()
-    while waiting:
-        yield waiting.popleft().result()
+    return jax.jit(write, donate_argnums=0, out_shardings=sharding)
 
 
-def _read(tensors: Tensors | Merged, weight: Weight, layer: int | None) -> np.ndarray:
-    """Returns one layer of a weight. A matrix stays the way round that the checkpoint has it."""
-    names, shape = tensors.sources(weight.name, layer), weight.shape[layer is not None :]
-    turned = layer is not None and tensors.layout.inputs_first
+def _read_weight(tensors: Tensors | Merged, weight: Weight, layer: int | None, matrix_type: str) -> np.ndarray:
+    """Makes one layer of a weight out of the checkpoint's tensors. A matrix stays the way round that it is stored."""
+    layout = tensors.layout
+    names = tensors.sources(weight.name, layer)
     misfit = UserError(f"{tensors.name}: the shape of {' or '.join(names)} does not fit its config")
-    parts = [tensors.read(name) for name in names]
-    if weight.name.startswith("qkv.") and not tensors.layout.grouped:
-        a, axis = tensors.architecture, len(shape) - 1 if turned else 0
-        sizes = _qkv_sizes(a)
+    shape = weight.shape if layer is None else weight.shape[1:]
+    is_transposed = layer is not None and layout.inputs_first
+    parts = list(map(tensors.read, names))
+    array = parts[0]
+    if weight.name.startswith("qkv.") and not layout.grouped:
+        output_axis = -1 if is_transposed else 0
+        sizes = _qkv_sizes(tensors.architecture)
         try:
-            whole = np.concatenate(parts, axis)
+            array = np.concatenate(parts, output_axis)
         except ValueError as error:
             raise misfit from error
-        if [part.shape[axis] for part in parts] not in (sizes.tolist(), [sizes.sum()]):
+        if [part.shape[output_axis] for part in parts] not in (sizes.tolist(), [sizes.sum()]):
             raise misfit
-        parts = [whole.take(_qkv_order(a), axis)]
-    if tensors.layout.fused_mlp and weight.name in ("gate.kernel", "up.kernel"):
-        parts = [np.array_split(parts[0], 2)[weight.name == "up.kernel"]]
-    if tensors.layout.gain_offset and weight.name.endswith(".scale"):
-        parts = [parts[0].astype(np.float32) + tensors.layout.gain_offset]
-    if parts[0].shape != (shape[::-1] if turned else shape):
+        array = array.take(_qkv_order(tensors.architecture), output_axis)
+    if layout.fused_mlp and weight.name in ("gate.kernel", "up.kernel"):
+        gate, up = np.array_split(array, 2)
+        array = up if weight.name == "up.kernel" else gate
+    if layout.gain_offset and weight.name.endswith(".scale"):
+        array = array.astype(np.float32) + layout.gain_offset
+    if array.shape != (shape[::-1] if is_transposed else shape):
         raise misfit
-    return parts[0]
+    return array.astype(matrix_type if weight.matrix else "float32", "C", copy=False)
 
 
-def _qkv_sizes(a: Architecture) -> np.ndarray:
-    return np.array([a.heads, a.groups, a.groups]) * a.head_size
+def _qkv_sizes(architecture: Architecture) -> np.ndarray:
+    """Returns how many outputs a layer has for its queries, its keys and its values."""
+    return np.array([architecture.heads, architecture.groups, architecture.groups]) * architecture.head_size
 
 
-def _qkv_order(a: Architecture) -> np.ndarray:
+def _qkv_order(architecture: Architecture) -> np.ndarray:
     """Lists a checkpoint's outputs in the decoder's order: group by group, its queries, its key and its value."""
-    sizes = _qkv_sizes(a)
+    sizes = _qkv_sizes(architecture)
     parts = np.split(np.arange(sizes.sum()), sizes.cumsum()[:2])
-    return np.hstack([part.reshape(a.groups, -1) for part in parts]).ravel()
+    return np.hstack([part.reshape(architecture.groups, -1) for part in parts]).ravel()
 
 
 def fetch_back(decoder: Decoder, tensors: Tensors) -> None:
     """Undoes `load_decoder`, so that `tensors` holds all the matrices that the decoder was loaded from."""
-    a, layout = tensors.architecture, tensors.layout
+    architecture = tensors.architecture
+    layout = tensors.layout
 
     def hold(name: str, matrix: np.ndarray) -> None:
-        stored = tensors.type_of(name)
-        tensors.held[name] = matrix.astype(stored if stored in ("float16", "bfloat16") else "float32")
+        tensors.held[name] = matrix.astype(tensors.type_of(name))
 
-    for ours, table in {
-        "embedding": decoder.embedding,
-        "positions": decoder.positions,
-        "unembedding": decoder.head,
-    }.items():
+    tables = {"embedding": decoder.embedding, "positions": decoder.positions, "unembedding": decoder.head}
+    for ours, table in tables.items():
         if table is not None:
             hold(tensors.sources(ours, None)[0], devices.gather(table[...]))
     for stack in decoder.blocks:
-        dense = {ours: getattr(stack, ours) for ours in ("qkv", "out", "gate", "up", "down") if getattr(stack, ours)}
+        dense = {ours: module for ours, module in vars(stack).items() if isinstance(module, Dense)}
         for place, layer in enumerate(stack.layers):
-            matrices = {ours: devices.gather(one.kernel[place]) for ours, one in dense.items()}
+            matrices = {ours: devices.gather(module.kernel[place]) for ours, module in dense.items()}
             if not layout.grouped:
-                matrices["qkv"] = matrices["qkv"][np.argsort(_qkv_order(a))]
+                matrices["qkv"] = matrices["qkv"][_qkv_order(architecture).argsort()]
             if layout.fused_mlp:
                 matrices["up"] = np.vstack([matrices.pop("gate"), matrices["up"]])
             for ours, matrix in matrices.items():
                 names = tensors.sources(f"{ours}.kernel", layer)
-                for name, part in zip(names, np.split(matrix, _qkv_sizes(a).cumsum()[: len(names) - 1]), strict=True):
+                parts = np.split(matrix, _qkv_sizes(architecture).cumsum()[: len(names) - 1])
+                for name, part in zip(names, parts, strict=True):
                     hold(name, part.T if layout.inputs_first else part)

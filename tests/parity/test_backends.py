@@ -27,6 +27,7 @@ BACKENDS = {"transformers": TransformersModel}
 TEXTS = [row[:length] for row, length in zip(tiny.random_windows(6), (12, 40, 2, 7, 12, 35), strict=True)]
 POSITIONS = [np.array(wanted, int) for wanted in (range(1, 12), [3, 30, 39], [1], [], [5, 6], range(20, 34))]
 STEPS = np.array([6, 3, 9, 1, 4, 8])
+INVOCATION = TEXTS[0][8:11].tolist()  # It comes after the end of shorter texts.
 
 
 @pytest.fixture(scope="module", params=BACKENDS)
@@ -147,8 +148,12 @@ def test_transformers_runs_a_model_that_our_decoder_cannot(saved, kind):
         ("experts", peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[], task_type="CAUSAL_LM")),
         ("experts", peft.PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")),
         ("experts", peft.PrefixTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")),
+        (
+            "experts",
+            peft.LoraConfig(target_modules=["v_proj"], alora_invocation_tokens=INVOCATION, task_type="CAUSAL_LM"),
+        ),
     ],
-    ids=["LoRA on 4 bits", "LoRA on a wrapper", "IA3", "prompt tuning", "prefix tuning"],
+    ids=["LoRA on 4 bits", "LoRA on a wrapper", "IA3", "prompt tuning", "prefix tuning", "activated LoRA"],
 )
 def test_transformers_runs_an_adapter_as_peft_does(saved, tmp_path, kind, config):
     model = foreign.write_adapter(saved(kind), tmp_path, config)

@@ -52,6 +52,6 @@ def with_windows(architecture: Architecture, window: int | None, layer_types: li
     """Adds a sliding window to the layers of that type, or to all layers if there are no `layer_types`."""
     layer_types = layer_types or ["sliding_attention"] * architecture.layers
     windows = {"sliding_attention": window or 0, "full_attention": architecture.context}
-    for unknown in set(layer_types) - windows.keys():
-        raise unimplemented("layer_types", unknown)
+    if not windows.keys() >= set(layer_types):
+        raise unimplemented("layer_types", layer_types)
     return dataclasses.replace(architecture, reach=tuple(windows[one] for one in layer_types) if window else ())
