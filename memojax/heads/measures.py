@@ -16,16 +16,21 @@ _CUES = np.arange(LAGS[-1] + 1, WORDS - LAGS[-1] + 1)
 _BAND = 16384  # tokens at a time, since a large vocabulary takes gigabytes in float32
 
 
+def _share(part: np.ndarray, total: np.ndarray) -> np.ndarray:
+    """Divides, and gives 0 for a share of nothing."""
+    return part / np.where(total, total, 1)
+
+
 def matching(attention: Float[np.ndarray, "... query key"]) -> Float[np.ndarray, "..."]:
     """Returns the share of attention on the token after the query's earlier copy, leaving out the first token."""
-    second = np.arange(WORDS + 1, 2 * WORDS + 1)
-    total = attention[..., 1:].sum((-2, -1), dtype=np.float64)
-    return attention[..., second, second - WORDS + 1].sum(-1, dtype=np.float64) / np.where(total > 0, total, 1)
+    first_list = np.arange(1, WORDS + 1)
+    on_pattern = attention[..., first_list + WORDS, first_list + 1].sum(-1, float)
+    return _share(on_pattern, attention[..., 1:].sum((-2, -1), float))
 
 
 def lag_scores(scores: Float[np.ndarray, "... query key"]) -> Float[np.ndarray, "... lag cue"]:
     """Returns the scores from each word of the second list to the neighbours of its earlier copy."""
-    return scores[..., _CUES + WORDS, _CUES + LAGS[:, None]].astype(np.float64)
+    return scores[..., _CUES + WORDS, _CUES + LAGS[:, None]].astype(float)
 
 
 def copying(decoder: Decoder) -> Float[np.ndarray, "layer head"]:
@@ -40,28 +45,28 @@ def copying(decoder: Decoder) -> Float[np.ndarray, "layer head"]:
     def read(parameter: Any, place: Any = ...) -> np.ndarray:
         return devices.gather(parameter[place]).astype(np.float32)
 
-    def gain(norm: Norm | None, place: int) -> np.ndarray:
-        return np.ones(architecture.width, np.float32) if norm is None else read(norm.scale, place)
+    def gain(norm: Norm | None, place: int) -> np.ndarray | int:
+        return 1 if norm is None else read(norm.scale, place)
 
-    def centred(array: np.ndarray, axis: int) -> np.ndarray:
-        return array if architecture.rms_norm else array - array.mean(axis, keepdims=True)
+    def centred(vectors: np.ndarray) -> np.ndarray:
+        return vectors if architecture.rms_norm else vectors - vectors.mean(-1, keepdims=True)
 
+    # The part of the circuit that all heads share goes from the residual stream to the logits, and back in as tokens.
     embedding, unembedding = devices.gather((decoder.embedding[...], decoder.unembedding))
-    # What raises every logit alike copies nothing.
-    mean, final_gain = unembedding.mean(0, dtype=np.float64).astype(np.float32), read(decoder.final_norm.scale)
-    circuit = np.zeros((architecture.width, architecture.width), np.float32)
+    mean = unembedding.mean(0, float).astype(np.float32)  # What raises every logit alike copies nothing.
+    final_gain = read(decoder.final_norm.scale)
+    shared: Any = 0
     for start in range(0, architecture.vocab, _BAND):
-        inputs, logits = (table[start : start + _BAND].astype(np.float32) for table in (embedding, unembedding))
-        circuit += centred((logits - mean) * final_gain, 1).T @ centred(inputs, 1)
+        band = slice(start, start + _BAND)
+        shared += centred((unembedding[band] - mean) * final_gain).T @ centred(embedding[band].astype(np.float32))
     scores = []
-    layers = [(stack, place) for stack in decoder.blocks for place in range(len(stack.layers))]
-    for block, place in layers:
-        values = block.by_group(read(block.qkv.kernel, place).T)[:, :, -1]
-        values = values * gain(block.attention_norm, place)[:, None, None]
-        values = centred(values, 0).swapaxes(0, 1).repeat(architecture.group_size, axis=0)
-        outputs = centred(read(block.out.kernel, place).T * gain(block.out_norm, place), 1) @ circuit
-        outputs = outputs.reshape(architecture.heads, architecture.head_size, -1)
-        eigenvalues = np.linalg.eigvals((outputs @ values).astype(np.float64))
-        sizes = np.abs(eigenvalues).sum(1)
-        scores.append(eigenvalues.real.sum(1) / np.where(sizes > 0, sizes, 1))
+    for block in decoder.blocks:
+        for place in range(len(block.layers)):
+            # What the heads read and what they write are both [head, head size, hidden size].
+            values = np.moveaxis(block.by_group(read(block.qkv.kernel, place).T)[:, :, -1], 0, -1)
+            reads = centred(values * gain(block.attention_norm, place)).repeat(architecture.group_size, axis=0)
+            outputs = centred(read(block.out.kernel, place).T * gain(block.out_norm, place))
+            writes = np.reshape(outputs @ shared, reads.shape)
+            eigenvalues = np.linalg.eigvals((writes @ reads.mT).astype(float))
+            scores.append(_share(eigenvalues.real.sum(1), abs(eigenvalues).sum(1)))
     return np.array(scores)

@@ -23,26 +23,28 @@ def draw_attention(model: StudyModel | str | os.PathLike, text: str, heads: str 
     if not isinstance(text, str):
         raise UserError("draw_attention takes one text, as a string; call it once for each text")
     lm = model if isinstance(model, StudyModel) else load_model(os.fspath(model))
-    if not 0 < len(own := lm.tokenizer.encode(text)) <= MOST_TOKENS:
+    own = lm.tokenizer.encode(text)
+    if not 0 < len(own) <= MOST_TOKENS:
         raise UserError(f"the text has {len(own):,} tokens, and a figure can label from 1 to {MOST_TOKENS}")
-    chosen = _chosen(heads, lm.architecture.layers, lm.architecture.heads) if heads else None
-    ids = np.concatenate([np.array(lm.policy.lead, np.int32), own])
+    ids = np.array([*lm.policy.lead, *own], np.int32)
     attention = lm.attention(ids[None])[0]
-    if chosen:
-        maps = {head_label(*place): attention[place] for place in chosen}
+    if heads:
+        maps = _named_maps(attention, str(heads))
     else:
         maps = {f"{layer_label(layer)}, mean over heads": one.mean(0) for layer, one in enumerate(attention)}
     return style.draw(token_maps, maps, lm.tokenizer.decode(ids[:, None]))
 
 
-def _chosen(names: str, layers: int, heads: int) -> list[tuple[int, int]]:
-    places = []
-    for name in re.split(r"[\s,]+", str(names).strip()):
-        match = re.fullmatch(r"L(\d{1,6})(?:H(\d{1,6}))?", name.upper())
-        if not match or int(match[1]) >= layers or int(match[2] or 0) >= heads:
-            last = head_label(layers - 1, heads - 1)
+def _named_maps(attention: np.ndarray, names: str) -> dict[str, np.ndarray]:
+    """Picks from attention [layer, head, query, key] the maps of the layers and heads that are named, by label."""
+    places = list(np.ndindex(attention.shape[:2]))
+    maps: dict = {}
+    for name in re.split(r"[\s,]+", names.strip().upper()):
+        named = [place for place in places if name in (layer_label(place[0]), head_label(*place))]
+        if not named:
+            last = head_label(*places[-1])
             raise UserError(f"{name!r:.60} is no layer or head of this model; write one as L0, or as L0H0 to {last}")
-        places += [(int(match[1]), head) for head in ([int(match[2])] if match[2] else range(heads))]
-    if len(places) > MOST_MAPS:
-        raise UserError(f"that makes {len(places):,} maps, and a figure holds at most {MOST_MAPS}")
-    return places
+        maps |= {head_label(*place): attention[place] for place in named}
+    if len(maps) > MOST_MAPS:
+        raise UserError(f"that makes {len(maps):,} maps, and a figure holds at most {MOST_MAPS}")
+    return maps

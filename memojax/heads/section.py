@@ -1,14 +1,14 @@
 """The head analysis's part of the report."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
-import pyarrow as pa
 
 from memojax.heads import across
+from memojax.heads.across import SurveyedModel
 from memojax.heads.cmr.fitting import CMR_LIKE, FIT_LAGS
-from memojax.heads.records import HEADS, ICL, ICL_TABLE, PATTERN, TABLE, InContext, Surveyed
+from memojax.heads.records import HEADS, ICL, ICL_TABLE, PATTERN, TABLE
 from memojax.heads.survey import ranked, shown_curves, top_count
 from memojax.report.listing import Column, Listing
 from memojax.report.section import Drawing, Row, Section, counted, grouped, left_out
@@ -29,129 +29,122 @@ _COLUMNS = (
 )
 
 
-class _Model(NamedTuple):
-    name: str
-    id: str
-    facts: Surveyed
-    heads: pa.Table
-    pattern: np.ndarray
-    icl_facts: InContext | None
-    icl: list[Row]
-
-
 def section(folder: RunFolder) -> Section | None:
-    models = []
+    """Returns the section, if a model's heads were scored. It lists the heads of each training run's last model."""
+    surveyed = []
     for model in folder.models:
-        if (facts := HEADS.of(model)) and (model.root / TABLE).exists() and (model.root / PATTERN).exists():
-            stored = sheets.read_csv(model.root / TABLE), sheets.read_arrays(model.root / PATTERN)["pattern"]
-            models.append(
-                _Model(model.name, model.id, facts, *stored, ICL.of(model), sheets.read_rows(model.root / ICL_TABLE))
-            )
-    if not models:
+        facts = HEADS.of(model)
+        if facts and (model.root / TABLE).exists() and (model.root / PATTERN).exists():
+            surveyed.append(SurveyedModel(model.name, model, facts, sheets.read_csv(model.root / TABLE)))
+    if not surveyed:
         return None
-    runs = across.training_runs([across.Snapshot(m.id, m.name, m.heads, m.facts.prompt_loss) for m in models])
-    by_depth, followed = across.by_depth(runs), across.followed(runs)
-    last = [model for model in models if any(run[-1].name == model.name for run in runs)]
+    runs = across.training_runs(surveyed)
+    by_depth = across.by_depth(runs)
+    followed = across.followed(runs)
+    last = [run[-1] for run in runs]
+    listings = {
+        one.name: Listing(
+            f"heads-{number}", "heads", _COLUMNS, partial(_by_matching, one), len(one.heads), f"{one.name}/{TABLE}"
+        )
+        for number, one in enumerate(last)
+    }
     return Section(
         "heads/section.html",
         {"models": last, "lags": FIT_LAGS, "cmr_like": CMR_LIKE},
         {"heads": "Heads"},
-        lambda: {name: one for model in models for name, one in _drawings(model).items()} | _across(by_depth, followed),
-        [*map(_heads, last), *(text for model in models for text in _in_context(model))],
+        lambda: _drawings(surveyed, by_depth, followed),
+        [*map(_describe_heads, last), *_describe_in_context_scores(surveyed)],
         sheets={"heads_by_depth": by_depth, "heads_followed": followed},
-        listings={model.name: _listing(model, number) for number, model in enumerate(last)},
+        listings=listings,
         script="heads/section.js",
     )
 
 
-def _best(model: _Model) -> list[Row]:
-    """Returns all heads, from the highest matching score down."""
-    heads = model.heads.take(np.argsort(-np.array(model.heads["matching"]), kind="stable"))
-    return [row | {"shown": shown} for row, shown in zip(heads.to_pylist(), shown_curves(heads), strict=True)]
+def _by_matching(surveyed: SurveyedModel) -> Iterator[Row]:
+    """Yields all heads from the highest matching score down. `choice` is what section.js draws of the chosen head."""
+    heads = surveyed.heads.take(ranked(surveyed.heads, "matching"))
+    for head, shown in zip(heads.to_pylist(), shown_curves(heads), strict=True):
+        yield head | {"choice": (head["label"], head["cmr_distance"], *shown)}
 
 
-def _listing(model: _Model, number: int) -> Listing:
-    def rows() -> Iterator[Row]:
-        for row in _best(model):
-            yield row | {"choice": (row["label"], row["cmr_distance"], *(one and tuple(one) for one in row["shown"]))}
-
-    return Listing(f"heads-{number}", "heads", _COLUMNS, rows, len(model.heads), f"{model.name}/{TABLE}")
-
-
-def _drawings(model: _Model) -> dict[str, Drawing]:
+def _drawings(surveyed: list[SurveyedModel], by_depth: list[Row], followed: list[Row]) -> dict[str, Drawing]:
+    """Returns each model's figures, and then those across models."""
     from memojax.heads import figures
 
-    best, title = _best(model), figures.visible(model.name)
-    found = {
-        "matching": Drawing(figures.matching_map, model.heads.to_pylist(), title),
-        "pattern": Drawing(figures.pattern, model.pattern, f"{best[0]['label']} of {title}"),
-    }
-    if fitted := [head for head in best if head["cmr_distance"] is not None]:
-        found["curves"] = Drawing(figures.lag_curves, fitted[:_CURVES_SHOWN], title)
-        found["distance"] = Drawing(figures.distances, fitted, title)
-    if model.icl:
-        found["icl"] = Drawing(figures.in_context, model.icl, title)
-    return {f"{model.name}/heads_{name}": drawing for name, drawing in found.items()}
-
-
-def _across(by_depth: list[Row], followed: list[Row]) -> dict[str, Drawing]:
-    from memojax.heads import figures
-
-    final = [row for row in followed if row["final"]]
-    found = {
-        "heads_depth": Drawing(figures.depth, by_depth, caption="The share of CMR-like heads in each layer."),
-        "heads_humans": Drawing(
-            figures.beside_humans,
-            final,
-            caption="The heads' fitted parameters, beside those that studies of people report.",
-        ),
-        "heads_crps": Drawing(
-            figures.crps, caption="The chance that CMR recalls the word at each lag next, for six settings."
-        ),
-    }
+    found = {}
+    for one in surveyed:
+        heads = list(_by_matching(one))
+        title = figures.visible(one.name)
+        matching = np.reshape(one.heads["matching"], one.cmr_like().shape)
+        found[f"{one.name}/heads_matching"] = Drawing(figures.matching_map, matching, title)
+        pattern = sheets.read_arrays(one.model.root / PATTERN)["pattern"]
+        found[f"{one.name}/heads_pattern"] = Drawing(figures.pattern, pattern, f"{heads[0]['label']} of {title}")
+        fitted = [head for head in heads if not head["note"]]
+        if fitted:
+            found[f"{one.name}/heads_curves"] = Drawing(figures.lag_curves, fitted[:_CURVES_SHOWN], title)
+            found[f"{one.name}/heads_distance"] = Drawing(figures.distances, fitted, title)
+        conditions = sheets.read_rows(one.model.root / ICL_TABLE)
+        if conditions:
+            found[f"{one.name}/heads_icl"] = Drawing(figures.in_context, conditions, title)
+    found["heads_depth"] = Drawing(figures.depth, by_depth, caption="The share of CMR-like heads in each layer.")
+    found["heads_humans"] = Drawing(
+        figures.beside_humans,
+        [row for row in followed if row["final"]],
+        caption="The heads' fitted parameters, beside those that studies of people report.",
+    )
+    found["heads_crps"] = Drawing(
+        figures.crps, caption="The chance that CMR recalls the word at each lag next, for six settings."
+    )
     for run, rows in grouped(by_depth, "run").items():
-        if len(grouped(rows, "step")) > 1:
-            found[f"{run}/heads_training"] = Drawing(figures.training, rows)
-    over_time = grouped([row for row in followed if not row["final"]], "group").values()
-    if series := [row for rows in over_time if len(rows) > 1 for row in rows]:
+        steps = grouped(rows, "step")
+        if len(steps) > 1:
+            found[f"{run}/heads_training"] = Drawing(figures.training, steps, run)
+    groups = grouped([row for row in followed if not row["final"]], "group")
+    series = {name: steps for name, steps in groups.items() if len(steps) > 1}
+    if series:
         found["heads_followed"] = Drawing(
             figures.followed, series, caption="The last checkpoint's heads over training."
         )
     return found
 
 
-def _heads(model: _Model) -> str:
-    heads, facts = model.heads.to_pylist(), model.facts
-    fitted = [head for head in heads if head["cmr_distance"] is not None]
-    top = [heads[row] for row in ranked(model.heads, "matching")[: top_count(len(heads))]]
-    alike = sum(head["cmr_distance"] < CMR_LIKE for head in fitted)
-    sentences = [
-        f"{alike} of the {len(heads)} heads of {model.name} are CMR-like, with a distance under {CMR_LIKE}.",
-        f"{top[0]['label']} has the highest matching score, which is {top[0]['matching']:.3f}.",
-    ]
-    if top := [head for head in top if head["cmr_distance"] is not None]:
-        ours, gaussian = (np.mean([head[f"{kind}_distance"] for head in top]) for kind in ("cmr", "gaussian"))
-        sentences += [
-            f"On the {counted(len(top), 'head')} with the highest scores, CMR's mean distance is {ours:.3f} "
-            f"and a Gaussian's is {gaussian:.3f}."
-        ]
-    if len(fitted) < len(heads):
-        sentences += [f"Heads with a flat lag curve, and so no fit: {len(heads) - len(fitted)}."]
-    if facts.prompts > 1:
-        sentences += [
-            f"Two of the {facts.prompts} prompts share on average {facts.cmr_top_overlap:.0%} of their top tenth "
-            f"by distance, and {facts.matching_top_overlap:.0%} by matching score."
-        ]
-    return " ".join([*sentences, f"The prompt is {facts.prompt_rule}."])
-
-
-def _in_context(model: _Model) -> Iterator[str]:
-    if model.icl and (facts := model.icl_facts):
-        intact, ablated, random = (f"{row['mean']:+.2f} (SEM {row['sem']:.2f})" for row in model.icl[:3])
-        chance = model.icl[2]["p_vs_cmr"]
-        test = "The last two do not differ." if chance is None else f"For the last two, the paired p is {chance:.2g}."
-        yield (
-            f"On {model.icl[0]['documents']:,} documents, the in-context score of {model.name} (lower is better) is "
-            f"{intact} intact, {ablated} without its {facts.heads} most CMR-like heads, and {random} without as "
-            f"many random ones, over {len(model.icl) - 3} draws. {test}{left_out(facts.counts)}"
+def _describe_heads(surveyed: SurveyedModel) -> str:
+    """Says how many of a model's heads are CMR-like, and how well CMR fits those that match best."""
+    name, _, facts, heads = surveyed
+    top = heads.take(ranked(heads, "matching")[: top_count(len(heads))]).to_pylist()
+    text = (
+        f"{surveyed.cmr_like().sum()} of the {len(heads)} heads of {name} are CMR-like, with a distance under "
+        f"{CMR_LIKE}. {top[0]['label']} has the highest matching score, which is {top[0]['matching']:.3f}."
+    )
+    distances = [(head["cmr_distance"], head["gaussian_distance"]) for head in top if not head["note"]]
+    if distances:
+        of_cmr, of_gaussian = np.mean(distances, axis=0)
+        text += (
+            f" On the {counted(len(distances), 'head')} with the highest scores, CMR's mean distance is {of_cmr:.3f} "
+            f"and a Gaussian's is {of_gaussian:.3f}."
         )
+    flat = heads["cmr_distance"].null_count
+    if flat:
+        text += f" Heads with a flat lag curve, and so no fit: {flat}."
+    if facts.prompts > 1:
+        text += (
+            f" Two of the {facts.prompts} prompts share on average {facts.cmr_top_overlap:.0%} of their top tenth "
+            f"by distance, and {facts.matching_top_overlap:.0%} by matching score."
+        )
+    return f"{text} The prompt is {facts.prompt_rule}."
+
+
+def _describe_in_context_scores(surveyed: list[SurveyedModel]) -> Iterator[str]:
+    """Says, for each model that has an icl.csv, what losing its CMR-like heads does to in-context learning."""
+    for name, model, *_ in surveyed:
+        facts = ICL.of(model)
+        rows = sheets.read_rows(model.root / ICL_TABLE)
+        if facts and rows:
+            intact, ablated, random, *draws = (f"{row['mean']:+.2f} (SEM {row['sem']:.2f})" for row in rows)
+            p = rows[2]["p_vs_cmr"]
+            test = "The last two do not differ." if p is None else f"For the last two, the paired p is {p:.2g}."
+            yield (
+                f"On {rows[0]['documents']:,} documents, the in-context score of {name} (lower is better) is "
+                f"{intact} intact, {ablated} without its {facts.heads} most CMR-like heads, and {random} without as "
+                f"many random ones, over {len(draws)} draws. {test}{left_out(facts.counts)}"
+            )
