@@ -1,33 +1,31 @@
 """The figure of knock-outs."""
 
-import numpy as np
-
 from memojax.report.section import Row, grouped
 from memojax.report.style import COLOURS, Figure, column, errors, panels, visible
 
+_TITLES = {"still_memorized": "Still memorized", "token_accuracy": "Token accuracy", "suffix_loss": "Suffix loss"}
+_MOST_TICKS = 13
+
 
 def knockouts(rows: list[Row], title: str) -> Figure:
-    """Draws a column of panels for each class. Grey bars span the random draws."""
+    """Draws ablation.csv but for single heads, in a panel for each measure and class. Grey bars span the draws."""
     classes = grouped([row for row in rows if not row["target"].startswith("head ")], "category")
-    measures = {"still_memorized": "Still memorized", "token_accuracy": "Token accuracy", "suffix_loss": "Suffix loss"}
-    figure, grid = panels(len(measures) * len(classes), 3.5, 2.3, columns=len(classes), sharex=True, sharey="row")
-    for index, axes in enumerate(grid):
-        (name, label), (category, own) = (
-            list(measures.items())[index // len(classes)],
-            list(classes.items())[index % len(classes)],
-        )
-        places, every = np.arange(len(own)), -(-len(own) // 13)
-        axes.vlines(
-            places, column(own, f"{name}_random_min"), column(own, f"{name}_random_max"), "#cccccc", linewidth=6
-        )
-        axes.plot(places, column(own, f"{name}_random"), "_", color="#555555", label="Random draws: mean and range")
-        axes.errorbar(
-            places, column(own, name), errors(own, name), fmt="o", markersize=4, color=COLOURS[1], label="Target, 95%"
-        )
-        axes.set_xticks(
-            places[::every], [row["name"][:20] for row in own[::every]], rotation=60, ha="right", fontsize=8
-        )
-        axes.set(title=visible(category) if index < len(classes) else "", ylabel="" if index % len(classes) else label)
-    figure.legend(*grid[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    figure, grid = panels(len(_TITLES) * len(classes), 3.5, 2.3, len(classes), sharex=True, sharey="row")
+    for place, (category, targets) in enumerate(classes.items()):
+        grid[place].set_title(visible(category))
+        places = range(len(targets))
+        for axes, measure in zip(grid[place :: len(classes)], _TITLES, strict=True):
+            least, mean, most = (column(targets, f"{measure}_random{end}") for end in ("_min", "", "_max"))
+            axes.vlines(places, least, most, "#cccccc", linewidth=6)
+            axes.plot(mean, "_", color="#555555", label="Random draws: mean and range")
+            values = column(targets, measure)
+            axes.errorbar(
+                places, values, errors(targets, measure), fmt="o", markersize=4, color=COLOURS[1], label="Target, 95%"
+            )
+            axes.set_ylabel(_TITLES[measure])
+            axes.label_outer()
+        axes.set_xticks(places, [row["name"][:20] for row in targets], rotation=60, ha="right", fontsize=8)
+        axes.locator_params("x", nbins=_MOST_TICKS)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
     figure.suptitle(visible(title))
     return figure

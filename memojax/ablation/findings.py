@@ -1,4 +1,7 @@
-"""The knock-outs' results in sentences. A target has a row for each class, and the first class is not memorized."""
+"""Puts the knock-outs' results into sentences.
+
+A target is what was knocked out. It has a row of ablation.csv for each class, and the first class is not memorized.
+"""
 
 from collections.abc import Iterator
 
@@ -7,63 +10,75 @@ from memojax.ablation.records import INTACT, Ablated
 from memojax.model.architecture import layer_label
 from memojax.report.section import Row, grouped, listed
 
-_NAMED = 3
-_KINDS = {"layer": "the attention of one layer", "MLP": "the MLP of one layer", "head": "one head"}
-_PARTS = {"layer": "attention", "MLP": "MLP"}
+_MOST_NAMED = 3
+# A sweep knocks out one part after another. Its targets' names start with one of these words.
+_SWEEPS = {"layer": "the attention of one layer", "MLP": "the MLP of one layer", "head": "one head"}
+_LAYER_PARTS = {"layer": "attention", "MLP": "MLP"}
 
 
 def shown(target: str) -> str:
-    """ablation.csv counts layers from 1, and all that is shown counts them from 0, as heads' labels do."""
-    kind, _, rest = target.partition(" ")
-    if kind in _PARTS:
-        return f"{layer_label(int(rest) - 1)} {_PARTS[kind]}"
-    return rest if kind == "head" else target
+    """Returns a target's name in the report, which counts layers from 0 where ablation.csv counts them from 1."""
+    kind, _, number = target.partition(" ")
+    if kind in _LAYER_PARTS:
+        return f"{layer_label(int(number) - 1)} {_LAYER_PARTS[kind]}"
+    return target.removeprefix("head ")
 
 
 def findings(model: str, rows: list[Row], facts: Ablated) -> Iterator[str]:
-    targets, taxonomy = grouped(rows, "target"), rows[0]["taxonomy"]
+    """Yields a paragraph for each sweep, each memorized class and each set of heads, and then one on Delta."""
+    taxonomy = rows[0]["taxonomy"]
+    targets = grouped(rows, "target")
     intact = targets.pop(INTACT)
-    by_kind = {kind: [own for name, own in targets.items() if name.startswith(f"{kind} ")] for kind in _KINDS}
-    yield from (_most_harmful(model, kind, alike, intact) for kind, alike in by_kind.items() if alike)
-    peaks = facts.delta_peaks.get(taxonomy) or [None] * len(intact)
+    layer_sweeps = []
+    for kind, part in _SWEEPS.items():
+        sweep = [targets.pop(name) for name in list(targets) if name.startswith(f"{kind} ")]
+        if sweep:
+            yield f"We knocked out {part} of {model} at a time. {_most_harmful(sweep, intact)}"
+            if kind in _LAYER_PARTS:
+                layer_sweeps.append(sweep)
+    peaks = dict(enumerate(facts.delta_peaks.get(taxonomy, ())))
     for index in range(1, len(intact)):
-        if layers := [[own[index] for own in by_kind[kind]] for kind in _PARTS if by_kind[kind]]:
-            yield _layer_that_matters(model, intact[index], layers, peaks[index])
-    for target, own in targets.items():
-        if target.partition(" ")[0] not in _KINDS:
-            paired = [row["category"] for row in own[1:]] == ["Guess", "Recall"]
-            gap = _contrast(facts.guess_less_recall.get(target) if paired else None)
-            yield " ".join([_naming(model, own[0]), *map(_verdict, own[1:]), *gap])
-    if agreement := facts.delta_agreement.get(taxonomy):
-        each = [
-            (f"{one.spearman:+.2f} (p = {one.p:.2g})" if one else "not defined") + f" for {name}"
-            for name, one in agreement.items()
-        ]
+        worst = [max((target[index] for target in sweep), key=lambda row: row["suffix_loss"]) for sweep in layer_sweeps]
+        if worst:
+            yield _layers_that_matter(model, intact[index], worst, peaks.get(index))
+    for name, (other_text, *memorized) in targets.items():
+        text = " ".join([_naming(model, other_text), *map(_verdict, memorized)])
+        if [row["category"] for row in memorized] == ["Guess", "Recall"]:
+            text += _which_suffers_more(facts.guess_less_recall.get(name))
+        yield text
+    correlations = [
+        f"{one.spearman:+.2f} (p = {one.p:.2g}) for {name}" if one else f"not defined for {name}"
+        for name, one in facts.delta_agreement.get(taxonomy, {}).items()
+    ]
+    if correlations:
         yield (
             "If Delta showed which layers the model needs, it would be high where a knock-out does most harm. Over the "
-            f"layers of {model}, the rank correlation between the two is {listed(each)}."
+            f"layers of {model}, the rank correlation between the two is {listed(correlations)}."
         )
 
 
-def _most_harmful(model: str, kind: str, targets: list[list[Row]], intact: list[Row]) -> str:
-    def kept(rows: list[Row]) -> int:
-        return round(sum(row["still_memorized"] * row["windows"] for row in rows[1:]))
+def _most_harmful(sweep: list[list[Row]], intact: list[Row]) -> str:
+    """Names the targets of a sweep that remove most memorized texts, and what each costs on other text."""
 
-    def cost(rows: list[Row]) -> float:
-        return rows[0]["suffix_loss"] - intact[0]["suffix_loss"]
+    def kept(target: list[Row]) -> int:
+        return round(sum(row["still_memorized"] * row["windows"] for row in target[1:]))
 
-    worst = sorted(targets, key=lambda rows: (kept(rows), cost(rows)))[:_NAMED]
-    each = [f"{rows[0]['name']} removes {kept(intact) - kept(rows)} at a cost of {cost(rows):+.2f}" for rows in worst]
+    def cost(target: list[Row]) -> float:
+        return target[0]["suffix_loss"] - intact[0]["suffix_loss"]
+
+    worst = sorted(sweep, key=lambda target: (kept(target), cost(target)))[:_MOST_NAMED]
+    each = [f"{one[0]['name']} removes {kept(intact) - kept(one)} at a cost of {cost(one):+.2f}" for one in worst]
     return (
-        f"We knocked out {_KINDS[kind]} of {model} at a time. Of {kept(intact)} memorized texts, {listed(each)}. The "
-        f"cost is the change in the loss on other text, which is {intact[0]['suffix_loss']:.2f} nats a token with the "
-        "whole model."
+        f"Of {kept(intact)} memorized texts, {listed(each)}. The cost is the change in the loss on other text, which "
+        f"is {intact[0]['suffix_loss']:.2f} nats a token with the whole model."
     )
 
 
-def _layer_that_matters(model: str, intact: Row, layers: list[list[Row]], peak: int | None) -> str:
-    """`layers` has one class's row for each layer, for attention or the MLP or both. `peak` counts from 1."""
-    worst = [max(rows, key=lambda row: row["suffix_loss"]) for rows in layers]
+def _layers_that_matter(model: str, intact: Row, worst: list[Row], peak: int | None) -> str:
+    """Says what one class loses to the `worst` knock-out of attention and of an MLP, and whether Delta peaks there.
+
+    `peak` is the layer of the class's highest Delta, counted from 1.
+    """
     name = intact["category"]
     text = f"In {model}, {name} needs {listed([row['name'] for row in worst])} most."
     for row in worst:
@@ -79,6 +94,7 @@ def _layer_that_matters(model: str, intact: Row, layers: list[list[Row]], peak: 
 
 
 def _naming(model: str, row: Row) -> str:
+    """Says which heads a target is, and by which score they were chosen if the user did not list them."""
     heads = listed(row["heads_knocked_out"].split())
     if row["target"] == row["heads_knocked_out"]:
         return f"We knocked out {heads} in {model}."
@@ -87,29 +103,33 @@ def _naming(model: str, row: Row) -> str:
 
 
 def _verdict(row: Row) -> str:
-    """A difference counts only if its interval leaves out zero and no random draw goes as far as the target."""
-    name, kept = row["category"], row["still_memorized"]
-    low, high = row.get("still_memorized_excess_low"), row.get("still_memorized_excess_high")
-    if high is not None and high < 0 and kept < row["still_memorized_random_min"]:
-        verdict = f"{name} needs them more than it needs other heads"
-    elif low is not None and low > 0 and kept > row["still_memorized_random_max"]:
-        verdict = f"{name} needs them less than it needs other heads"
+    """Says whether a class needs the target's heads more than random ones.
+
+    A difference counts only if its interval leaves out zero and no random draw goes as far as the target.
+    """
+    kept = row["still_memorized"]
+    low, high = (row.get(f"still_memorized_excess_{end}") or 0 for end in ("low", "high"))
+    if high < 0 and kept < row["still_memorized_random_min"]:
+        verdict = "needs them more than it needs other heads"
+    elif low > 0 and kept > row["still_memorized_random_max"]:
+        verdict = "needs them less than it needs other heads"
     else:
-        verdict = f"{name} is not shown to need them more than other heads"
+        verdict = "is not shown to need them more than other heads"
     return (
-        f"{verdict}: without them {kept:.0%} of it stays memorized, against {row['still_memorized_random']:.0%} "
-        "without as many random ones."
+        f"{row['category']} {verdict}: without them {kept:.0%} of it stays memorized, against "
+        f"{row['still_memorized_random']:.0%} without as many random ones."
     )
 
 
-def _contrast(gap: Contrast | None) -> Iterator[str]:
-    if gap and gap.low is not None and gap.high is not None:
-        loser = "Guess" if gap.high < 0 else "Recall" if gap.low > 0 else None
-        if not loser:
-            yield "Neither class is shown to suffer more than the other."
-            return
-        low, high = sorted(round(100 * abs(end)) for end in (gap.low, gap.high))
-        yield (
-            f"Measured against the random heads, {loser} loses {100 * abs(gap.difference):.0f} percentage points more "
-            f"than the other class (95% interval {low} to {high})."
-        )
+def _which_suffers_more(gap: Contrast | None) -> str:
+    """Compares Guess with Recall, if their contrast has an interval."""
+    if not gap or gap.low is None or gap.high is None:
+        return ""
+    if gap.low <= 0 <= gap.high:
+        return " Neither class is shown to suffer more than the other."
+    loser = "Guess" if gap.high < 0 else "Recall"
+    low, high = sorted(round(100 * abs(end)) for end in (gap.low, gap.high))
+    return (
+        f" Measured against the random heads, {loser} loses {100 * abs(gap.difference):.0f} percentage points more "
+        f"than the other class (95% interval {low} to {high})."
+    )

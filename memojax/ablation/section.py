@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from memojax.ablation import findings
+from memojax.ablation.findings import findings, shown
 from memojax.ablation.records import ABLATE, INTACT, Ablated, outcome_folders, table_path
-from memojax.report.section import Drawing, Row, Section, grouped
+from memojax.report.section import Drawing, Row, Section
 from memojax.runs import sheets
 from memojax.runs.folder import RunFolder
 
@@ -19,21 +19,23 @@ class _Part(NamedTuple):
 
 
 def section(folder: RunFolder) -> Section | None:
+    """Returns the section, if anything was knocked out."""
     parts = []
     for model in folder.models:
-        tabulated = grouped(sheets.read_rows(table_path(model)), "taxonomy")
-        for one in outcome_folders(model):
-            if rows := tabulated.get(str(sheets.read_arrays(one / f"{INTACT}.npz")["taxonomy"])):
-                rows = [row | {"name": findings.shown(row["target"])} for row in rows]
-                texts = list(findings.findings(model.name, rows, ABLATE.of(model) or Ablated()))
-                parts.append(_Part(model.name, f"{model.name}/{one.name}_ablation", rows, texts))
+        table = [row | {"name": shown(row["target"])} for row in sheets.read_rows(table_path(model))]
+        for outcomes in outcome_folders(model):
+            taxonomy = sheets.read_arrays(outcomes / f"{INTACT}.npz")["taxonomy"]
+            rows = [row for row in table if row["taxonomy"] == taxonomy]
+            if rows:
+                texts = list(findings(model.name, rows, ABLATE.of(model) or Ablated()))
+                parts.append(_Part(model.name, f"{model.name}/{outcomes.name}_ablation", rows, texts))
     if not parts:
         return None
 
     def drawings() -> dict[str, Drawing]:
-        from memojax.ablation import figures
+        from memojax.ablation.figures import knockouts
 
-        return {part.figure: Drawing(figures.knockouts, part.rows, part.model) for part in parts}
+        return {part.figure: Drawing(knockouts, part.rows, part.model) for part in parts}
 
     texts = [text for part in parts for text in part.findings]
     return Section("ablation/section.html", {"ablated": parts}, {"ablation": "Knock-outs"}, drawings, texts)
