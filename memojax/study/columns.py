@@ -1,6 +1,5 @@
 """Columns that are computed only when asked for: the model's losses, and nodes written in Python."""
 
-import functools
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -17,7 +16,7 @@ from memojax.memorization.windows import token_losses
 from memojax.runs.job import Given
 from memojax.runs.journal import Journal, blocks
 from memojax.runs.models import Model
-from memojax.shapes import Mask, Rows, Windows
+from memojax.shapes import Mask, Rows
 from memojax.study import inputs, tables
 from memojax.study.job import StudyJob
 from memojax.study.taxonomy.nodes import LABEL, RESERVED, split_outside_brackets
@@ -26,31 +25,39 @@ from memojax.study.taxonomy.taxonomy import Taxonomy
 PythonNodes = Mapping[str, Callable[[pa.Table], Any]]
 
 
+def _values(samples: Samples, name: str) -> np.ndarray:
+    """Returns a carried column as floats, which are all NaN if the table lacks it."""
+    return cells.as_floats(samples.column(name)) if name in samples.carried else np.full(len(samples), np.nan)
+
+
 def add_losses(job: StudyJob, model: Model, wanted: Mask | bool = True) -> None:
-    def ask(windows: Windows, new: Rows) -> list[np.ndarray]:
+    """Stores the model's mean loss on the prefix and on the suffix, for the `wanted` rows that lack them."""
+    samples = job.table(model)
+    losses = np.array([_values(samples, name) for name in LOSSES])
+    known = np.isfinite(losses)
+    rows = np.flatnonzero(wanted & ~known.all(0))
+    if not rows.size:
+        return
+
+    def ask(new: Rows) -> list[np.ndarray]:
         each = token_losses(job.language_model(model, job.shape), job.policy(model), windows[new])
         return [part.mean(1) for part in np.hsplit(each, [job.shape.prefix - 1])]
 
-    samples = job.table(model)
-    losses = np.full((len(LOSSES), len(samples)), np.nan)
-    for index, name in enumerate(LOSSES):
-        if name in samples.carried:
-            losses[index] = cells.as_floats(samples.column(name))
-    if (rows := np.flatnonzero(wanted & ~np.isfinite(losses).all(0))).size:
-        journal = Journal(job, model, ("losses", *job.policy(model)), prefix=np.float32, suffix=np.float32)
-        with progress.bar("Losses", len(rows)) as bar:
-            for part in blocks(rows):
-                found = journal(window_hashes(samples.tokens[part]), functools.partial(ask, samples.tokens[part]))
-                losses[:, part] = np.where(np.isfinite(losses[:, part]), losses[:, part], [found.prefix, found.suffix])
-                bar.update(len(part))
-        for name, values in zip(LOSSES, losses, strict=True):
-            samples.carried[name] = pa.chunked_array([pa.array(values, from_pandas=True)])
-        tables.save(job, model)
-        journal.forget()
+    journal = Journal(job, model, ("losses", *job.policy(model)), prefix=np.float32, suffix=np.float32)
+    with progress.bar("Losses", len(rows)) as bar:
+        for part in blocks(rows):
+            windows = samples.tokens[part]
+            found = journal(window_hashes(windows), ask)
+            losses[:, part] = np.where(known[:, part], losses[:, part], (found.prefix, found.suffix))
+            bar.update(len(part))
+    for name, values in zip(LOSSES, losses, strict=True):
+        samples.carried[name] = pa.chunked_array([pa.array(values, from_pandas=True)])
+    tables.save(job, model)
+    journal.forget()
 
 
 def _label_the_rest(job: StudyJob, model: Model) -> Mask:
-    """Returns the rows that are memorized, or are said to be."""
+    """Has the model label the rows without a label. Returns the rows that are memorized, or are said to be."""
     columns = job.table(model).columns
     tables.label(job, model, np.isnan(columns["memorized"]))
     return (columns["memorized"] == 1) | (columns["claimed_memorized"] == 1)
@@ -66,7 +73,7 @@ def prepare(job: StudyJob, model: Model, taxonomies: list[Taxonomy]) -> None:
 
 
 def ready(samples: Samples, taxonomies: Iterable[Taxonomy], nodes: PythonNodes) -> list[Taxonomy]:
-    """Returns the taxonomies that need no column that is still to be computed."""
+    """Returns the taxonomies that need no column that is still to be computed, and refuses an unknown column."""
     later = {*LOSSES, *nodes}
     for name in inputs.named_columns(taxonomies) - later:
         samples.column(name)
@@ -74,24 +81,32 @@ def ready(samples: Samples, taxonomies: Iterable[Taxonomy], nodes: PythonNodes) 
 
 
 def with_node_columns(given: Given, nodes: PythonNodes) -> Given:
-    """A node written in Python is kept as a column of its name, so the run folder needs no code."""
+    """Returns the options with each node that is written in Python spelled as `Column[name]`.
+
+    Such a node is kept as a column of its name, so the run folder needs no code.
+    """
     for name in nodes:
         if not re.fullmatch(LABEL, name) or name.lower() in RESERVED or name in (*cells.READ, *LOSSES, "category"):
             raise UserError(f"a node's name must be a word of its own, of letters, digits and _; not {name!r:.60}")
 
-    def spelled(taxonomy: str) -> str:
-        parts = (split_outside_brackets(part, "-or-") for part in split_outside_brackets(taxonomy, ","))
-        return ",".join(
-            "-or-".join(f"Column[{n.strip()}]" if n.strip() in nodes else n for n in part) for part in parts
-        )
+    def spell_class(one: str) -> str:
+        names = split_outside_brackets(one, "-or-")
+        return "-or-".join(f"Column[{name.strip()}]" if name.strip() in nodes else name for name in names)
 
-    names = tuple(map(spelled, given.get("taxonomies") or [f"Non-Memo, {', '.join(nodes)}, Others"]))
-    return {**given, "taxonomies": names} | ({"localize": spelled(given["localize"])} if "localize" in given else {})
+    def spell(taxonomy: str) -> str:
+        return ",".join(map(spell_class, split_outside_brackets(taxonomy, ",")))
+
+    taxonomies = given.get("taxonomies") or [f"Non-Memo, {', '.join(nodes)}, Others"]
+    changed = {**given, "taxonomies": tuple(map(spell, taxonomies))}
+    if "localize" in given:
+        changed["localize"] = spell(given["localize"])
+    return changed
 
 
 def add_nodes(job: StudyJob, model: Model, nodes: PythonNodes) -> None:
-    """Each function gets the memorized rows, with their losses."""
-    samples, memorized = job.table(model), _label_the_rest(job, model)
+    """Stores a column for each node that is written in Python. Its function gets the memorized rows, with losses."""
+    samples = job.table(model)
+    memorized = _label_the_rest(job, model)
     add_losses(job, model, memorized)
     rows = np.flatnonzero(memorized)
     table = pa.table({"tokens": token_lists(samples.tokens[rows]), **samples.arrow(rows)})
@@ -109,5 +124,5 @@ def add_nodes(job: StudyJob, model: Model, nodes: PythonNodes) -> None:
         if name not in samples.carried:
             samples.carried[name] = pa.chunked_array([pa.array(values, from_pandas=True).cast(pa.bool_())])
             tables.save(job, model)
-        elif (abs(cells.as_floats(samples.column(name)) - values) > 0).any():
+        elif (abs(_values(samples, name) - values) > 0).any():
             raise UserError(f"the table already has a column {name} with other values; give the node another name")

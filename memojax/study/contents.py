@@ -1,10 +1,10 @@
-"""What a run folder holds of a study, as plain values. What it lacks is empty."""
+"""Reads what a run folder holds of a study, as plain values for the report. What it lacks is empty."""
 
 import dataclasses
-import itertools
-from typing import Any
+import io
 
 import numpy as np
+from jaxtyping import Float
 
 from memojax.report.section import Mask, Row, unmasked
 from memojax.runs import sheets
@@ -17,6 +17,8 @@ from memojax.study.trial import CONFUSIONS, Trial
 
 GRADIENTS = {"guided": "Guided gradients", "plain": "Plain gradients", "random": "CNNs with random weights"}
 
+Delta = Float[np.ndarray, "class layer query key"]
+
 
 @dataclasses.dataclass
 class ModelContents:
@@ -25,10 +27,10 @@ class ModelContents:
     labelled: Labelled
     extracted: Extracted
     controls: list[Row]
-    taxonomy: Taxonomy | None = None  # the localized one
-    deltas: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # the study's own first, then its controls
-    examples: list[Row] = dataclasses.field(default_factory=list)
-    flow: list[list[int]] = dataclasses.field(default_factory=list)
+    taxonomy: Taxonomy | None  # the localized one
+    deltas: dict[str, Delta]  # by the kind of gradients: the study's own first, then its controls
+    examples: list[Row]
+    flow: list[list[int]]  # how the classes of the older taxonomy divide into Guess and Recall
 
 
 @dataclasses.dataclass
@@ -37,47 +39,62 @@ class Contents:
     searched: bool
     models: list[ModelContents]
     ranking: list[Row]
-    confusions: dict[str, Any]
+    confusions: dict  # each taxonomy's matrix, `pooled` and for each of the `models`
 
     @property
     def scored(self) -> list[Row]:
+        """The rows of the ranking whose taxonomies could be filled."""
         return [row for row in self.ranking if not row["skipped"]]
 
 
 def read_contents(folder: RunFolder, mask: Mask = unmasked) -> Contents:
-    options, path = StudyJob.resolve(folder, {}), folder.figures / CONFUSIONS
-    trials = [Trial(model, shape_of(options)) for model in folder.models]
-    models = [_model(trial, facts, options) for trial in trials if (facts := LABEL.of(trial.model))]
-    for example in (example for model in models for example in model.examples):
-        _hide(example, mask, options.prefix_length)
+    """Reads the study of each model that has a table. `mask` hides the secrets in the example windows."""
+    options = StudyJob.resolve(folder, {})
+    models = []
+    for model in folder.models:
+        labelled = LABEL.of(model)
+        if not labelled:
+            continue
+        trial = Trial(model, shape_of(options))
+        shown = sheets.read_json(trial.examples) if trial.examples.exists() else {"examples": [], "flow": []}
+        for example in shown["examples"]:
+            _hide_secrets(example, mask, options.prefix_length)
+        extracted = EXTRACT.of(model) or Extracted()
+        taxonomy, deltas = _read_deltas(trial, options.gradients)
+        controls = sheets.read_rows(trial.controls)
+        layers = model.record.layers
+        models.append(ModelContents(model.name, layers, labelled, extracted, controls, taxonomy, deltas, **shown))
+    path = folder.figures / CONFUSIONS
     confusions = sheets.read_json(path) if path.exists() else {"pooled": {}, "models": {}}
     return Contents(options, SEARCH.has_run(folder), models, sheets.read_rows(folder.ranking), confusions)
 
 
-def _model(trial: Trial, labelled: Labelled, options: StudyOptions) -> ModelContents:
-    model, controls = trial.model, sheets.read_rows(trial.controls)
-    found = ModelContents(model.name, model.record.layers, labelled, EXTRACT.of(model) or Extracted(), controls)
-    if (facts := LOCALIZE.of(model)) and trial.delta(taxonomy := parse_taxonomy(facts.localized)).exists():
-        paths = {options.gradients: trial.delta(taxonomy)}
-        paths |= {kind: path for kind in GRADIENTS if (path := trial.delta(taxonomy, kind)).exists()}
-        found.taxonomy, found.deltas = (
-            taxonomy,
-            {kind: sheets.read_arrays(path)["delta"] for kind, path in paths.items()},
-        )
-    if trial.examples.exists():
-        stored = sheets.read_json(trial.examples)
-        found.examples, found.flow = stored["examples"], stored["flow"]
-    return found
+def _read_deltas(trial: Trial, gradients: str) -> tuple[Taxonomy | None, dict[str, Delta]]:
+    """Returns the taxonomy that was localized last, with its Delta under the study's `gradients` and each control."""
+    facts = LOCALIZE.of(trial.model)
+    taxonomy = parse_taxonomy(facts.localized) if facts else None
+    if not taxonomy or not trial.delta(taxonomy).exists():
+        return None, {}
+    paths = {gradients: trial.delta(taxonomy)}
+    paths |= {kind: trial.delta(taxonomy, kind) for kind in GRADIENTS if trial.delta(taxonomy, kind).exists()}
+    return taxonomy, {kind: sheets.read_arrays(path)["delta"] for kind, path in paths.items()}
 
 
-def _hide(example: Row, mask: Mask, prefix: int) -> None:
-    """Masks the parts of a window as one text, since a secret may span two of them."""
+def to_layer_peaks(delta: Delta) -> Delta:
+    """Divides each layer by its maximum over all classes, as the figures and the page show it."""
+    peaks = delta.max((0, 2, 3), keepdims=True)
+    return delta / np.where(peaks, peaks, 1)
 
-    def hidden(parts: list[str]) -> list[str]:
-        whole, edges = mask("".join(parts)), np.cumsum([0, *map(len, parts)])
-        return [whole[start:end] for start, end in itertools.pairwise(edges)]
 
-    example["continuation"] = hidden([example["prefix"], example["continuation"]])[1]
-    tokens = hidden(example["tokens"])
-    example["tokens"] = hidden([*tokens[:prefix], example["suffix"]])[:prefix] + tokens[prefix:]
-    example["prefix"], example["suffix"] = hidden([example["prefix"], example["suffix"]])
+def _hide_secrets(example: Row, mask: Mask, prefix: int) -> None:
+    """Masks an example's texts and tokens in place. A secret may run on into the true suffix or into the model's."""
+
+    def hidden(*parts: str) -> list[str]:
+        """Masks the parts as one text, since a secret may span two of them. Masking keeps a text's length."""
+        whole = io.StringIO(mask("".join(parts)))
+        return [whole.read(len(part)) for part in parts]
+
+    _, example["continuation"] = hidden(example["prefix"], example["continuation"])
+    tokens = hidden(*example["tokens"])
+    example["tokens"] = hidden(*tokens[:prefix], example["suffix"])[:-1] + tokens[prefix:]
+    example["prefix"], example["suffix"] = hidden(example["prefix"], example["suffix"])

@@ -1,21 +1,27 @@
 """The figures of a study."""
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Float
 from matplotlib.colors import PowerNorm
 
 from memojax.model.architecture import layer_label
 from memojax.report.section import Row, grouped
-from memojax.report.style import COLOURS, GUESS_COLOUR, RECALL_COLOUR, Figure, errors, label_layers, panels, visible
-from memojax.study import published
-from memojax.study.contents import GRADIENTS
+from memojax.report.style import (
+    COLOURS,
+    GUESS_COLOUR,
+    RECALL_COLOUR,
+    Figure,
+    column,
+    errors,
+    label_layers,
+    panels,
+    visible,
+)
+from memojax.study.contents import GRADIENTS, Delta, to_layer_peaks
+from memojax.study.published import SWEEP_MIN_F1
 from memojax.study.taxonomy.families import SWEEP
 from memojax.study.taxonomy.taxonomy import parse_taxonomy
-
-Delta = Float[np.ndarray, "class layer query key"]
 
 _LAYERS_IN_A_ROW = 12
 # Non-Memo is grey, and no class of memorized text is green, which would read as good news.
@@ -23,15 +29,19 @@ _CLASS_COLOURS = ("#888888", GUESS_COLOUR, RECALL_COLOUR, *COLOURS[3:6])
 
 
 def _wrapped(name: str) -> str:
-    return (visible(name).replace("[", "\n[") if len(name) > 14 else visible(name)).replace("-or-", "\nor ")
+    """Breaks a class's name into short lines."""
+    text = visible(name).replace("-or-", "\nor ")
+    return text.replace("[", "\n[") if len(name) > 14 else text
 
 
 def layer_profile(deltas: dict[str, Delta], classes: Sequence[str], title: str) -> Figure:
-    figure, grid = panels(len(deltas), *((6.4, 4) if len(deltas) == 1 else (3.8, 3.4)))
+    """Draws each class's mean Delta by layer, in a panel for each kind of gradients."""
+    width, height = (6.4, 4) if len(deltas) == 1 else (3.8, 3.4)
+    figure, grid = panels(len(deltas), width, height)
     for axes, (kind, delta) in zip(grid, deltas.items(), strict=True):
-        for name, profile, colour in zip(classes, delta.mean((2, 3)), itertools.cycle(_CLASS_COLOURS)):
-            axes.plot(profile, marker="o", markersize=4, color=colour, label=visible(name))
-        axes.set(title=GRADIENTS[kind], ylim=(0, None))
+        axes.set_prop_cycle(color=_CLASS_COLOURS)
+        axes.plot(delta.mean((2, 3)).T, "o-", markersize=4, label=[*map(visible, classes)])
+        axes.set(title=GRADIENTS[kind], ylim=0)
         label_layers(axes.xaxis)
     grid[0].set_ylabel("Mean Delta")
     grid[0].legend()
@@ -39,126 +49,109 @@ def layer_profile(deltas: dict[str, Delta], classes: Sequence[str], title: str) 
     return figure
 
 
-def to_layer_peaks(delta: Delta) -> Delta:
-    peaks = delta.max((0, 2, 3), keepdims=True)
-    return delta / np.where(peaks > 0, peaks, 1)
-
-
 def delta_maps(delta: Delta, prefix: int, classes: Sequence[str], title: str) -> Figure:
-    """Each layer is scaled to its maximum over the classes, and shown with gamma 1/5."""
+    """Draws Delta with a row for each class and a column for each layer. Further layers go in further bands of rows.
+
+    Each layer is scaled to its maximum over the classes, and shown with gamma 1/5.
+    """
     layers = delta.shape[1]
-    columns, bands = min(layers, _LAYERS_IN_A_ROW), -(-layers // _LAYERS_IN_A_ROW)
+    columns = min(layers, _LAYERS_IN_A_ROW)
+    rows = len(classes) * len(range(0, layers, columns))
+    figure = Figure((max(6, 1.6 * columns + 1.6), 1.6 * rows + 1), layout="constrained")
+    grid = figure.add_gridspec(rows, columns)
     scaled = to_layer_peaks(delta)
-    figure = Figure(figsize=(max(6, 1.6 * columns + 1.6), 1.6 * bands * len(classes) + 1), layout="constrained")
-    grid = figure.subplots(bands * len(classes), columns, squeeze=False)
-    for (row, column), axes in np.ndenumerate(grid):
-        band, index = divmod(row, len(classes))
-        if (layer := band * columns + column) >= layers:
-            axes.set_axis_off()
-            continue
-        image = axes.imshow(scaled[index, layer], cmap="magma", norm=PowerNorm(1 / 5, 0, 1), interpolation="nearest")
+    for index, layer in np.ndindex(len(classes), layers):
+        band, place = divmod(layer, columns)
+        axes = figure.add_subplot(grid[band * len(classes) + index, place], xticks=(), yticks=())
+        image = axes.imshow(scaled[index, layer], "magma", PowerNorm(0.2, 0, 1), interpolation="nearest")
         for line in (axes.axhline, axes.axvline):
             line(prefix - 0.5, color="white", linewidth=0.4, alpha=0.6)
-        axes.set(xticks=[], yticks=[])
-        axes.set_title(layer_label(layer) if index == 0 else "", fontsize=10)
-        axes.set_ylabel(_wrapped(classes[index]) if column == 0 else "")
-    figure.colorbar(
-        image, ax=grid, shrink=0.6, ticks=[0, 0.001, 0.01, 0.1, 1], format="%g", label="Share of the layer's peak"
-    )
+        if index == 0:
+            axes.set_title(layer_label(layer))
+        if place == 0:
+            axes.set_ylabel(_wrapped(classes[index]))
+    ticks = 0, 0.001, 0.01, 0.1, 1
+    figure.colorbar(image, ax=figure.axes, shrink=0.6, ticks=ticks, format="%g", label="Share of the layer's peak")
     figure.suptitle(f"Delta in {title}")
     figure.supxlabel("Rows are queries and columns keys; the lines part prefix from suffix.", fontsize=9)
     return figure
 
 
-def confusion(summed: list[list[int]], classes: Sequence[str], title: str) -> Figure:
-    counts = np.array(summed)
-    shares = counts / counts.sum(1, keepdims=True)
-    figure = Figure(figsize=(1.1 * len(classes) + 2, 1.0 * len(classes) + 1.4), layout="constrained")
-    axes = figure.subplots()
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+def confusion(counts: list[list[int]], classes: Sequence[str], title: str) -> Figure:
+    """Draws a confusion matrix, with each count and its share of the true class."""
+    shares = counts / np.sum(counts, axis=1, keepdims=True)
+    figure, (axes,) = panels(1, 1.1 * len(classes) + 2, len(classes) + 1.4)
+    axes.imshow(shares, "Blues", vmin=0, vmax=1)
     for (true, predicted), share in np.ndenumerate(shares):
         colour = "white" if share > 0.55 else "black"
-        axes.text(predicted, true, f"{share:.0%}\n{counts[true, predicted]:,}", ha="center", va="center", color=colour)
-    names = [_wrapped(name) for name in classes]
-    axes.set_xticks(range(len(classes)), names)
-    axes.set_yticks(range(len(classes)), names)
+        axes.text(predicted, true, f"{share:.0%}\n{counts[true][predicted]:,}", ha="center", va="center", color=colour)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_ticks(range(len(classes)), map(_wrapped, classes))
     axes.set(xlabel="Predicted", ylabel="True", title=f"{title}\nall variants and epochs")
     return figure
 
 
-def ranking(rows: list[Row], with_published: bool) -> Figure:
-    alike = grouped(rows, "classes")
-    figure = Figure(figsize=(8, 0.2 * len(rows) + 0.7 * len(alike) + 0.9), layout="constrained")
-    heights = [len(some) + 1 for some in alike.values()]
-    grid = figure.subplots(len(alike), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
-    for axes, (classes, some) in zip(grid, alike.items(), strict=True):
-        places = np.arange(len(some))
-        axes.errorbar(
-            [row["min_f1"] for row in some],
-            places,
-            xerr=errors(some, "min_f1"),
-            fmt="o",
-            markersize=4,
-            label="This run, 95%",
-        )
-        if with_published:
-            theirs = np.array([published.MIN_F1.get(row["taxonomy"]) for row in some], np.float64)
-            axes.plot(theirs, places, "x", color=COLOURS[1], label="Published")
+def ranking(rows: list[Row], published: dict[str, float]) -> Figure:
+    """Draws each taxonomy's minimum F1 beside any published one, in a panel for each number of classes."""
+    by_classes = grouped(rows, "classes")
+    height = 0.7 + (0.2 * len(rows) + 0.9) / len(by_classes)
+    ratios = [len(alike) + 1 for alike in by_classes.values()]
+    figure, grid = panels(len(by_classes), 8, height, columns=1, sharex=True, height_ratios=ratios)
+    for axes, (classes, alike) in zip(grid, by_classes.items(), strict=True):
+        places = range(len(alike))
+        names = [row["taxonomy"] for row in alike]
+        scores = column(alike, "min_f1")
+        axes.errorbar(scores, places, xerr=errors(alike, "min_f1"), fmt="o", markersize=4, label="This run, 95%")
+        if published:
+            axes.plot([published.get(name, np.nan) for name in names], places, "x", color=COLOURS[1], label="Published")
         axes.axvline(1 / classes, color="grey", linestyle=":", label="Chance")
-        axes.set_yticks(
-            places,
-            [visible(", ".join(parse_taxonomy(row["taxonomy"]).shown_classes[1:]))[:60] for row in some],
-            fontsize=8,
-        )
-        axes.set(xlim=(0, 1), ylim=(len(some), -1), title=f"Non-Memo and {classes - 1} more")
-    grid[-1].set_xlabel("Minimum F1")
-    figure.legend(*grid[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize=8)
+        labels = [visible(", ".join(parse_taxonomy(name).shown_classes[1:]))[:60] for name in names]
+        axes.set_yticks(places, labels, fontsize=8)
+        axes.set(xlim=(0, 1), ylim=(len(alike), -1), title=f"Non-Memo and {classes - 1} more")
+    axes.set_xlabel("Minimum F1")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize=8)
     return figure
 
 
-def rouge_sweep(rows: list[Row], with_published: bool) -> Figure:
+def rouge_sweep(scored: dict[str, Row], with_published: bool) -> Figure:
+    """Draws the minimum F1 against the ROUGE threshold that makes a Guess. `scored` has a row by taxonomy."""
     figure, (axes,) = panels(1, 6.4, 4)
-    by_name = {row["taxonomy"]: row for row in rows}
+    axes.set(xlabel="Threshold", ylabel="Minimum F1", title="Guess at each threshold")
     for colour, (label, line) in zip(COLOURS, SWEEP.items(), strict=False):
-        if points := {threshold: by_name[one.name] for threshold, one in line.items() if one.name in by_name}:
-            own = list(points.values())
+        thresholds = [threshold for threshold in line if line[threshold].name in scored]
+        rows = [scored[line[threshold].name] for threshold in thresholds]
+        if rows:
+            scores = column(rows, "min_f1")
             axes.errorbar(
-                list(points),
-                [row["min_f1"] for row in own],
-                errors(own, "min_f1"),
-                color=colour,
-                marker="o",
-                markersize=4,
-                elinewidth=0.6,
-                label=label,
+                thresholds, scores, errors(rows, "min_f1"), fmt="o-", color=colour, ms=4, elinewidth=0.6, label=label
             )
         if with_published:
-            theirs = [published.SWEEP_MIN_F1[one.name] for one in line.values()]
-            axes.plot(list(line), theirs, "--", color=colour, linewidth=1)
-    title = "Guess at each threshold" + "; dashed lines are the published scores" * with_published
-    axes.set(xlabel="Threshold", ylabel="Minimum F1", title=title)
+            axes.plot(list(line), SWEEP_MIN_F1[label], "--", color=colour, linewidth=1)
+            axes.set_title("Guess at each threshold; dashed lines are the published scores")
     axes.legend()
     return figure
 
 
 def flow(counts: list[list[int]], title: str) -> Figure:
-    shares = np.array(counts) / np.sum(counts)
+    """Draws a band from each class of the older taxonomy to Guess and to Recall, as wide as its count of windows."""
     figure, (axes,) = panels(1, 6.4, 3.6)
-    tops = [np.r_[0, (sums + 0.1).cumsum()[:-1]] for sums in (shares.sum(1), shares.sum(0))]
-    sides = {-0.03: ("Recite[5]", "Reconstruct", "Recollect[5]"), 1.03: ("Guess", "Recall")}
-    for axis, (x, names) in enumerate(sides.items()):
-        for name, top, total in zip(names, tops[axis], np.sum(counts, 1 - axis), strict=True):
-            axes.text(
-                x, top + total / np.sum(counts) / 2, f"{name}: {total:,}", ha=("right", "left")[axis], va="center"
-            )
-    along = np.linspace(0, 1, 50)
-    for (older, newer), share in np.ndenumerate(shares):
-        edge = tops[0][older] + (tops[1][newer] - tops[0][older]) * along**2 * (3 - 2 * along)
-        axes.fill_between(
-            along, edge, edge + share, color=(GUESS_COLOUR, RECALL_COLOUR)[newer], alpha=0.65, linewidth=0
-        )
-        tops[0][older] += share
-        tops[1][newer] += share
-    axes.set(ylim=(1.25, -0.05), title=f"Memorized windows of {title}")
+    gap = 0.1 * np.sum(counts)
+
+    def stack(names: Sequence[str], totals: np.ndarray, x: float, align: str) -> np.ndarray:
+        """Labels one side's classes, and returns the height at which each starts."""
+        tops = np.cumsum(totals + gap) - totals - gap
+        for name, top, total in zip(names, tops, totals, strict=True):
+            axes.text(x, top + total / 2, f"{name}: {total:,}", ha=align, va="center")
+        return tops
+
+    left = stack(("Recite[5]", "Reconstruct", "Recollect[5]"), np.sum(counts, 1), -0.03, "right")
+    right = stack(("Guess", "Recall"), np.sum(counts, 0), 1.03, "left")
+    along = np.linspace(0, 1)
+    for (older, newer), count in np.ndenumerate(counts):
+        edge = left[older] + (right[newer] - left[older]) * along**2 * (3 - 2 * along)
+        axes.fill_between(along, edge, edge + count, color=(GUESS_COLOUR, RECALL_COLOUR)[newer], alpha=0.65, lw=0)
+        left[older] += count
+        right[newer] += count
+    axes.set(ylim=(12.5 * gap, -0.5 * gap), title=f"Memorized windows of {title}")
     axes.set_axis_off()
     return figure

@@ -1,4 +1,4 @@
-"""The minimum F1, in percent, that Dentan, Buscaldi and Vanier publish (arXiv 2508.02573, tables 3 and 4)."""
+"""The minimum F1 that Dentan, Buscaldi and Vanier publish (arXiv 2508.02573, tables 3 and 4)."""
 
 from memojax.shapes import PAPER
 from memojax.study.options import StudyOptions
@@ -9,43 +9,43 @@ SAMPLES = "hf:usvsnsp/semantic-filters:memories_deduped_{size}+pile_deduped_{siz
 
 # At the duplicate thresholds 5, 50 and 1k.
 _TAXONOMIES: dict[str, tuple[float, ...]] = {
-    "Code": (75.6,),
-    "Code, Recite[{}]": (63.7, 59.1, 55.4),
-    "Code-or-Recollect[{}]": (76.0, 73.6, 66.1),
-    "Guess": (89.0,),
-    "Guess, Recite[{}]": (69.1, 64.5, 61.5),
-    "Guess-or-Recollect[{}]": (83.8, 80.3, 69.9),
-    "Recite[{}]": (80.8, 76.5, 69.4),
-    "Recite[{}], Code": (49.8, 49.7, 63.9),
-    "Recite[{}], Guess": (70.3, 65.7, 64.8),
-    "Recite[{}], Reconstruct": (64.7, 61.8, 59.7),
-    "Recite[{}]-or-Code": (73.9, 69.4, 72.0),
-    "Recite[{}]-or-Guess": (71.2, 68.6, 68.2),
-    "Recite[{}]-or-Reconstruct": (77.7, 73.4, 66.7),
-    "Recollect[{}]": (80.4, 77.4, 68.8),
-    "Recollect[{}], Code": (72.0, 72.8, 59.7),
-    "Recollect[{}], Guess": (71.5, 69.2, 61.1),
-    "Recollect[{}], Reconstruct": (68.3, 68.3, 63.1),
-    "Reconstruct": (87.7,),
-    "Reconstruct, Recite[{}]": (65.2, 62.4, 59.1),
-    "Reconstruct-or-Recollect[{}]": (81.7, 78.0, 68.0),
+    "Code": (0.756,),
+    "Code, Recite[{}]": (0.637, 0.591, 0.554),
+    "Code-or-Recollect[{}]": (0.760, 0.736, 0.661),
+    "Guess": (0.890,),
+    "Guess, Recite[{}]": (0.691, 0.645, 0.615),
+    "Guess-or-Recollect[{}]": (0.838, 0.803, 0.699),
+    "Recite[{}]": (0.808, 0.765, 0.694),
+    "Recite[{}], Code": (0.498, 0.497, 0.639),
+    "Recite[{}], Guess": (0.703, 0.657, 0.648),
+    "Recite[{}], Reconstruct": (0.647, 0.618, 0.597),
+    "Recite[{}]-or-Code": (0.739, 0.694, 0.720),
+    "Recite[{}]-or-Guess": (0.712, 0.686, 0.682),
+    "Recite[{}]-or-Reconstruct": (0.777, 0.734, 0.667),
+    "Recollect[{}]": (0.804, 0.774, 0.688),
+    "Recollect[{}], Code": (0.720, 0.728, 0.597),
+    "Recollect[{}], Guess": (0.715, 0.692, 0.611),
+    "Recollect[{}], Reconstruct": (0.683, 0.683, 0.631),
+    "Reconstruct": (0.877,),
+    "Reconstruct, Recite[{}]": (0.652, 0.624, 0.591),
+    "Reconstruct-or-Recollect[{}]": (0.817, 0.780, 0.680),
 }
 # At the ROUGE thresholds 0.1 to 0.9.
-_SWEEP = {
-    "Both": (74.4, 77.3, 83.7, 86.1, 88.8, 89.2, 88.3, 87.9, 88.4),
-    "ROUGE-L alone": (74.0, 77.1, 84.4, 86.5, 88.5, 89.0, 88.4, 87.7, 88.0),
-    "ROUGE-3 alone": (84.1, 86.9, 87.6, 87.8, 88.3, 87.8, 87.7, 87.2, 87.4),
+SWEEP_MIN_F1 = {
+    "Both": (0.744, 0.773, 0.837, 0.861, 0.888, 0.892, 0.883, 0.879, 0.884),
+    "ROUGE-L alone": (0.740, 0.771, 0.844, 0.865, 0.885, 0.890, 0.884, 0.877, 0.880),
+    "ROUGE-3 alone": (0.841, 0.869, 0.876, 0.878, 0.883, 0.878, 0.877, 0.872, 0.874),
 }
 
-SWEEP_MIN_F1 = {
-    taxonomy.name: round(percent / 100, 3)
-    for line, percents in _SWEEP.items()
-    for taxonomy, percent in zip(SWEEP[line].values(), percents, strict=True)
-}
-MIN_F1 = SWEEP_MIN_F1 | {
-    f"Non-Memo, {form.format(threshold)}, Others": round(percent / 100, 3)
-    for form, percents in _TAXONOMIES.items()
-    for threshold, percent in zip(("5", "50", "1k"), percents, strict=False)
+# By the name of the taxonomy.
+MIN_F1 = {
+    taxonomy.name: score
+    for line, scores in SWEEP_MIN_F1.items()
+    for taxonomy, score in zip(SWEEP[line].values(), scores, strict=True)
+} | {
+    f"Non-Memo, {form.format(threshold)}, Others": score
+    for form, scores in _TAXONOMIES.items()
+    for threshold, score in zip(("5", "50", "1k"), scores, strict=False)
 }
 
 

@@ -1,29 +1,30 @@
 """An ordered search for memorized windows.
 
-A random window is almost never memorized, so candidates wait in queues of promising kinds. Each round tries the queue
-that has lately paid best, for the kind of hit (Guess-like or not) of which there are fewer.
+A random window is almost never memorized, so candidates wait in queues of promising sorts. A hit is a window that
+proves to be memorized. Each round tries the queue that has lately paid best, for the kind of hit (Guess-like or
+Recall-like) of which there are fewer. A window's position is the index of its first token in the corpus.
 """
 
-import collections
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
+import scipy
 
 from memojax import progress
-from memojax.data import templates
 from memojax.data.corpus import Corpus
 from memojax.data.formats import shown
 from memojax.data.hashing import run_hashes, scramble, window_hashes
 from memojax.data.listing import LICENCE
 from memojax.data.rouge import rouge
 from memojax.data.table import Samples
+from memojax.data.templates import is_incrementing, is_periodic
 from memojax.errors import UserError
 from memojax.model.tokenizer import Tokenizer
-from memojax.runs.inputs import Counts, open_corpus, reading
+from memojax.runs.inputs import open_corpus, reading
 from memojax.runs.models import Model
-from memojax.shapes import Mask, Shape, Windows
+from memojax.shapes import Mask, Shape
 from memojax.study import inputs
 from memojax.study.job import StudyJob
 from memojax.study.labelling import Labeller
@@ -31,176 +32,169 @@ from memojax.study.options import StudyOptions
 from memojax.study.taxonomy.selector import PAPER_SIZES, Selection, Selector, Sizes, asked_sizes
 from memojax.study.taxonomy.taxonomy import GUESS_RECALL
 
-QUICKSTART_SIZES, QUICKSTART_LIMIT = Sizes(120, 60), 30_000
+QUICKSTART_SIZES = Sizes(120, 60)
+QUICKSTART_LIMIT = 30_000
 ROUND = 128  # windows tried before a queue is chosen again
-_STEP = 12  # tokens from a hit to its neighbours
-# Steps from a window of the stride, for each kind. Recall is rare but comes in passages; Guess is more varied if we
+_RECALL_LIKE, _GUESS_LIKE = 0, 1
+_NEIGHBOURS = np.array([-12, 12])  # tokens from a hit, which is one step
+# The most steps to go from a first hit, for each kind. Recall is rare but comes in passages; Guess is more varied if we
 # don't follow its tables far.
-_FURTHEST = (3, 1)
+_MOST_STEPS = (3, 1)
 _TEMPLATES_AMONG = 40_000  # windows with the highest ROUGE-L
+_WINDOWS_A_TURN = 8  # of one document
 _BLOCK = 8192
+
+Labels = dict[int, bool]  # whether the window at each position is memorized
 
 
 def target_sizes(options: StudyOptions) -> Sizes:
+    """Returns the sizes of a class that the search goes on until it can fill."""
     default = PAPER_SIZES if options.corpus else QUICKSTART_SIZES
     return asked_sizes(options.train_per_class, options.eval_per_class) or default
 
 
 def search(job: StudyJob, model: Model) -> inputs.Found:
     """Searches the corpus until the study's classes can be filled."""
-    options, source, shape, sizes = job.options, model.source, job.shape, target_sizes(job.options)
+    options, source, shape = job.options, model.source, job.shape
+    sizes = target_sizes(options)
     limit = options.scan_limit or (np.inf if options.corpus else QUICKSTART_LIMIT)
-    counts: Counts = collections.Counter()
+    counts = Counter[str]()
+    found: Labels = {}
+
+    def table(count_duplicates: bool) -> Samples:
+        """Returns the windows that have been found so far, with their features."""
+        positions, memorized = np.array(sorted(found.items()), int).reshape(-1, 2).T
+        samples = corpus.table(positions, shape, source.tokenizer, source.vocab_size)
+        samples.record_verdicts(np.arange(len(samples)), memorized)
+        inputs.add_features(samples, source, options, every_row=True)
+        if count_duplicates:
+            samples.columns["sequence_duplicates"][:] = corpus.duplicates(samples.tokens[:, shape.prefix :])
+        return samples
+
+    def fills_all_classes() -> bool:
+        # The columns that a user's nodes read come only once the table is stored.
+        taxonomies = [taxonomy for taxonomy in job.taxonomies if not taxonomy.conditions] or [GUESS_RECALL]
+        samples = table(any("sequence_duplicates" in taxonomy.needs for taxonomy in taxonomies))
+        selector = Selector(samples, options.seed, options.split, label=lambda _: None)
+        return all(isinstance(selector.select(taxonomy, sizes), Selection) for taxonomy in taxonomies)
+
     progress.note(f"Searching {shown(', '.join(options.corpus)) or 'this Python installation'} for memorized windows")
     with open_corpus(options.corpus, reading(options, source), counts) as corpus:
         if corpus.lengths.max() < shape.length:
             raise UserError(f"no document of the corpus is as long as a window of {shape.length} tokens")
-        state = Search(corpus, shape, source.tokenizer, Labeller(job, model), options.seed)
-
-        def table(with_counts: bool) -> Samples:
-            positions, memorized = np.array(sorted(state.found.items()), np.int64).reshape(-1, 2).T
-            samples = corpus.table(positions, shape, source.tokenizer, source.vocab_size)
-            samples.record_verdicts(np.arange(len(samples)), memorized)
-            inputs.add_features(samples, source, options, every_row=True)
-            if with_counts:
-                samples.columns["sequence_duplicates"][:] = corpus.duplicates(samples.tokens[:, shape.prefix :])
-            return samples
-
-        def enough() -> bool:
-            # The columns that a user's nodes read come only once the table is stored.
-            taxonomies = [taxonomy for taxonomy in job.taxonomies if not taxonomy.conditions] or [GUESS_RECALL]
-            samples = table(any("sequence_duplicates" in taxonomy.needs for taxonomy in taxonomies))
-            selector = Selector(samples, options.seed, options.split, label=lambda _: None)
-            return all(isinstance(selector.select(taxonomy, sizes), Selection) for taxonomy in taxonomies)
-
+        tried = 0
         next_check = sum(sizes)
-        background = state.draw_background(int(1.5 * sum(sizes)), np.ceil(limit / 2))
         with progress.bar("Searching", None) as bar:
-            for _ in itertools.chain(background, state.rounds()):
-                hits = sum(state.found.values())
+            for tried, kept in _rounds(job, model, corpus, int(1.5 * sum(sizes)), np.ceil(limit / 2)):
+                found |= kept
+                hits = sum(found.values())
                 bar.set_postfix(memorized=hits, refresh=False)
-                bar.update(state.tried - bar.n)
-                if state.tried >= limit or (hits >= next_check and enough()):
+                bar.update(tried - bar.n)
+                if tried >= limit:
                     break
                 if hits >= next_check:
+                    if fills_all_classes():
+                        break
                     next_check = int(1.05 * hits) + 1
         totals = {"documents in the corpus": len(corpus.names), "tokens in the corpus": int(corpus.lengths.sum())}
-        return inputs.Found(table(with_counts=True), corpus.digest, {**totals, "windows tried": state.tried, **counts})
+        return inputs.Found(table(count_duplicates=True), corpus.digest, {**totals, "windows tried": tried, **counts})
 
 
 @dataclasses.dataclass
 class _Queue:
-    waiting: np.ndarray  # rows of: position, steps taken from the stride
-    hits: float = 1  # Both decay, and start as a queue that always pays, so that each is tried.
+    """Windows that wait to be tried, from the most promising on."""
+
+    positions: np.ndarray
+    kind: int = _RECALL_LIKE
+    hits: float = 1  # Both decay, and start as those of a queue that always pays, so that each queue is tried.
     tried: float = 1
+    steps: dict = dataclasses.field(default_factory=dict)  # by position, how far a neighbour is from its first hit
 
 
-class Search:
-    """`found` maps the position of each window worth keeping to whether it is memorized."""
+def _rounds(job: StudyJob, model: Model, corpus: Corpus, non_memo: int, limit: float) -> Iterator[tuple[int, Labels]]:
+    """Yields, after each round, the number of windows tried so far and the round's windows that are worth keeping.
 
-    def __init__(
-        self, corpus: Corpus, shape: Shape, tokenizer: Tokenizer | None, label: Callable[[Windows], Mask], seed: int
-    ) -> None:
-        self._corpus, self._shape, self._tokenizer, self._label = corpus, shape, tokenizer, label
-        self.found: dict[int, bool] = {}
-        self.tried = 0
-        self._seen: set[int] = set()
-        self._hits = [0, 0]
+    First come windows drawn uniformly, all of which are kept, until `non_memo` of them are not memorized or `limit`
+    have been tried. Then come the hits of the queues, until no candidate is left.
+    """
+    shape, label = job.shape, Labeller(job, model)
+    uniform, *promising = _queues(corpus, shape, model.source.tokenizer, job.options.seed)
+    neighbours = [_Queue(np.empty(0, int), kind) for kind in (_RECALL_LIKE, _GUESS_LIKE)]
+    seen = set()
 
-        positions = corpus.positions(shape.suffix, shape.length)
-        hashes, suffixes = np.empty((2, len(positions)), np.uint64)
-        overlap = np.empty(len(positions), np.float32)
-        for start in range(0, len(positions), _BLOCK):
-            rows = slice(start, start + _BLOCK)
-            windows = self._windows(positions[rows])
-            hashes[rows], suffixes[rows], overlap[rows] = (
-                window_hashes(windows),
-                run_hashes(windows[:, shape.prefix :], shape.suffix)[:, 0],
-                rouge(windows, shape.prefix)[0],
-            )
-        # Distinct windows, in a seeded order that breaks all ties below.
-        order = np.unique(scramble(hashes, seed), return_index=True)[1]
-        positions, overlap, duplicates = (
-            positions[order],
-            overlap[order],
-            corpus.count_runs(suffixes[order], shape.suffix),
-        )
-        documents = corpus.documents_at(positions)
-        licence = np.array([bool(LICENCE.search(name.rpartition("/")[2])) for name in corpus.names], bool)[documents]
-        templated = np.zeros(len(positions), bool)
-        likeliest = np.argsort(-overlap, kind="stable")[:_TEMPLATES_AMONG]
-        templated[likeliest] = self._templated(self._windows(positions[likeliest]))
-
-        def queue(members: Mask, score: np.ndarray) -> _Queue:
-            rows = np.flatnonzero(members)
-            rows = rows[np.argsort(-score[rows], kind="stable")]
-            return _Queue(_waiting(positions[rows[_spread(documents[rows])]]))
-
-        similar = (overlap >= 0.5) | templated
-        self._random = _Queue(_waiting(positions))
-        self._neighbours = [_Queue(_waiting(positions[:0])) for _ in _FURTHEST]
-        self._queues = (
-            [self._neighbours[0], queue(~similar & licence, duplicates), queue(~similar & ~licence, duplicates)],
-            [self._neighbours[1], queue(templated, duplicates), queue(similar & ~templated, overlap)],
-        )
-
-    def _windows(self, positions: np.ndarray) -> Windows:
-        return self._corpus.windows(positions, self._shape.length)
-
-    def _templated(self, windows: Windows) -> list[bool]:
-        if self._tokenizer is None:
-            return [False] * len(windows)
-        return [
-            templates.is_incrementing(text) or templates.is_periodic(text) for text in self._tokenizer.decode(windows)
-        ]
-
-    def draw_background(self, count: int, limit: float) -> Iterator[None]:
-        """Keep windows drawn uniformly until `count` are Non-Memo, or `limit` have been tried. Yields each round."""
-        while count > 0 and self.tried < limit and self._random.waiting.size:
-            positions, _, memorized = self._try(self._random, int(min(count, ROUND, limit - self.tried)))
-            self.found |= dict(zip(positions.tolist(), memorized.tolist(), strict=True))
-            count -= int((~memorized).sum())
-            yield
-
-    def rounds(self) -> Iterator[None]:
-        """Yields after each round, until no candidate is left."""
-        while kinds := [kind for kind in (0, 1) if any(queue.waiting.size for queue in self._queues[kind])]:
-            kind = min(kinds, key=self._hits.__getitem__)
-            queue = max((q for q in self._queues[kind] if q.waiting.size), key=lambda q: (q.hits + 0.5) / q.tried)
-            positions, steps, memorized = self._try(queue, ROUND)
-            queue.hits, queue.tried = 0.7 * queue.hits + memorized.sum(), 0.7 * queue.tried + len(positions)
-            self._hits[kind] += memorized.sum()
-            self.found |= dict.fromkeys(positions[memorized].tolist(), True)
-            centres = np.stack([positions, steps + 1], axis=1)[memorized & (steps < _FURTHEST[kind])].repeat(2, axis=0)
-            centres[:, 0] += np.resize([-_STEP, _STEP], len(centres))
-            near = self._neighbours[kind]
-            near.waiting = np.concatenate(
-                [near.waiting, centres[self._corpus.holds_window(centres[:, 0], self._shape.length)]]
-            )
-            yield
-
-    def _try(self, queue: _Queue, count: int) -> tuple[np.ndarray, np.ndarray, Mask]:
+    def try_next(queue: _Queue, count: float) -> Labels:
         """Labels the queue's next windows. A suffix is tried once, or one line of boilerplate could fill a class."""
-        chosen: list[np.ndarray] = []
-        while queue.waiting.size and len(chosen) < count:
-            entries, queue.waiting = np.split(queue.waiting, [count - len(chosen)])
-            suffixes = self._corpus.hashes(entries[:, 0] + self._shape.prefix, self._shape.suffix)
-            for entry, key in zip(entries, suffixes.tolist(), strict=True):
-                if key not in self._seen:
-                    self._seen.add(key)
-                    chosen.append(entry)
-        positions, steps = np.array(chosen, np.int64).reshape(-1, 2).T
-        self.tried += len(chosen)
-        return positions, steps, self._label(self._windows(positions))
+        chosen: list[int] = []
+        while queue.positions.size and len(chosen) < count:
+            position, queue.positions = queue.positions[0], queue.positions[1:]
+            suffix = hash(corpus.read(position + shape.prefix, shape.suffix).tobytes())
+            if suffix not in seen:
+                seen.add(suffix)
+                chosen.append(position)
+        memorized = label(corpus.windows(np.array(chosen, int), shape.length))
+        return dict(zip(chosen, memorized.tolist(), strict=True))
+
+    while non_memo > 0 and len(seen) < limit and uniform.positions.size:
+        labels = try_next(uniform, min(non_memo, ROUND, limit - len(seen)))
+        non_memo -= len(labels) - sum(labels.values())
+        yield len(seen), labels
+
+    hits_by_kind = [0, 0]
+    while waiting := [queue for queue in neighbours + promising if queue.positions.size]:
+        # The kind with fewer hits goes first, and of its queues the one with the best recent rate of hits.
+        queue = min(waiting, key=lambda one: (hits_by_kind[one.kind], one.kind, -(one.hits + 0.5) / one.tried))
+        labels = try_next(queue, ROUND)
+        hits = {position: True for position in labels if labels[position]}
+        queue.hits = 0.7 * queue.hits + len(hits)
+        queue.tried = 0.7 * queue.tried + len(labels)
+        hits_by_kind[queue.kind] += len(hits)
+        nearby = neighbours[queue.kind]
+        for position in hits:
+            steps = queue.steps.get(position, 0) + 1
+            around = position + _NEIGHBOURS
+            if steps <= _MOST_STEPS[queue.kind]:
+                for neighbour in around[corpus.holds_window(around, shape.length)]:
+                    nearby.steps.setdefault(neighbour, steps)
+                    nearby.positions = np.append(nearby.positions, neighbour)
+        yield len(seen), hits
 
 
-def _waiting(positions: np.ndarray) -> np.ndarray:
-    return np.stack([positions, np.zeros_like(positions)], axis=1)
+def _queues(corpus: Corpus, shape: Shape, tokenizer: Tokenizer | None, seed: int) -> list[_Queue]:
+    """Returns a queue of the corpus's distinct windows in a seeded order, and then four that share them out."""
 
+    def describe(positions: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Returns the hashes of the windows and of their suffixes, and the ROUGE-L between prefix and suffix."""
+        windows = corpus.windows(positions, shape.length)
+        suffixes = run_hashes(windows[:, shape.prefix :], shape.suffix).ravel()
+        return window_hashes(windows), suffixes, rouge(windows, shape.prefix)[0].astype(np.float32)
 
-def _spread(documents: np.ndarray, each: int = 8) -> np.ndarray:
-    """An order in which every document has had `each` turns before any has more, so that no one file fills a class."""
-    by_document = np.argsort(documents, kind="stable")
-    turn = np.empty(len(documents), np.int64)
-    turn[by_document] = np.arange(len(documents)) - np.searchsorted(documents[by_document], documents[by_document])
-    return np.argsort(turn // each, kind="stable")
+    positions = corpus.positions(shape.suffix, shape.length)
+    blocks = np.array_split(positions, len(positions) // _BLOCK + 1)
+    hashes, suffixes, overlap = map(np.concatenate, zip(*map(describe, blocks), strict=True))
+    order = np.unique(scramble(hashes, seed), return_index=True)[1]  # It breaks all ties below.
+    positions, overlap = positions[order], overlap[order]
+    duplicates = corpus.count_runs(suffixes[order], shape.suffix)
+    documents = corpus.documents_at(positions)
+    licence = np.take([bool(LICENCE.search(name.rpartition("/")[2])) for name in corpus.names], documents)
+    templated = np.zeros(len(positions), bool)
+    if tokenizer:
+        likeliest = np.argsort(-overlap, kind="stable")[:_TEMPLATES_AMONG]
+        texts = tokenizer.decode(corpus.windows(positions[likeliest], shape.length))
+        templated[likeliest] = [is_incrementing(text) or is_periodic(text) for text in texts]
+    similar = (overlap >= 0.5) | templated
+
+    def queue(kind: int, members: Mask, score: np.ndarray) -> _Queue:
+        """Orders the members by score, but lets documents take turns, so that no one file fills a class."""
+        rows = np.flatnonzero(members)[np.argsort(-score[members], kind="stable")]
+        owners = documents[rows]
+        place_in_document = scipy.stats.rankdata(owners, "ordinal") - scipy.stats.rankdata(owners, "min")
+        turns = place_in_document // _WINDOWS_A_TURN
+        return _Queue(positions[rows][np.argsort(turns, kind="stable")], kind)
+
+    return [
+        _Queue(positions),
+        queue(_RECALL_LIKE, ~similar & licence, duplicates),
+        queue(_RECALL_LIKE, ~similar & ~licence, duplicates),
+        queue(_GUESS_LIKE, templated, duplicates),
+        queue(_GUESS_LIKE, similar & ~templated, overlap),
+    ]
