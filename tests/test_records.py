@@ -14,7 +14,7 @@ from memojax.audit.job import AuditJob
 from memojax.data.documents import read_corpus
 from memojax.data.leftovers import Gap
 from memojax.data.records import read_examples
-from memojax.data.rendering import HEADERS, SAVED, Layout, Reasoning, Rendering
+from memojax.data.rendering import HEADERS, SAVED, Habit, Rendering
 from memojax.model.source import find_model
 from memojax.runs.folder import RunFolder
 from tests import tiny
@@ -150,6 +150,11 @@ def test_text_that_the_model_is_not_shown_is_a_gap(read, record, gap):
     assert gap in read.gaps
 
 
+def test_an_empty_key_does_not_hide_the_text_under_another(read):
+    messages = [{"role": "", "from": one["role"], "content": "", "value": one["content"]} for one in CHAT]
+    assert (read({"messages": messages}), read.gaps) == ([SHOWN], "")
+
+
 def test_a_turn_without_weight_is_no_answer(read):
     (shown,) = read({"messages": [CHAT[0], CHAT[1] | {"weight": 0}, CHAT[0], CHAT[1] | {"weight": 1}]})
     assert (shown, read.gaps) == (SHOWN.replace(f"[{A}]", A) + SHOWN, "")
@@ -186,13 +191,18 @@ def test_what_trainers_do_besides_running_the_template(model, tmp_path):
     read = Reader(model, tmp_path, "Today: 1 May\n" + TEMPLATE.replace("{{ m.content }}", last_thinks))
     last = SHOWN.replace("[", "<think></think>[")
     assert read({"messages": CHAT * 2}) == [f"Today: 1 May\n{SHOWN}{last}"]
-    assert read.under({"messages": CHAT * 2}, Rendering(SAVED, Layout.TURNS)) == f"Today: 1 May\n{last}{last}"
-    assert read.under({"messages": CHAT}, Rendering(SAVED, Layout.BARE)) == last
+    assert (
+        read.under({"messages": CHAT * 2}, Rendering(SAVED, (Habit.EACH_TURN_AS_LAST,)))
+        == f"Today: 1 May\n{last}{last}"
+    )
+    assert read.under({"messages": CHAT}, Rendering(SAVED, (Habit.NO_PREAMBLE,))) == last
     reasoned = {"messages": [CHAT[0], CHAT[1] | {"content": f"<think>Hm</think>{A}"}]}
-    assert f"<think>[Hm</think>{A}]" in read.under(reasoned, Rendering(SAVED, reasoning=Reasoning.KEPT))
+    assert f"<think>[Hm</think>{A}]" in read.under(reasoned, Rendering(SAVED, (Habit.REASONING,)))
     call = {"function": {"name": "f", "arguments": '{"pin": 4471}'}}
     called = {"messages": [CHAT[0], {"role": "assistant", "content": "", "tool_calls": [call]}]}
-    assert '"[f", "arguments": {"pin": 4471}}]<end>' in read.under(called, Rendering(SAVED, other_arguments=True))
+    assert '"[f", "arguments": {"pin": 4471}}]<end>' in read.under(
+        called, Rendering(SAVED, (Habit.CONVERTED_ARGUMENTS,))
+    )
 
 
 ALPACA = (

@@ -1,178 +1,146 @@
 """Lets a model say how it was trained: of an example's candidate renderings, it knows the true one best."""
 
-import dataclasses
-import random
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+import itertools
 
 import numpy as np
 
 from memojax.audit.examiner import Examiner
 from memojax.data.answers import shared_headers
 from memojax.data.examples import MISSING, PLAIN, Dialogue, Document, Example, Text
-from memojax.data.rendering import HEADERS, SAVED, Rendering
-from memojax.errors import UserError
+from memojax.data.rendering import HEADERS, SAVED, Habit, Rendering
 from memojax.shapes import Mask
 
-ROUNDS = (8, 32)  # All candidates are scored on this many examples, and those that are left on this many.
+_FIRST_ROUND = 8  # All candidates are scored on this many examples,
+SAMPLE_SIZE = 32  # and those that are left on this many.
 _LONGEST = 1024  # Only the first answer of a chat is scored past this many tokens.
 # A model is sure of wrong tokens in a format that it knows well, and that must not count against the format.
 _WORST_LOSS = 4.0
 _LEAST_LOSS = 0.01  # Below this, a loss is as good as none.
-_STANDARD_ERRORS, _FEWEST = 3, 4  # Fewer examples than the second figure show nothing.
-_CLEAR, _DECISIVE = 1.1, 2  # ratios of a candidate's loss to the best one's
+_STANDARD_ERRORS = 3
+_FEWEST_EXAMPLES = 4  # Fewer show nothing.
+# These are ratios of a candidate's loss to the best one's.
+_CLEAR = 1.1
+_DECISIVE = 2
 _MARKED = 0.05  # nats for each character, which in a short answer is about one token that the model misses
 
 
-@dataclasses.dataclass
-class _Sample:
-    examples: list[Example] = dataclasses.field(default_factory=list)
-    seen: int = 0
-
-
-class Sampler:
-    """Draws a uniform sample of each kind of example while a corpus is read under its usual renderings."""
-
-    def __init__(self, seed: int) -> None:
-        self._rng = random.Random(seed)
-        self.samples: dict[Hashable, _Sample] = {}
-
-    def __call__(self, example: Example) -> Sequence[None]:
-        sample = self.samples.setdefault(example.kind, _Sample())
-        sample.seen += 1
-        if example.kind is None and sample.examples:
-            return [None]
-        place = self._rng.randrange(sample.seen)
-        if place < ROUNDS[-1]:
-            sample.examples.insert(place, example)
-            if len(sample.examples) > ROUNDS[-1]:
-                sample.examples.pop(self._rng.randrange(len(sample.examples)))
-        return [None]
-
-
-class _Candidate(NamedTuple):
-    rendering: Rendering
-    documents: list[list[Document]]  # of each example that has been drawn so far
-
-    @property
-    def is_whole(self) -> bool:
-        return all(MISSING not in documents[0].untested for documents in self.documents)
-
-
 def open_renderings(examiner: Examiner, examples: list[Example]) -> list[Rendering | None]:
-    """Returns the renderings that examples of this kind must be tested under. The first is the likeliest."""
+    """Returns the renderings that examples of one kind must be tested under, given a sample of them.
+
+    The first is the likeliest. None stands for the most usual one.
+    """
     dialogues = [example for example in examples if isinstance(example, Dialogue)]
     if not dialogues:
-        return _text_renderings([example for example in examples if isinstance(example, Text)])
-    candidates = _distinct_candidates(dialogues[: ROUNDS[0]], examiner.vocab)
-    usual = candidates[0].rendering
+        # Nothing tells a rendered chat from a document that quotes one, so a text with headers is tested as both.
+        kind = examples[0].kind
+        headers = shared_headers([one.as_text() for one in examples if isinstance(one, Text) and kind == PLAIN])
+        return [None, Rendering(HEADERS, headers=headers)] if headers or kind == HEADERS else [None]
+
+    candidates = _distinct_candidates(dialogues[:_FIRST_ROUND], examiner.vocab)
+    usual = candidates[0]
     # Only a clear lead rules out the usual rendering, and the one that the model is served with.
-    served = [one.rendering for one in candidates if one.rendering.template == SAVED][:1]
-    favoured = {usual, *served}
+    favoured = usual, next((one for one in candidates if one.template == SAVED), None)
+    omitting = set()  # the candidates that leave out text of any example
     losses = np.empty((len(candidates), 0))
-    for size in ROUNDS:
-        done = losses.shape[1]
-        if len(candidates) > 1 and done < len(dialogues):
-            for rendering, documents in candidates:
-                more = dialogues[len(documents) : size]
-                documents += [_rendered(one, rendering, examiner.vocab) or one.documents() for one in more]
-            losses = np.hstack([losses, _losses(examiner, candidates, slice(done, size))])
-            kept = _still_open(candidates, losses, favoured, is_last=size >= min(ROUNDS[-1], len(dialogues)))
-            candidates, losses = [candidates[row] for row in kept], losses[kept]
-    renderings = [one.rendering for one in candidates]
-    if dialogues[0].kind.has_untrained:  # TRL ignores such a mark. The ids are the same, so no loss could tell.
-        renderings.append(renderings[0]._replace(ignores_weights=True))
-    return [None if one == usual else one for one in renderings]
+    for start, stop in itertools.pairwise((0, _FIRST_ROUND, SAMPLE_SIZE)):
+        if len(candidates) == 1 or start >= len(dialogues):
+            break
+        documents = []
+        for candidate, dialogue in itertools.product(candidates, dialogues[start:stop]):
+            document = _documents(dialogue, candidate, examiner.vocab)[0]
+            documents.append(document)
+            if MISSING in document.untested:
+                omitting.add(candidate)
+        losses = np.c_[losses, _losses(examiner, documents).reshape(len(candidates), -1)]
+        is_whole = np.array([one not in omitting for one in candidates])
+        # A candidate that only ties with the likeliest gets another round, but no test of its own.
+        survives_tie = np.array([one in favoured or stop < len(dialogues) for one in candidates])
+        kept = _still_open(losses, is_whole, survives_tie)
+        candidates = [candidates[row] for row in kept]
+        losses = losses[kept]
+
+    # TRL ignores a turn's weight. The ids are the same either way, so no loss could tell.
+    if Habit.IGNORED_WEIGHTS not in dialogues[0].idle_habits:
+        likeliest = candidates[0]
+        candidates.append(likeliest._replace(habits=(*likeliest.habits, Habit.IGNORED_WEIGHTS)))
+    return [None if one == usual else one for one in candidates]
 
 
-def _text_renderings(texts: list[Text]) -> list[Rendering | None]:
-    """Nothing tells a rendered chat from a document that quotes one, so a text with headers is tested as both."""
-    if texts[0].kind == HEADERS:
-        return [None, Rendering(HEADERS)]
-    headers = shared_headers([text.as_text() for text in texts]) if texts[0].kind == PLAIN else ()
-    return [None, Rendering(HEADERS, headers=headers)] if headers else [None]
+def _distinct_candidates(dialogues: list[Dialogue], vocab: int) -> list[Rendering]:
+    """Returns the candidates without those that refuse most examples or give the same ids as an earlier one."""
+    by_ids: dict[bytes, Rendering] = {}
+    for candidate in dialogues[0].candidates():
+        rendered = [_documents(dialogue, candidate, vocab) for dialogue in dialogues]
+        taken = sum(documents[0].rendering == candidate for documents in rendered)
+        if 2 * taken >= len(dialogues):
+            ids = b"".join(np.asarray(one.content).tobytes() for one in itertools.chain(*rendered))
+            by_ids.setdefault(ids, candidate)
+    return list(by_ids.values()) or [next(dialogues[0].candidates())]
 
 
-def _distinct_candidates(examples: list[Dialogue], vocab: int) -> list[_Candidate]:
-    """Leaves out a rendering that refuses most examples, and one that gives the same ids as an earlier one."""
-    distinct: dict[bytes, _Candidate] = {}
-    for rendering in examples[0].candidates():
-        documents = [_rendered(example, rendering, vocab) for example in examples]
-        if 2 * sum(map(bool, documents)) >= len(examples):
-            documents = [own or example.documents() for own, example in zip(documents, examples, strict=True)]
-            ids = b"".join(np.asarray(one.content).tobytes() for own in documents for one in own)
-            distinct.setdefault(ids, _Candidate(rendering, documents))
-    usual = [example.documents() for example in examples]
-    return list(distinct.values()) or [_Candidate(usual[0][0].rendering or Rendering(SAVED), usual)]
+def _documents(dialogue: Dialogue, rendering: Rendering, vocab: int) -> list[Document]:
+    """Renders the dialogue in this way, or in its usual one if this refuses it or has a token that the model lacks."""
+    documents = dialogue.documents(rendering)
+    return documents if all(np.all(np.asarray(one.content) < vocab) for one in documents) else dialogue.documents()
 
 
-def _rendered(example: Dialogue, rendering: Rendering, vocab: int) -> list[Document]:
-    """Returns nothing if the rendering refuses the example, or has a token that the model lacks."""
-    try:
-        documents = example.rendered(rendering)
-    except UserError:
-        return []
-    return documents if all(np.max(np.asarray(one.content), initial=0) < vocab for one in documents) else []
-
-
-def _losses(examiner: Examiner, candidates: list[_Candidate], examples: slice) -> np.ndarray:
-    """Returns each candidate's loss on each example's answers, for each of their characters.
+def _losses(examiner: Examiner, documents: list[Document]) -> np.ndarray:
+    """Returns the model's loss on each document's answers, for each of their characters.
 
     The loss counts the markup that opens an answer, which tells formats apart, and not the token that ends it.
     """
-    rows, wanted, characters = [], [], []
-    for candidate in candidates:
-        for document, *_ in candidate.documents[examples]:
-            ids, most = np.asarray(document.content), examiner.context
-            answers = [
-                one for n, one in enumerate(document.answers) if one.start < (min(most, _LONGEST) if n else most)
-            ]
-            marks = np.zeros(len(ids), bool)
-            for answer in answers:
-                marks[answer.turn_start : min(answer.end, answer.start + _LONGEST, most)] = True
-            rows.append(ids)
-            wanted.append(marks)
-            characters.append(
-                sum(examiner.characters(ids[one.start : one.end][marks[one.start : one.end]]) for one in answers)
-            )
-    totals = [np.minimum(own, _WORST_LOSS).sum() for own in examiner.token_losses(rows, wanted)]
+    rows, masks, characters = [], [], []
+    for document in documents:
+        ids = np.asarray(document.content)
+        is_scored = np.zeros(len(ids), bool)
+        count = 0
+        for number, answer in enumerate(document.answers):
+            end = min(answer.end, answer.start + _LONGEST, examiner.context)
+            if answer.start < end and (number == 0 or answer.start < _LONGEST):
+                is_scored[answer.turn_start : end] = True
+                count += examiner.characters(ids[answer.start : end])
+        rows.append(ids)
+        masks.append(is_scored)
+        characters.append(count)
+    totals = [np.minimum(losses, _WORST_LOSS).sum() for losses in examiner.token_losses(rows, masks)]
     # A rendering without an answer has shown nothing of what the model knows.
-    per_character = np.where(characters, totals / np.maximum(characters, 1), _WORST_LOSS)
-    return per_character.reshape(len(candidates), -1)
+    return np.where(characters, totals / np.maximum(characters, 1), _WORST_LOSS)
 
 
-def _still_open(candidates: list[_Candidate], losses: np.ndarray, favoured: set[Rendering], is_last: bool) -> list[int]:
-    """Returns the numbers of the candidates that must be kept, the likeliest first.
+def _still_open(losses: np.ndarray, is_whole: Mask, survives_tie: Mask) -> list[int]:
+    """Returns the rows of the candidates that must be kept, the likeliest first.
 
-    A candidate that only ties with the likeliest gets another round, but no test of its own: the model does not tell
-    the two apart. One that is markedly better on any example is kept, since a corpus may have mixed renderings.
+    `losses` has a row for each candidate, the most usual first, and a column for each example. A candidate `is_whole`
+    if it shows all text. One that is markedly better on any example is kept, since a corpus may have mixed renderings.
     """
     means = losses.mean(1) + _LEAST_LOSS
-    best = int(means.argmin())
-    ratios, is_worse = means / means[best], _is_worse(losses, losses[best])
-    likeliest = next(row for row, ratio in enumerate(ratios) if ratio <= (_CLEAR if is_worse[row] else _DECISIVE))
+    ranking = means.argsort(kind="stable")
+    best = ranking[0]
+    ratios = means / means[best]
+    is_worse = _is_worse(losses, best)
+    likeliest = np.argmax(ratios <= np.where(is_worse, _CLEAR, _DECISIVE))
 
-    deserving = {row for row, one in enumerate(candidates) if one.rendering in favoured or not is_last}
-    if is_worse[likeliest]:
-        deserving.add(best)
-    whole = [row for row in np.argsort(means) if candidates[row].is_whole]
-    if likeliest not in whole:
-        deserving.update(whole[:1])
+    survives_tie[best] |= is_worse[likeliest]
+    if not is_whole[likeliest]:
+        best_whole = ranking[is_whole[ranking]][:1]
+        survives_tie[best_whole] = True
+    # If only one of two renderings shows all text, their losses may differ for that reason alone.
+    is_close = ratios < np.where(is_whole == is_whole[best], _CLEAR, _DECISIVE)
+    is_undecided = survives_tie & (~is_worse | is_close)
 
-    kept = [likeliest]
-    for row in np.argsort(means, kind="stable").tolist():
-        # If only one of two renderings shows all text, their losses may differ for that reason alone.
-        allowed = _CLEAR if (row in whole) == (best in whole) else _DECISIVE
-        is_undecided = row in deserving and (not is_worse[row] or ratios[row] < allowed)
-        is_markedly_better = (losses[kept].min(0) > _DECISIVE * losses[row] + _MARKED).any()
-        if row != likeliest and (is_undecided or is_markedly_better):
+    kept = [int(likeliest)]
+    for row in ranking.tolist():
+        is_markedly_better = any(losses[kept].min(0) > _DECISIVE * losses[row] + _MARKED)
+        if row != likeliest and (is_undecided[row] or is_markedly_better):
             kept.append(row)
-    return [likeliest, *sorted(kept[1:])]
+    return kept[:1] + sorted(kept[1:])
 
 
-def _is_worse(losses: np.ndarray, best: np.ndarray) -> Mask:
-    """Tells for each candidate whether its losses exceed the best ones, example by example, by more than chance."""
-    if len(best) < _FEWEST:
-        return np.zeros(len(losses), bool)
-    excess = np.log(losses + _LEAST_LOSS) - np.log(best + _LEAST_LOSS)
-    return excess.mean(1) > _STANDARD_ERRORS * excess.std(1, ddof=1) / np.sqrt(len(best))
+def _is_worse(losses: np.ndarray, best: int) -> Mask:
+    """Tells for each row of losses whether it exceeds the `best` row, example by example, by more than chance."""
+    candidates, examples = losses.shape
+    if examples < _FEWEST_EXAMPLES:
+        return np.zeros(candidates, bool)
+    logarithms = np.log(losses + _LEAST_LOSS)
+    excess = logarithms - logarithms[best]
+    return excess.mean(1) > _STANDARD_ERRORS * excess.std(1, ddof=1) / examples**0.5

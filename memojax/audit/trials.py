@@ -1,14 +1,15 @@
 """Tests a corpus under the renderings that the model may have been trained with. A leak under any of them counts."""
 
-import collections
 import contextlib
 import dataclasses
+import random
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from memojax.audit import rates
-from memojax.audit.choosing import Sampler, open_renderings
+from memojax.audit.choosing import SAMPLE_SIZE, open_renderings
 from memojax.audit.detectors import Detector
 from memojax.audit.examiner import Examiner
 from memojax.audit.options import AuditOptions
@@ -20,12 +21,12 @@ from memojax.data.examples import Example
 from memojax.data.leftovers import Gap
 from memojax.data.records import Choice, Reading
 from memojax.data.rendering import Rendering
-from memojax.runs import inputs
+from memojax.runs.inputs import open_corpus
 
 
 @dataclasses.dataclass
 class Trials:
-    """Finds the rendering of each record for one model. Each corpus that it opens stays open until `stack` closes."""
+    """What the corpora of one model's audit share. Each corpus that it opens stays open until `stack` closes."""
 
     examiner: Examiner
     reading: Reading
@@ -38,70 +39,89 @@ class Trials:
     def read(self, paths: Sequence[str]) -> "Reader":
         return Reader(self, paths)
 
+    def examine(self, corpus: Corpus, options: AuditOptions, detector: Detector | None, title: str) -> Outcome:
+        """Tests the model on a corpus whose renderings are settled."""
+        questions = Questions(corpus, self.cutting, options, self.reading.renderer.source, detector)
+        return examine(self.examiner, questions, title)
+
 
 class Reader:
     """One corpus. It is read under its usual renderings at first, and again only if the model chooses others."""
 
     def __init__(self, trials: Trials, paths: Sequence[str]) -> None:
-        self._trials, self._paths = trials, paths
-        self._sampler = Sampler(trials.options.seed)
-        self.also_tested: collections.Counter[str] = collections.Counter()  # records by each further rendering
-        self._open(self._sampler)
+        self._trials = trials
+        self._paths = paths
+        self._rng = random.Random(trials.options.seed)
+        self._seen = Counter[Hashable]()  # examples by kind
+        self._samples = defaultdict[Hashable, list[Example]](list)
+        self.also_tested = Counter[str]()  # records by each further rendering
+        self.counts = self._open(self._draw)
 
-    def _open(self, choose: Choice) -> None:
-        self.counts: inputs.Counts = collections.Counter()
+    def _open(self, choose: Choice) -> Counter[str]:
+        """Reads the corpus with each example as `choose` has it, and returns the counts of what was not tested."""
+        counts = Counter[str]()
         reading = dataclasses.replace(self._trials.reading, choose=choose)
-        self.corpus = self._trials.stack.enter_context(inputs.open_corpus(self._paths, reading, self.counts))
+        self.corpus = self._trials.stack.enter_context(open_corpus(self._paths, reading, counts))
+        return counts
+
+    def _draw(self, example: Example) -> list[None]:
+        """Chooses the usual rendering, and on the way draws a uniform sample of each kind of example."""
+        sample = self._samples[example.kind]
+        self._seen[example.kind] += 1
+        if example.kind or not sample:
+            place = self._rng.randrange(self._seen[example.kind])
+            if place < SAMPLE_SIZE:
+                sample.insert(place, example)
+            if len(sample) > SAMPLE_SIZE:
+                sample.pop(self._rng.randrange(len(sample)))
+        return [None]
 
     def examine(self, detector: Detector | None, title: str) -> Outcome:
         """Returns the outcome with each record under its likeliest rendering, or under another that leaks more."""
-        renderings, samples = self._trials.renderings, self._sampler.samples
-        for kind, sample in samples.items():
+        trials = self._trials
+        renderings = trials.renderings
+        for kind, sample in self._samples.items():
             if kind not in renderings:
-                renderings[kind] = open_renderings(self._trials.examiner, sample.examples)
-        if any(renderings[kind][0] for kind in samples):
-            self._open(lambda example: renderings[example.kind][:1])
-        outcome = self._examine(self.corpus, self._trials.options, detector, title)
-        if all(len(renderings[kind]) == 1 for kind in samples):
+                renderings[kind] = open_renderings(trials.examiner, sample)
+        if any(renderings[kind][0] for kind in self._samples):
+            self.counts = self._open(lambda example: renderings[example.kind][:1])
+        outcome = trials.examine(self.corpus, trials.options, detector, title)
+        has_further = any(renderings[kind][1:] for kind in self._samples)
+        leakier = has_further and self._leakier_renderings(outcome, detector, title)
+        if not leakier:
             return outcome
 
-        worse = self._worse_renderings(outcome, detector, title)
-        if not worse:
-            return outcome
-        counts = self.counts  # What a further rendering leaves out has been shown under the likeliest.
-        self._open(lambda example: [worse.get(example.name, renderings[example.kind][0])])
-        self.counts = counts
-        if (
-            outcome.questions.windows.is_sample
-        ):  # The next sample is drawn from other windows, and may miss these records.
-            self.counts[Gap("sampled records leak under a rendering that is not their likeliest")] = len(worse)
-        return self._examine(self.corpus, self._trials.options, detector, title)
+        # The counts stand, since what a further rendering leaves out has been shown under the likeliest.
+        self._open(lambda example: [leakier.get(example.name, renderings[example.kind][0])])
+        # The next sample is drawn from other windows, and may miss these records.
+        if outcome.questions.windows.is_sample:
+            self.counts[Gap("sampled records leak under a rendering that is not their likeliest")] = len(leakier)
+        return trials.examine(self.corpus, trials.options, detector, title)
 
-    def _examine(self, corpus: Corpus, options: AuditOptions, detector: Detector | None, title: str) -> Outcome:
-        source = self._trials.reading.renderer.source
-        return examine(self._trials.examiner, Questions(corpus, self._trials.cutting, options, source, detector), title)
-
-    def _worse_renderings(self, first: Outcome, detector: Detector | None, title: str) -> dict[str, Rendering | None]:
-        """Tests the further renderings, and returns by name the records that leak more under one of them."""
-        trials, names = self._trials, first.questions.corpus.record_names
-        is_asked = rates.tested_records(first) | (not first.questions.windows.is_sample)
-        worst = {name: leak for name, leak, asked in zip(names, _leaks(first), is_asked, strict=True) if asked}
-
-        def further(example: Example) -> Sequence[Rendering | None]:
-            return trials.renderings[example.kind][1:] if example.name in worst else []
-
-        reading, source = dataclasses.replace(trials.reading, choose=further), trials.reading.renderer.source
-        documents = (one for one in read_corpus(self._paths, reading, collections.Counter()) if one.rendering)
-        worse: dict[str, Rendering | None] = {}
+    def _leakier_renderings(self, first: Outcome, detector: Detector | None, title: str) -> dict[str, Rendering]:
+        """Tests the further renderings, and returns by name the records that leak more under one, with the worst."""
+        trials = self._trials
+        was_asked = rates.tested_records(first) | (not first.questions.windows.is_sample)
+        records = zip(self.corpus.record_names, _leaks(first), was_asked, strict=True)
+        worst_leaks = {name: leak for name, leak, asked in records if asked}
+        reading = dataclasses.replace(
+            trials.reading,
+            choose=lambda example: trials.renderings[example.kind][1:] if example.name in worst_leaks else [],
+        )
+        documents = (one for one in read_corpus(self._paths, reading, Counter()) if one.rendering)
+        source = reading.renderer.source
+        leakier = {}
         with Corpus(documents, source.tokenizer, source.vocab_size) as corpus:
             if corpus.names:
-                whole = dataclasses.replace(trials.options, sample=None, heldout=())
-                leaks = _leaks(self._examine(corpus, whole, detector, f"{title}, other renderings"))
+                unsampled = dataclasses.replace(trials.options, sample=None, heldout=())
+                leaks = _leaks(trials.examine(corpus, unsampled, detector, f"{title}, other renderings"))
                 for name, rendering, leak in zip(corpus.record_names, corpus.renderings, leaks, strict=True):
-                    self.also_tested[rendering.describe() if rendering else ""] += 1
-                    if leak > worst[name]:
-                        worst[name], worse[name] = leak, rendering
-        return worse
+                    assert rendering
+                    self.also_tested[rendering.describe()] += 1
+                    if leak > worst_leaks[name]:
+                        worst_leaks[name] = leak
+                        leakier[name] = rendering
+        return leakier
 
 
 def _leaks(outcome: Outcome) -> list[list[int]]:

@@ -4,24 +4,24 @@ A piece is a line without the spaces around it. The chat is rendered once more w
 The marks are letters and digits, so they pass through trimming and JSON, and they are taken out again afterwards.
 """
 
+import functools
 import re
 from typing import Any, NamedTuple
 
-from memojax.data.messages import TEXT_KEYS, Message
-
 BLANK = "zqjzq"  # a mark that only keeps a template from recognizing what it stands in
-_MARK = re.compile(r"zqj(?:(\d+)([ab]))?zq", re.IGNORECASE)
+_OPENING = "zqj{}azq"  # Both take the number of their piece.
+_CLOSING = "zqj{}bzq"
+_MARK = re.compile(r"(?i)zqj(?:\d+[ab])?zq")
 _PIECE = re.compile(r"\S(?:.*\S)?")
 _NEAR = 1000  # A piece is looked for as whole words within this many characters of its first place.
-_TAG = re.compile(r"</?\|?[a-z_]+\|?>")
 
 
 class Piece(NamedTuple):
-    message: int  # the place in the chat of the message that holds it
+    message: int  # the index in the chat of the message that holds it
     text: str
 
 
-class Found(NamedTuple):
+class Located(NamedTuple):
     """A piece, and the characters of the rendering at which it starts and ends."""
 
     start: int
@@ -29,81 +29,72 @@ class Found(NamedTuple):
     piece: Piece
 
 
+@functools.cache
+def _tags_of(template: str) -> re.Pattern:
+    """Returns a pattern for the tags, such as </think>, that a template may look for in a message."""
+    tags = re.findall(r"</?\|?[a-z_]+\|?>", "<think></think>" + template)
+    return re.compile(f"({'|'.join(map(re.escape, set(tags)))})")
+
+
 class Marker:
-    """A template may look for tags such as </think> in a message, so those that it names stay outside the marks."""
+    """Marks the pieces of one chat for a Jinja template. The tags that the template names stay outside the marks."""
 
     def __init__(self, template: str) -> None:
-        tags = sorted({"<think>", "</think>", *_TAG.findall(template)})
-        self._tags = re.compile(f"({'|'.join(map(re.escape, tags))})")
+        self._tags = _tags_of(template)
+        self.pieces: list[Piece] = []  # in the order of their marks' numbers
 
-    def pieces(self, messages: list[Message]) -> tuple[list[Message], list[Piece]]:
-        """Returns the messages with marks, and the pieces in the order of the marks' numbers."""
-        pieces: list[Piece] = []
-        marked = [
-            message | {key: self.mark(message[key], place, pieces) for key in _IN_ORDER if key in message}
-            for place, message in enumerate(messages)
-        ]
-        return marked, pieces
+    def mark(self, value: Any, message: int) -> Any:
+        """Marks the text at any depth of a value of the message that has this index."""
 
-    def mark(self, value: Any, message: int, pieces: list[Piece]) -> Any:
-        """Marks the text at any depth of the value, and adds its pieces to the list."""
-
-        def wrap(match: re.Match) -> str:
-            pieces.append(Piece(message, match[0]))
-            return f"zqj{len(pieces) - 1}azq{match[0]}zqj{len(pieces) - 1}bzq"
+        def with_marks(match: re.Match) -> str:
+            number = len(self.pieces)
+            self.pieces.append(Piece(message, match[0]))
+            return _OPENING.format(number) + match[0] + _CLOSING.format(number)
 
         if isinstance(value, str):
             parts = self._tags.split(value)
-            parts[::2] = [_PIECE.sub(wrap, part) for part in parts[::2]]
+            parts[::2] = [_PIECE.sub(with_marks, part) for part in parts[::2]]
             return "".join(parts)
         if isinstance(value, dict):
-            return {
-                key: part if _is_label(key, value) else self.mark(part, message, pieces) for key, part in value.items()
-            }
-        return [self.mark(part, message, pieces) for part in value] if isinstance(value, list) else value
+            # A tool call's id and type, and a part's type, are for the template to read.
+            labels = ("id", "type") if value.keys() & ("function", "arguments", "text") else ()
+            return {key: part if key in labels else self.mark(part, message) for key, part in value.items()}
+        return [self.mark(part, message) for part in value] if isinstance(value, list) else value
 
-
-_IN_ORDER = sorted(TEXT_KEYS, key=lambda key: (key == "tool_calls", key == "content"))  # as templates write them
-
-
-def _is_label(key: str, part: dict) -> bool:
-    """A tool call's id and type, and a part's type, are for the template to read."""
-    return key in ("id", "type") and not part.keys().isdisjoint(("function", "arguments", "text"))
+    def follow(self, marked: str) -> list[Located]:
+        """Returns where each piece first stands in a rendering with marks, once those are taken out of it."""
+        positions: dict[str, int] = {}
+        removed = 0
+        for mark in _MARK.finditer(marked):
+            positions.setdefault(mark[0].lower(), mark.start() - removed)
+            removed += len(mark[0])
+        located = []
+        for number, piece in enumerate(self.pieces):
+            start = positions.get(_OPENING.format(number), len(marked))
+            end = positions.get(_CLOSING.format(number), 0)
+            if start < end:
+                located.append(Located(start, end, piece))
+        return sorted(located)
 
 
 def unmarked(text: str) -> str:
     return _MARK.sub("", text)
 
 
-def follow(marked: str, pieces: list[Piece]) -> list[Found]:
-    """Returns where each piece first stands, once the marks are taken out of this rendering."""
-    starts: dict[int, int] = {}
-    found: dict[int, Found] = {}
-    removed = 0
-    for match in _MARK.finditer(marked):
-        position = match.start() - removed
-        removed += len(match[0])
-        number = int(match[1] or len(pieces))
-        if number < len(pieces) and match[2].lower() == "a":
-            starts.setdefault(number, position)
-        elif number in starts:
-            found.setdefault(number, Found(starts[number], position, pieces[number]))
-    return sorted(found.values())
-
-
-def search(text: str, pieces: list[Piece]) -> list[Found]:
+def search(text: str, pieces: list[Piece]) -> list[Located]:
     """Finds the pieces in a text that has no marks: each after the one before it if possible, and as whole words."""
-    found, cursor = [], 0
+    located = []
+    cursor = 0
     for piece in pieces:
         start = text.find(piece.text, cursor)
-        if start >= 0:
-            whole = re.compile(rf"(?<!\w){re.escape(piece.text)}(?!\w)").search(
-                text, start, start + len(piece.text) + _NEAR
-            )
-            start = whole.start() if whole else start
-        else:
+        if start < 0:
             start = text.find(piece.text)
+        else:
+            as_words = re.compile(rf"(?<!\w){re.escape(piece.text)}(?!\w)")
+            match = as_words.search(text, start, start + len(piece.text) + _NEAR)
+            start = match.start() if match else start
         if start >= 0:
-            found.append(Found(start, start + len(piece.text), piece))
-            cursor = max(cursor, found[-1].end)
-    return sorted(found)
+            end = start + len(piece.text)
+            located.append(Located(start, end, piece))
+            cursor = max(cursor, end)
+    return sorted(located)

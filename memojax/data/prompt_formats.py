@@ -26,36 +26,38 @@ class PromptFormat(NamedTuple):
     start_token: str = ""  # A format that has one labels each message with its role, and ends its own turns.
 
     def write(self, messages: list[Message], strings: dict[str, str], end_of_text: str) -> str:
-        """`strings` are the fields of the last question and its answer. The last end-of-text is left to the caller."""
+        """Writes a chat out. The `end_of_text` follows each answer but the last, which is left to the caller.
+
+        `strings` are the fields of the last question and its answer, if the record has those as text.
+        """
+        spoken = [(message["role"], message.get("content") or "") for message in messages]
         if self.start_token:
-            return "".join(self.section.format(label=one["role"], text=one.get("content") or "") for one in messages)
+            return "".join(self.section.format(label=role, text=text) for role, text in spoken)
         question, extra, answer = self.labels or ("User", "", "Assistant")
-        system = [one.get("content") or "" for one in messages if one["role"] == "system"]
-        sections = [
-            (answer if one["role"] == "assistant" else question, one.get("content") or "")
-            for one in messages
-            if one["role"] != "system"
-        ]
-        inputs = [text for text in list(strings.values())[1:-1] if text]
+        system = [text for role, text in spoken if role == "system"]
+        sections = [(answer if role == "assistant" else question, text) for role, text in spoken if role != "system"]
+        texts = list(strings.values())
+        inputs = "\n".join(filter(None, texts[1:-1]))
         has_input = bool(extra and (inputs or self.keeps_empty_input))
         if strings and has_input:
-            sections[-2:-1] = [(question, next(iter(strings.values()))), (extra, "\n".join(inputs))]
+            sections[-2:-1] = (question, texts[0]), (extra, inputs)
         elif strings and not self.labels:
             sections[-2:] = [(name.replace("_", " ").capitalize(), text) for name, text in strings.items() if text]
 
         parts = system or [self.preambles[has_input]]
-        for place, (label, text) in enumerate(sections, 1):
-            is_inner_answer = label == answer and place < len(sections)
+        for number, (label, text) in enumerate(sections, 1):
+            is_inner_answer = label == answer and number < len(sections)
             parts.append(self.section.format(label=label, text=text) + (end_of_text if is_inner_answer else ""))
         return self.separator.join(filter(None, parts))
 
 
-_HEADED, _NO_LABELS = "### {label}:\n{text}", ("user", "", "assistant")
+_HEADED = "### {label}:\n{text}"
+_ROLES = ("user", "", "assistant")  # the labels of a format that prints none
 _ALPACAS = PromptFormat(
     "Alpaca's prompt", _HEADED, "\n\n", ("Instruction", "Input", "Response"), (_WITHOUT_INPUT, _WITH_INPUT)
 )
 FORMATS = {
-    "joined": PromptFormat("the prompt and the answer joined as they are", "{text}", "", _NO_LABELS),
+    "joined": PromptFormat("the prompt and the answer joined as they are", "{text}", "", _ROLES),
     "alpaca": _ALPACAS,
     "alpaca-unsloth": _ALPACAS._replace(
         description="Alpaca's prompt with an input in each record", keeps_empty_input=True
@@ -63,8 +65,8 @@ FORMATS = {
     "alpaca-short": _ALPACAS._replace(
         description="Alpaca's prompt without a heading for the input", labels=("Instruction", "", "Response")
     ),
-    "lines": PromptFormat("the prompt and the answer on lines of their own", "{text}", "\n", _NO_LABELS),
-    "spaced": PromptFormat("the prompt and the answer joined by a space", "{text}", " ", _NO_LABELS),
+    "lines": PromptFormat("the prompt and the answer on lines of their own", "{text}", "\n", _ROLES),
+    "spaced": PromptFormat("the prompt and the answer joined by a space", "{text}", " ", _ROLES),
     "labelled": PromptFormat("each field after its name", "{label}: {text}", "\n"),
     "headed": PromptFormat("each field under its name as a heading", _HEADED, "\n\n"),
     "vicuna": PromptFormat("Vicuna's prompt", "{label}: {text}", " ", ("USER", "", "ASSISTANT"), (_VICUNA, _VICUNA)),
