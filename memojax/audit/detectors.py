@@ -1,9 +1,10 @@
 """Finds secrets in a text: addresses, telephone and card numbers, keys, and those that the user names."""
 
+import collections
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,8 @@ from memojax.errors import UserError, first_line
 
 RUN = 8  # Known secrets are looked up, and masked, by their runs of this many characters.
 # A user's patterns may take this many seconds, and this many more for each character that they search.
-_SECONDS, _SECONDS_A_CHARACTER = 2.0, 1e-6
+_SECONDS = 2.0
+_SECONDS_A_CHARACTER = 1e-6
 _MOST_REPEATS = 10**7  # The library writes counted repeats out, so their product must fit in memory.
 
 
@@ -25,23 +27,27 @@ class Match(NamedTuple):
 
 
 def _digits(text: str) -> list[int]:
-    return [int(character) for character in text if character.isdecimal()]
+    return list(map(int, filter(str.isdecimal, text)))
 
 
 def _passes_luhn(text: str) -> bool:
-    return sum(sum(divmod(digit << place % 2, 10)) for place, digit in enumerate(_digits(text)[::-1])) % 10 == 0
+    """Checks a card number: with every second digit from the right doubled, all digits add up to a multiple of ten."""
+    doubled = [digit << place % 2 for place, digit in enumerate(reversed(_digits(text)))]
+    return sum(_digits(str(doubled))) % 10 == 0
 
 
 def _is_random(text: str) -> bool:
-    """In a key, case and digits change far more often than in a name. Fewer changes do if it is called a key."""
+    """Tells a key from a name, by how often it changes between digits, capitals and small letters.
+
+    A capital before a small letter is no change. Fewer changes do if the text calls itself a key.
+    """
     body = max(regex.split("[_.-]", text), key=len)
-    kinds = [0 if character.isdigit() else 1 if character.isupper() else 2 for character in body]
-    changes = sum(pair[0] != pair[1] and pair != (1, 2) for pair in itertools.pairwise(kinds))
+    changes = len(regex.findall(r"\d(?=\D)|[A-Z](?=\d)|[a-z](?=[^a-z])", body))
     if regex.match(
         r"(?i)[a-z_-]*(key|token|secret)[_-]|(gh[pousr]|github_pat|hf|npm|[sprk]k|xox[abprs]|glpat)[_-]", text
     ):
         return changes >= max(2, len(body) / 8)
-    return 0 in kinds and changes >= len(body) / 4
+    return not body.isalpha() and changes >= len(body) / 4
 
 
 _NUMBER = r"(?<![\w+.-]|\d )(?:{})(?!\w|[.-]\d)"
@@ -74,17 +80,21 @@ _BUILT_IN: list[tuple[str, Any, Callable[[str], bool]]] = [
 ]
 
 
-def _span(match: Any) -> tuple[int, int]:
+def _secret_span(match: Any) -> tuple[int, int]:
+    """Returns where a match's group `secret` starts and ends, or else the whole match."""
     return match.span("secret" if match.groupdict().get("secret") else 0)
 
 
 def built_in(text: str) -> list[Match]:
-    found: dict[int, Match] = {}  # by each character that a match covers
+    """Finds e-mail addresses, telephone and card numbers, and keys."""
+    matches = []
+    covered: set[int] = set()
     for kind, pattern, check in _BUILT_IN:
-        for start, end in map(_span, pattern.finditer(text)):
-            if check(text[start:end]) and found.keys().isdisjoint(range(start, end)):
-                found |= dict.fromkeys(range(start, end), Match(start, end, kind))
-    return sorted(set(found.values()))
+        for start, end in map(_secret_span, pattern.finditer(text)):
+            if check(text[start:end]) and covered.isdisjoint(range(start, end)):
+                covered.update(range(start, end))
+                matches.append(Match(start, end, kind))
+    return sorted(matches)
 
 
 def code_points(text: str) -> np.ndarray:
@@ -98,44 +108,46 @@ def places_of(hashes: np.ndarray, text: str, length: int) -> np.ndarray:
 
 
 class Detector:
+    """Finds the built-in kinds of secret, the matches of the user's `patterns`, and the secrets that are `listed`."""
+
     def __init__(self, patterns: Iterable[str] = (), listed: Iterable[str] = ()) -> None:
-        self._patterns, self._seconds = list(itertools.starmap(_compiled, enumerate(patterns, 1))), _SECONDS
-        self.listed = sorted(set(listed))
-        self._head = min([RUN, *map(len, self.listed)])
-        self._is_listed = set(self.listed)
-        # The lengths of the listed secrets that start alike, of which there are few however many secrets there are.
-        self._lengths = {
-            head: sorted(set(map(len, some)))
-            for head, some in itertools.groupby(self.listed, lambda one: one[: self._head])
-        }
-        self._heads = np.sort([run_hashes(code_points(head), self._head)[0] for head in self._lengths])
+        self._patterns = list(itertools.starmap(_compiled, enumerate(patterns, 1)))
+        self._seconds_left = _SECONDS
+        self._is_listed = set(listed)
+        self.listed = sorted(self._is_listed)
+        # A listed secret is looked up by its head. However many share one, they have only a few lengths.
+        self._head_length = min([RUN, *map(len, self.listed)])
+        self._lengths = collections.defaultdict(set)
+        for secret in self.listed:
+            self._lengths[secret[: self._head_length]].add(len(secret))
+        self._head_hashes = np.sort([run_hashes(code_points(head), len(head))[0] for head in self._lengths])
 
     def __call__(self, text: str) -> list[Match]:
-        """A secret that the user has named keeps that kind, if a built-in detector finds it too."""
-        matches = (*built_in(text), *self._own(text))
-        return sorted({match[:2]: match for match in matches if match.end > match.start}.values())
-
-    def _own(self, text: str) -> Iterator[Match]:
-        self._seconds = min(self._seconds, _SECONDS) + _SECONDS_A_CHARACTER * len(text) * len(self._patterns) + 1e-4
+        """Returns the text's secrets in order. One that the user has named has that kind, and no built-in one."""
+        matches = built_in(text)
+        allowance = _SECONDS_A_CHARACTER * len(text) * len(self._patterns) + 1e-4
+        self._seconds_left = min(self._seconds_left, _SECONDS) + allowance
         for number, pattern in enumerate(self._patterns, 1):
             began = time.process_time()
             try:
-                spans = list(map(_span, pattern.finditer(text, timeout=max(self._seconds, 1e-3))))
+                found = pattern.finditer(text, timeout=max(self._seconds_left, 1e-3))
+                matches += [Match(start, end, "pattern") for start, end in map(_secret_span, found) if start < end]
             except (TimeoutError, MemoryError):
                 raise UserError(
                     f"secret_pattern number {number} takes too long; write it without a repeat inside a repeat, "
                     "or alternatives that match the same text"
                 ) from None
-            self._seconds -= time.process_time() - began
-            yield from (Match(*span, "pattern") for span in spans)
-        for start in places_of(self._heads, text, self._head).tolist() if self.listed else ():
-            for length in self._lengths.get(text[start : start + self._head], ()):
-                if start + length <= len(text) and text[start : start + length] in self._is_listed:
-                    yield Match(start, start + length, "listed")
+            self._seconds_left -= time.process_time() - began
+        for start in places_of(self._head_hashes, text, self._head_length).tolist() if self.listed else ():
+            for length in self._lengths[text[start : start + self._head_length]]:
+                secret = text[start : start + length]
+                if secret in self._is_listed:
+                    matches.append(Match(start, start + len(secret), "listed"))
+        return sorted({match[:2]: match for match in matches}.values())
 
 
 def _compiled(number: int, pattern: str) -> Any:
-    """A message does not quote the pattern, which may spell a secret."""
+    """Compiles a user's pattern. An error names it only by its number, since it may spell a secret."""
     try:
         if math.prod(max(1, int(count)) for count in regex.findall(r"\{(\d+)", pattern)) > _MOST_REPEATS:
             raise ValueError("its counted repeats are too large")

@@ -16,20 +16,19 @@ _TAILS = (4, 6, 8, 12, 16, 24, 32)  # Each length of tail, in tokens, costs a pa
 
 
 def count_untested(outcome: Outcome, detector: Detector | None, counts: Counts) -> None:
-    """Adds to the counts of what was passed over while the corpus was read."""
+    """Adds what the test of a corpus left out to the counts of what was passed over while it was read."""
     questions = outcome.questions
     corpus, layout, cutting = questions.corpus, questions.layout, questions.cutting
-    too_long = (
+    too_long = Gap(
         f"records longer than the model's context of {cutting.context:,} tokens, of which only the start was tested"
     )
     untested = {
-        Gap(too_long): corpus.answers.document[~layout.fits()],
-        "records of fewer than two tokens, not tested": np.flatnonzero(layout.ends - layout.starts < 2),
+        too_long: corpus.answers.document[~layout.fits()],
+        "records of fewer than two tokens, not tested": np.flatnonzero(layout.lengths < 2),
     }
     if cutting.stride > cutting.suffix:
-        is_long = layout.ends - layout.starts > cutting.prefix + 2 * cutting.suffix
         between = Gap("documents have text between their windows, since --stride is over --suffix_length")
-        untested[between] = np.flatnonzero(layout.plain & is_long)
+        untested[between] = np.flatnonzero(layout.plain & (layout.lengths > cutting.prefix + 2 * cutting.suffix))
     for what, documents in untested.items():
         names = list(dict.fromkeys(corpus.names[document] for document in documents))
         if names:
@@ -37,7 +36,7 @@ def count_untested(outcome: Outcome, detector: Detector | None, counts: Counts) 
     if detector and not questions.tokenizer:
         counts[Gap("records not searched for secrets, since the model has no tokenizer")] = len(corpus.ids)
     elif detector:
-        lacking = set(detector.listed) - set(questions.secrets.texts)
+        lacking = set(detector.listed).difference(questions.secrets.texts)
         counts["of the secrets in --secrets were not found in what was searched, and so not tested"] = len(lacking)
 
 
@@ -47,16 +46,17 @@ def nearly_known_records(outcome: Outcome) -> int:
     That is how a memorized record looks under a wrong rendering: the model misses the start of its answer, and then
     writes the rest. The rest must be the record's own, and no Guess. No rendering is in doubt if the user named it.
     """
-    questions, answers = outcome.questions, outcome.questions.answers
+    questions = outcome.questions
     if questions.options.template:
         return 0
-    corpus, keys = questions.corpus, rates.record_keys(questions.corpus)
-    runs = np.round(outcome.answers.extraction_strength * answers.lengths).astype(int)
-    is_mostly = (runs >= _TAILS[0]) & (2 * runs >= answers.lengths) & ~outcome.answers.verbatim
-    rows = np.flatnonzero(is_mostly & ~rates.flagged_records(outcome)[answers.records])
-    lengths = np.take(_TAILS, np.searchsorted(_TAILS, runs[rows], side="right") - 1)
-    tails = dataclasses.replace(answers[rows], splits=answers.ends[rows] - lengths)
-    _, copy_of, copies = np.unique(keys, return_inverse=True, return_counts=True)
-    is_own = tails.copies_in(corpus) <= copies[copy_of][tails.records]
+    answers = questions.answers
+    completed = np.round(outcome.answers.extraction_strength * answers.lengths)  # tokens at each answer's end
+    is_mostly_known = (completed >= _TAILS[0]) & (2 * completed >= answers.lengths) & ~outcome.answers.verbatim
+    rows = is_mostly_known & ~rates.flagged_records(outcome)[answers.records]
+    tail_lengths = np.take(_TAILS, np.digitize(completed[rows], _TAILS) - 1)
+    tails = dataclasses.replace(answers[rows], splits=answers.ends[rows] - tail_lengths)
+    _, originals, copies = np.unique(rates.record_keys(questions.corpus), return_inverse=True, return_counts=True)
+    records = originals[tails.records]  # A record's copies have the same number.
+    is_own = tails.copies_in(questions.corpus) <= copies[records]
     is_recalled = ~is_guessable(*tails.pairs(), questions.tokenizer)
-    return len(np.unique(keys[tails.records[is_own & is_recalled]]))
+    return len(set(records[is_own & is_recalled]))

@@ -1,6 +1,5 @@
 """Finds the models in a trainer's output folder, and the weights there that cannot be read as a model."""
 
-import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,9 +20,9 @@ class Contents(NamedTuple):
 
 
 def contents(id_: str) -> Contents:
-    """Anything but a folder with models below it stands for itself."""
+    """Finds the models in and below the folder that `id_` names. Any other id stands for itself."""
     top = Path(id_).expanduser()
-    folders = sorted(_folders(top, set()), key=_order) if top.is_dir() else []
+    folders = sorted(_folders(top, set()), key=_training_order) if top.is_dir() else []
     models = [str(folder) for folder in folders if folder != top and _is_model(folder)]
     if _is_model(top) or not models:
         models.append(id_)
@@ -44,9 +43,11 @@ def _folders(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 def _unreadable(folder: Path) -> list[Path]:
     """Returns the folder if it looks like a model and is none, or else those of its files that are other models."""
-    weights = [path for path in folder.iterdir() if _WEIGHTS.search(path.name) and not _NOT_WEIGHTS.search(path.name)]
+    paths = list(folder.iterdir())
+    weights = [path for path in paths if _WEIGHTS.search(path.name) and not _NOT_WEIGHTS.search(path.name)]
     if not _is_model(folder):
-        return [folder] if weights or (step_of(folder.name) is not None and not _has_folders(folder)) else []
+        is_empty_checkpoint = step_of(folder.name) is not None and not any(map(Path.is_dir, paths))
+        return [folder] if weights or is_empty_checkpoint else []
     is_adapter = (folder / "adapter_config.json").is_file()
     return [
         path
@@ -56,16 +57,12 @@ def _unreadable(folder: Path) -> list[Path]:
     ]
 
 
-def _has_folders(folder: Path) -> bool:
-    return any(map(Path.is_dir, folder.iterdir()))
-
-
 def _is_model(folder: Path) -> bool:
     has_config = any((folder / name).is_file() for name in ("config.json", "adapter_config.json"))
-    return has_config and any(itertools.chain(folder.glob("*.safetensors"), folder.glob("*model*.bin")))
+    return has_config and (any(folder.glob("*.safetensors")) or any(folder.glob("*model*.bin")))
 
 
-def _order(folder: Path) -> tuple:
-    """Numbers in names sort by their values."""
+def _training_order(folder: Path) -> tuple:
+    """Sorts checkpoints first, then epochs, and then all else. Numbers in names sort by their values."""
     words = [int(word) if word.isdecimal() else word for word in re.split(r"(\d+)", str(folder))]
     return step_of(folder.name) is None, "epoch" not in folder.name, words

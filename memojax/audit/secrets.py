@@ -7,12 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from memojax import progress
-from memojax.audit.detectors import Detector
+from memojax.audit.detectors import Detector, Match
 from memojax.audit.spans import Layout, Spans, Windows
 from memojax.data.formats import open_text, opening
+from memojax.data.rendering import readable
 from memojax.model.tokenizer import Tokenizer
 
-_PIECE, _MARGIN = 1 << 16, 4096  # A long document is searched in pieces of this many tokens, which overlap.
+_PIECE = 1 << 16  # A long document is searched in pieces of this many tokens,
+_MARGIN = 4096  # each with this many more on both sides.
 
 
 class Secrets(NamedTuple):
@@ -25,6 +27,7 @@ class Secrets(NamedTuple):
 
 
 def read_listed(path: str | None) -> list[str]:
+    """Returns the secrets that a file lists, one on each line."""
     if path is None:
         return []
     with opening(Path(path)), open_text(Path(path)) as file:
@@ -32,39 +35,55 @@ def read_listed(path: str | None) -> list[str]:
 
 
 def find_secrets(layout: Layout, windows: Windows, tokenizer: Tokenizer | None, detector: Detector) -> Secrets:
-    """If the windows are a sample, only the pieces of the corpus that hold one of them are searched."""
-    corpus, found = layout.corpus, dict[tuple[int, str], tuple[int, int, str]]()
+    """Searches the corpus's text for secrets, and finds their tokens. Without a tokenizer it finds none."""
+    corpus = layout.corpus
+    found: dict[tuple[int, str], Match] = {}  # each secret's tokens, by its record and its text
     with progress.bar("Finding secrets", None, "token", quiet_for=2) as bar:
         for document, first, last in _pieces(layout, windows) if tokenizer else ():
             assert tokenizer
-            origin = max(layout.starts[document], first - _MARGIN)
-            parts = tokenizer.spell(corpus.read(origin, min(layout.ends[document], last + _MARGIN) - origin))
-            if matches := detector(text := b"".join(parts).decode(errors="surrogateescape")):
-                token_ends = np.cumsum(list(map(len, parts)))
-                for at, end, kind in matches:
-                    start = text.find(text[at:end])  # It may also stand earlier, where no detector knew it.
-                    end += start - at
-                    edges = [len(text[:edge].encode(errors="surrogateescape")) for edge in (start, end)]
-                    split, final = origin + np.searchsorted(token_ends, [edges[0], edges[1] - 1], side="right")
-                    # Nothing stands before a text's first token, unless the tokenizer puts something there.
-                    split = max(split, layout.starts[document] + (not (layout.led[document] and layout.cutting.lead)))
-                    if first <= split < last and split <= final:
-                        secret = text[start:end].encode(errors="replace").decode()
-                        found.setdefault((corpus.records[document], secret), (split, final + 1, kind))
+            start = layout.starts[document]
+            origin = max(start, first - _MARGIN)
+            spellings = tokenizer.spell(corpus.read(origin, min(layout.ends[document], last + _MARGIN) - origin))
+            # Nothing stands before a text's first token, unless the tokenizer puts something there.
+            earliest = start if layout.led[document] and layout.cutting.lead else start + 1
+            for secret, match in _secrets_in(spellings, detector):
+                split = max(origin + match.start, earliest)
+                end = origin + match.end
+                if first <= split < min(last, end):
+                    found.setdefault((corpus.records[document], secret), Match(split, end, match.kind))
             bar.update(last - first)
-    splits, ends = np.array([place[:2] for place in found.values()], np.int64).reshape(-1, 2).T
-    answers = np.searchsorted(corpus.answers.start, ends - 1, side="right") - 1
+    matches = found.values()
+    splits = np.array([match.start for match in matches], int)
+    ends = np.array([match.end for match in matches], int)
+    answers = corpus.answers.start.searchsorted(ends) - 1  # the last to start before the secret ends
     answers[np.append(corpus.answers.end, 0)[answers] < ends] = -1
-    kinds, texts = [place[2] for place in found.values()], [text for _, text in found]
-    return Secrets(layout.in_context(splits, ends), kinds, texts, answers)
+    return Secrets(layout.in_context(splits, ends), [one.kind for one in matches], [text for _, text in found], answers)
+
+
+def _secrets_in(spellings: list[bytes], detector: Detector) -> Iterator[tuple[str, Match]]:
+    """Yields each secret in the tokens that have these spellings, with a match that counts in tokens."""
+    text = b"".join(spellings).decode(errors="surrogateescape")
+    matches = detector(text)
+    token_ends = np.cumsum(list(map(len, spellings)) if matches else [])
+    for start, end, kind in matches:
+        secret = text[start:end]
+        before = text[: text.find(secret)]  # It may also stand earlier, where no detector knew it.
+        first_byte, end_byte = (len(part.encode(errors="surrogateescape")) for part in (before, before + secret))
+        first_token, last_token = token_ends.searchsorted([first_byte, end_byte - 1], "right")
+        yield readable(secret), Match(first_token, last_token + 1, kind)
 
 
 def _pieces(layout: Layout, windows: Windows) -> Iterator[tuple[int, int, int]]:
-    sampled = windows.is_sample
-    documents = np.isin(layout.corpus.records, windows.records) if sampled else layout.ends > layout.starts
-    for document in np.flatnonzero(documents).tolist():
+    """Yields the document, the start and the end of each piece to search.
+
+    Of a sample, those are the records that have a window, and in a long document only the pieces near one.
+    """
+    is_searched = np.isin(layout.corpus.records, windows.records) if windows.is_sample else layout.lengths > 0
+    for document in np.flatnonzero(is_searched).tolist():
         start, end = int(layout.starts[document]), int(layout.ends[document])
         for first in range(start, end, _PIECE):
-            near = np.searchsorted(windows.splits, [first - _MARGIN, first + _PIECE + _MARGIN]) if sampled else (0, 1)
-            if end - start <= _PIECE or near[0] < near[1]:
-                yield document, first, min(end, first + _PIECE)
+            if windows.is_sample and end - start > _PIECE:
+                before, after = windows.splits.searchsorted([first - _MARGIN, first + _PIECE + _MARGIN])
+                if before == after:
+                    continue
+            yield document, first, min(end, first + _PIECE)

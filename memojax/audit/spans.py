@@ -26,7 +26,7 @@ class Cutting(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Spans:
-    """The model is given a corpus from each origin to its split, and must reproduce it from there to the end."""
+    """Stretches of a corpus. The model is given each from its origin to its split, and must reproduce the rest."""
 
     corpus: Corpus
     lead: tuple[int, ...]
@@ -43,10 +43,9 @@ class Spans:
         return dataclasses.replace(self, **arrays)
 
     def joined(self, *others: "Spans") -> "Spans":
-        names = ("origins", "splits", "ends", "led")
-        return Spans(
-            self.corpus, self.lead, *(np.concatenate([getattr(one, n) for one in (self, *others)]) for n in names)
-        )
+        """Returns these spans and then the others, which must be of the same corpus."""
+        columns = zip(*((one.origins, one.splits, one.ends, one.led) for one in (self, *others)), strict=True)
+        return Spans(self.corpus, self.lead, *map(np.concatenate, columns))
 
     @property
     def lengths(self) -> np.ndarray:
@@ -54,34 +53,37 @@ class Spans:
 
     @property
     def records(self) -> np.ndarray:
+        """The number of the record that holds each span."""
         return self.corpus.records[self.corpus.documents_at(self.splits)]
 
     def tokens(self) -> list[np.ndarray]:
         """Returns what the model is given for each span, followed by what it must reproduce."""
-        lead, rows = np.array(self.lead, np.int32), []
+        lead = np.array(self.lead, np.int32)
+        rows = []
         for origin, end, led in zip(self.origins.tolist(), self.ends.tolist(), self.led.tolist(), strict=True):
             tokens = self.corpus.read(origin, end - origin)
             # In a packed corpus, a window may open where a text does, and so bring its own lead.
-            bare = not led or not self.lead or np.array_equal(tokens[: len(lead)], lead)
-            rows.append(tokens if bare else np.concatenate([lead, tokens]))
+            needs_lead = led and tuple(tokens[: len(lead)]) != self.lead
+            rows.append(np.concatenate([lead, tokens]) if needs_lead else tokens)
         return rows
 
     def pairs(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Returns what the model is given for each span, and apart from that what it must reproduce."""
         rows = list(zip(self.tokens(), self.lengths.tolist(), strict=True))
         return [row[:-length] for row, length in rows], [row[-length:] for row, length in rows]
 
     def copies_in(self, corpus: Corpus) -> np.ndarray:
         """Counts how often the tokens to reproduce occur in `corpus`."""
-        counts = np.zeros(len(self), np.int64)
+        counts = np.zeros(len(self), int)
         for length in np.unique(self.lengths).tolist():
-            rows = np.flatnonzero(self.lengths == length)
+            rows = self.lengths == length
             counts[rows] = corpus.count_runs(self.corpus.hashes(self.splits[rows], length), length)
         return counts
 
 
 @dataclasses.dataclass(frozen=True)
 class Windows(Spans):
-    """They are in the order of the corpus. Those of short documents and answers have lengths of their own."""
+    """The spans that a corpus is cut into, in its order. Short documents and answers have lengths of their own."""
 
     positions: np.ndarray  # where a listing starts to quote each, which is at most `prefix` tokens before its split
     answers: np.ndarray  # the number of the answer that each is a part of, or -1
@@ -97,13 +99,17 @@ class Layout:
     """Where each document's own text starts, and what the model is shown before it."""
 
     def __init__(self, corpus: Corpus, cutting: Cutting) -> None:
-        self.corpus, self.cutting, lead = corpus, cutting, cutting.lead
-        self.plain = ~np.isin(np.arange(len(corpus.names)), corpus.answers.document)
-        own_lead = np.zeros(len(corpus.names), bool)
+        self.corpus = corpus
+        self.cutting = cutting
+        lead = cutting.lead
+        self.plain = np.bincount(corpus.answers.document, minlength=len(corpus.names)) == 0  # It has no answers.
+        has_own_lead = np.zeros_like(self.plain)
         for document in np.flatnonzero(self.plain) if lead else ():
-            own_lead[document] = tuple(corpus.read(corpus.starts[document], len(lead)).tolist()) == lead
-        self.starts, self.ends = corpus.starts[:-1] + own_lead * len(lead), corpus.starts[1:] - 1
-        self.led = self.plain & (own_lead | (not cutting.templated))
+            has_own_lead[document] = tuple(corpus.read(corpus.starts[document], len(lead))) == lead
+        self.starts = corpus.starts[:-1] + has_own_lead * len(lead)
+        self.ends = corpus.starts[1:] - 1
+        self.lengths = self.ends - self.starts
+        self.led = has_own_lead if cutting.templated else self.plain  # whether the lead is put before it
         self.room = cutting.context - self.led * len(lead)  # how many of its own tokens fit the model
 
     def in_context(self, splits: np.ndarray, ends: np.ndarray) -> Spans:
@@ -112,12 +118,12 @@ class Layout:
         If not, the start moves on in steps of half the context, so that neighbouring spans still share a pass.
         """
         documents = self.corpus.documents_at(splits)
-        starts, room = self.starts[documents], self.room[documents]
-        steps = -(-(ends - starts - room).clip(0) // (room // 2))
-        origins = np.minimum(starts + steps * (room // 2), np.maximum(starts, splits - 1))
-        return Spans(
-            self.corpus, self.cutting.lead, origins, splits, np.minimum(ends, origins + room), self.led[documents]
-        )
+        starts = self.starts[documents]
+        room = self.room[documents]
+        step = room // 2
+        origins = np.minimum(starts + step * _divided_up(ends - starts - room, step), splits - 1).clip(starts)
+        ends = np.minimum(ends, origins + room)
+        return Spans(self.corpus, self.cutting.lead, origins, splits, ends, self.led[documents])
 
     def fits(self) -> Mask:
         """Tells for each answer whether it fits the model together with its prompt."""
@@ -130,41 +136,53 @@ class Layout:
         In a plain document a suffix starts every `stride` tokens, and one more ends where the document does. If that
         is shorter than a window, its first half is the prefix. An answer is cut likewise from its first token on.
         """
-        prefix, suffix, stride = self.cutting[:3]
-        plain = np.flatnonzero(self.plain & (self.ends - self.starts > 1))
-        answered, begins, ends = (self.corpus.answers[name] for name in ("document", "start", "end"))
-        lengths = self.ends[plain] - self.starts[plain]
-        given = np.where(lengths < prefix + suffix, lengths // 2, prefix)
-        order = np.argsort(np.r_[plain, answered], kind="stable")
-        documents, firsts, lasts, sizes, steps, answers = (
-            np.concatenate(parts)[order]
-            for parts in (
-                (plain, answered),
-                (self.starts[plain] + given, begins),
-                (self.ends[plain], np.minimum(ends, (self.starts + self.room)[answered])),
-                (np.where(lengths < prefix + suffix, lengths - given, suffix), np.minimum(ends - begins, suffix)),
-                (np.full(len(plain), stride), np.full(len(answered), min(stride, suffix))),
-                (np.full(len(plain), -1), np.arange(len(answered))),
-            )
-        )
-        spare = lasts - sizes - firsts
-        before = np.r_[0, np.where(spare >= 0, -(-spare // steps) + 1, 0).cumsum()]
-        if min(total := int(before[-1]), sample or total) > MOST_ROWS:
+        cutting, answers = self.cutting, self.corpus.answers
+        is_short = self.plain & (self.lengths < cutting.prefix + cutting.suffix)
+        prefixes = np.where(is_short, self.lengths // 2, cutting.prefix)
+
+        # A stretch is a plain document after its first prefix, or an answer. These arrays have an entry for each.
+        plain = np.flatnonzero(self.plain & (self.lengths > 1))
+        documents = np.r_[plain, answers.document]
+        order = documents.argsort(kind="stable")
+        documents = documents[order]
+        is_plain = self.plain[documents]
+        first_splits = np.r_[self.starts[plain] + prefixes[plain], answers.start][order]
+        ends = np.r_[self.ends[plain], answers.end][order]
+        lengths = ends - first_splits
+        sizes = np.where(is_short[documents], lengths, lengths.clip(max=cutting.suffix))
+        last_splits = np.where(is_plain, ends, ends.clip(max=(self.starts + self.room)[documents])) - sizes
+        strides = np.where(is_plain, cutting.stride, min(cutting.stride, cutting.suffix))
+        counts = np.where(last_splits < first_splits, 0, _divided_up(last_splits - first_splits, strides) + 1)
+
+        total = int(counts.sum())
+        drawn = min(total, sample or total)
+        if drawn > MOST_ROWS:
             raise UserError(
                 f"the corpus has {total:,} windows, and an audit tests at most {MOST_ROWS:,}; give a lower --sample"
             )
-        sampled = sample is not None and sample < total
-        numbers = (
-            np.sort(np.random.default_rng(seed).choice(total, sample, replace=False)) if sampled else np.arange(total)
+        numbers = np.arange(drawn)
+        if drawn < total:
+            numbers = np.sort(np.random.default_rng(seed).choice(total, drawn, replace=False))
+
+        # From here on, the arrays have an entry for each window.
+        stretches = counts.cumsum().searchsorted(numbers, "right")
+        numbers -= (counts.cumsum() - counts)[stretches]
+        documents = documents[stretches]
+        splits = np.minimum(first_splits[stretches] + strides[stretches] * numbers, last_splits[stretches])
+        stops = splits + sizes[stretches]
+        spans = self.in_context(splits, stops)
+        positions = np.maximum(self.starts[documents], splits - prefixes[documents])
+        cut = is_plain[stretches] & (not cutting.all_before)
+        origins = np.where(cut, positions, spans.origins)
+        # The token that ends a document is not asked for, unless it is all that a window has.
+        has_end_token = np.isin(self.corpus.last_ids, cutting.end_ids)[documents] & (stops == self.ends[documents])
+        stops -= has_end_token & (stops > splits + 1)
+        answer_numbers = np.maximum(order[stretches] - len(plain), -1)
+        return Windows(
+            self.corpus, cutting.lead, origins, splits, stops, spans.led, positions, answer_numbers, cut, total
         )
-        own = np.searchsorted(before, numbers, side="right") - 1
-        splits = firsts[own] + np.minimum(steps[own] * (numbers - before[own]), spare[own])
-        spans, cut = self.in_context(splits, splits + sizes[own]), (answers[own] < 0) & (not self.cutting.all_before)
-        starts = self.starts[documents[own]]
-        halved = (answers[own] < 0) & (self.ends[documents[own]] - starts < prefix + suffix)
-        positions = np.where(halved, starts, np.maximum(starts, splits - prefix))
-        stops = splits + sizes[own]
-        is_ended = np.isin(self.corpus.last_ids, self.cutting.end_ids)[documents[own]]
-        stops -= is_ended & (stops == self.ends[documents[own]]) & (sizes[own] > 1)
-        fields: dict = vars(spans) | {"origins": np.where(cut, positions, spans.origins), "ends": stops}
-        return Windows(**fields, positions=positions, answers=answers[own], cut=cut, total=total)
+
+
+def _divided_up(dividends: np.ndarray, divisors: np.ndarray) -> np.ndarray:
+    """Divides and rounds up."""
+    return -(-dividends // divisors)
