@@ -16,7 +16,7 @@ from memojax.heads import stages as heads
 from memojax.options import declared
 from memojax.results import Study, sections
 from memojax.runs.folder import RunFolder
-from memojax.runs.job import Given, Job
+from memojax.runs.job import Given, Job, names_input
 from memojax.runs.record import dump
 from memojax.study import classify as classifying
 from memojax.study import plan as planning
@@ -28,7 +28,8 @@ from memojax.study.records import EXTRACT
 
 
 def folder_of(given: Given) -> str:
-    return given.get("out") or ("runs/study" if given.keys() & {"samples", "corpus"} else "runs/quickstart")
+    """Returns the run folder of a study or an audit: --out, or else a default."""
+    return given.get("out", "runs/study" if names_input(given) else "runs/quickstart")
 
 
 def run(config: Config | None = None, until: str = "report", nodes: PythonNodes | None = None) -> Study:
@@ -36,23 +37,21 @@ def run(config: Config | None = None, until: str = "report", nodes: PythonNodes 
 
     `nodes` maps names that the taxonomies use to functions, each from a table of memorized windows to a flag a row.
     """
-    if until == "scan":
-        return scan(config or Config())
     if until not in study.STAGES:
         raise UserError(f"unknown stage {until!r}; the stages are {', '.join(study.STAGES)}")
     verb = "run" if until == "report" else until
     given: Given = (config or Config()).given(verb)
-    given = with_node_columns(given, nodes) if nodes else given
+    if nodes:
+        given = with_node_columns(given, nodes)
     with StudyJob.working(folder_of(given), given) as job:
+        used = declared(VERBS[verb].options).keys() & given
         if until == "label":
             study.label(job, every_row=True, losses=given.get("losses", True))
+            used.difference_update(EXTRACT.freezes)
         else:
             study.study(job, until, nodes or {})
-        used = declared(VERBS[verb].options).keys() - (EXTRACT.freezes if until == "label" else ())
-        record = job.folder.record
-        record.later = {
-            name: one for name, one in (record.later | dump(given)).items() if name not in used & given.keys()
-        }
+        waiting = job.folder.record.later | dump(given)
+        job.folder.record.later = _without(waiting, *used)
         job.folder.commit()
         return _report(job) if until == "report" else Study(job.folder)
 
@@ -70,21 +69,26 @@ def scan(config: Config) -> Study:
     given = config.given("scan")
     with AuditJob.working(folder_of(given), given) as job:
         with job.timed("scan"):
-            audit.audit(job, study.has_own_table, lambda model: ablation.set_aside(job, model, "audit"))
+            audit.audit(job, study.has_own_table, functools.partial(ablation.set_aside, "audit"))
         return _report(job)
 
 
 def report(config: Config) -> Study:
     """Finishes the study that the folder holds, if it holds one, and draws all its results."""
     given = config.given("report")
-    with StudyJob.working(str(RunFolder(folder_of(given)).require_run().root), given) as job:
+    folder = RunFolder(folder_of(given)).require_run()
+    with StudyJob.working(folder.root, given) as job:
         job.named_models(stored=True)
-        if EXTRACT.has_run(job.folder):
-            if new := set(job.options.taxonomies) - set(StudyJob.resolve(job.folder, {}).taxonomies):
-                raise UserError(f'{job.folder.root} has no results for "{min(new)}"; `memojax run` adds a taxonomy')
+        if EXTRACT.has_run(folder):
+            studied = StudyJob.resolve(folder, {}).taxonomies
+            for name in job.options.taxonomies:
+                if name not in studied:
+                    raise UserError(f'{folder.root} has no results for "{name}"; `memojax run` adds a taxonomy')
             study.study(job, "report", {})
-        elif unused := sorted(given.keys() - declared(ReportOptions).keys()):
-            raise UserError(f"--{unused[0]} does nothing here: {job.folder.root} holds no study")
+        else:
+            for name in given:
+                if name not in declared(ReportOptions):
+                    raise UserError(f"--{name} does nothing here: {folder.root} holds no study")
         return _report(job)
 
 
@@ -103,25 +107,29 @@ def ablate(config: Config) -> Study:
     if len({Path(given[name]).expanduser().resolve() for name in given.keys() & {"run", "out"}}) > 1:
         raise UserError("ablate does not use --out: it writes into the folder of --run")
     with ablation.AblationJob.working(_stored_run(given, "ablate"), given) as job:
-        shared = {name: value for name, value in given.items() if name != "seed"}
-        studied, surveyed = StudyJob(job.folder, shared, job), heads.HeadsJob(job.folder, shared, job)
+        shared = _without(given, "seed")  # The knock-outs have a seed of their own.
+        study_job = StudyJob(job.folder, shared, beside=job)
+        top_heads = functools.partial(heads.top_heads, heads.HeadsJob(job.folder, shared, beside=job))
+        count = job.options.ablate_windows
         with job.timed("ablate"):
             for model in job.named_models(stored=True):
                 model.require_unchanged()
-                count, asked = job.options.ablate_windows, job.options.heads
                 if study.has_begun(model) or "localize" in given:
-                    cases = study.evaluation_cases(studied, model, count)
+                    cases = study.evaluation_cases(study_job, model, count)
+                    asked = job.options.heads
                 else:
-                    cases, asked = hit_cases(model, count), given.get("heads", ("layers", "each"))
-                ablation.ablate(job, model, cases, asked, functools.partial(heads.top_heads, surveyed))
+                    cases = hit_cases(model, count)
+                    asked = given.get("heads", ("layers", "each"))
+                ablation.ablate(job, model, cases, asked, top_heads)
         return _report(job)
 
 
 def classify(config: Config) -> list[dict[str, Any]]:
     """Returns a row for each window of `config.text` or `config.samples`, by the study that is in `config.run`."""
     given = config.given("classify")
-    (asked := ClassifyOptions(**given)).refuse_idle(given)
-    shared = {name: value for name, value in given.items() if name not in ("samples", "max_rows", "text_field")}
+    asked = ClassifyOptions(**given)
+    asked.refuse_idle(given)
+    shared = _without(given, "samples", "max_rows", "text_field")  # These name the new windows, and not the study's.
     with StudyJob.working(_stored_run(given, "classify"), shared, writes=False) as job:
         return classifying.classify(job, asked)
 
@@ -132,6 +140,7 @@ def plan(config: Config) -> planning.Plan:
 
 
 def write_crp_table(config: Config) -> str:
+    """Computes CMR's table again, and returns a sentence on how it compares with the one that is shipped."""
     path = Path(config.given("crp").get("out", "crp_table.npz")).expanduser()
     if path.exists():
         raise UserError(f"{path} exists; choose another --out")
@@ -145,13 +154,20 @@ def write_crp_table(config: Config) -> str:
     return f"The CRP table is in {path}; it differs from the shipped one by at most {gap:.2g}"
 
 
-def _stored_run(given: Given, verb: str) -> str:
-    if not (path := given.get("run") or given.get("out")):
+def _without(given: Given, *names: str) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if name not in names}
+
+
+def _stored_run(given: Given, verb: str) -> Path:
+    """Returns the folder of --run, or else of --out, which must hold a run."""
+    path = given.get("run") or given.get("out")
+    if not path:
         raise UserError(f"{verb} needs --run=DIR, the folder of a study or an audit")
-    return str(RunFolder(path).require_run().root)
+    return RunFolder(path).require_run().root
 
 
 def _report(job: Job) -> Study:
+    """Writes the page and the figures for all that the job's folder holds."""
     from memojax.report import page  # Matplotlib takes a second to import.
 
     job.unload()

@@ -305,3 +305,18 @@ def test_plan_needs_no_weights_and_predicts_the_run(study, model, table, tmp_pat
     assert written < plan.disk < 3 * written
     assert "at most 108" in str(memojax.plan(Config(samples=table, devices="8x80GB", **options)))
     assert not (tmp_path / "run").exists()
+
+
+def test_reuse_refuses_attention_of_another_precision(study, model, table, tmp_path):
+    with pytest.raises(UserError, match=r"reuse: the precision of .* is float32, and this study's is mixed"):
+        memojax.run(Config(model=model, samples=table, out=tmp_path, reuse=study.path, precision="mixed"))
+
+
+def test_a_study_of_an_audit_with_one_kind_of_hit_has_one_class_of_them(model, lm, tmp_path, no_figures):
+    rows = [row for row in tiny.study_table(lm).to_pylist() if row["sequence_id"] % 3 != 1001 % 3]
+    texts = lm.tokenizer.decode([row["tokens"] for row in rows])
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    memojax.scan(Config(model=model, corpus=tmp_path / "a.jsonl", out=tmp_path / "run"))
+    for options in ({"train_per_class": 50, "eval_per_class": 25}, {}):
+        selection = memojax.run(Config(out=tmp_path / "run", **options), "extract").selection()
+        assert collections.Counter(selection["taxonomy"].to_pylist()) == {"Non-Memo, Others": 150}

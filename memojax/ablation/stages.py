@@ -24,8 +24,7 @@ from memojax.runs.models import Model
 # Given a model, a column of heads.csv and perhaps a count, it returns the numbers of the heads that rank highest.
 TopHeads = Callable[[Model, str, int | None], np.ndarray]
 
-
-EACH, MLPS, _LAYERS_LOOKED_INTO = "each", "mlps", 3
+_LAYERS_LOOKED_INTO = 3  # for --heads=each
 _CASES_AT_ONCE = 64  # for a CPU, between two updates of the progress bar
 
 
@@ -35,110 +34,125 @@ class AblationJob(Job[AblateOptions]):
 
 
 def ablate(job: AblationJob, model: Model, cases: Cases, asked: Sequence[str], top_heads: TopHeads) -> None:
-    each = EACH in (kinds := [one.strip().lower() for one in asked])
-    kinds = [kind if kind != EACH else "layers" for kind in kinds]  # Their harm says which layers to look into.
-    targets = {name: heads for kind in kinds for name, heads in _targets(job, model, kind, top_heads).items()}
-    nothing = np.zeros((model.record.layers, model.record.architecture["heads"]), bool)
-    plans = {INTACT: Plan([nothing])}
-    for name, heads in targets.items():
-        rng = np.random.default_rng([job.options.seed, zlib.crc32(heads.data)])
-        plans[name] = Plan([heads, *(knockouts.draw_nearby(heads, rng) for _ in range(job.options.draws))])
-    if MLPS in kinds:
-        plans |= {f"MLP {layer + 1}": Plan([nothing], layer) for layer in range(len(nothing))}
-    _measure(job, model, cases, plans)
-    if each:
-        stored = [sheets.read_arrays(_path(model, cases, f"layer {layer + 1}")) for layer in range(len(nothing))]
-        accuracy = [one["measures"][0, cases.labels > 0, 1].mean() for one in stored]
-        numbers = np.arange(nothing.size).reshape(nothing.shape)
-        singles = [numbers == number for number in numbers[np.argsort(accuracy)[:_LAYERS_LOOKED_INTO]].flat]
+    """Measures the cases under each knock-out that is `asked` for and not stored yet, and writes the table."""
+    kinds = [kind.strip().lower() for kind in asked]
+    layers = model.record.layers
+    head_numbers = np.arange(layers * model.record.architecture["heads"]).reshape(layers, -1)
+    no_heads = head_numbers < 0
+    targets: dict[str, Heads] = {}
+    mlps = {}
+    for kind in kinds:
+        if kind == "mlps":
+            mlps = {f"MLP {layer + 1}": Plan([no_heads], layer) for layer in range(layers)}
+        elif kind in ("layers", "each"):  # The layers' harm says which of them to look into.
+            targets |= {f"layer {layer + 1}": np.isin(head_numbers, head_numbers[layer]) for layer in range(layers)}
+        elif kind in RANKED_BY:
+            top = top_heads(model, RANKED_BY[kind], job.options.top_heads)
+            targets[f"{kind} top {len(top)}" if job.options.top_heads else kind] = np.isin(head_numbers, top)
+        else:
+            heads = knockouts.parse_heads(kind, head_numbers.shape)
+            targets[_labels(heads)] = heads
+    plans = {name: _with_draws(job, heads) for name, heads in targets.items()}
+    _measure(job, model, cases, {INTACT: Plan([no_heads])} | plans | mlps)
+    if "each" in kinds:
+        stored = (sheets.read_arrays(_path(model, cases, f"layer {layer + 1}")) for layer in range(layers))
+        token_accuracy = [arrays["measures"][0, cases.labels > 0, 1].mean() for arrays in stored]
+        most_harmful = np.argsort(token_accuracy)[:_LAYERS_LOOKED_INTO]
+        singles = (head_numbers == number for number in head_numbers[most_harmful].flat)
         _measure(job, model, cases, {f"head {_labels(heads)}": Plan([heads]) for heads in singles})
     _tabulate(job, model, cases)
 
 
+def _with_draws(job: AblationJob, heads: Heads) -> Plan:
+    """Returns the plan to knock out these heads and then, for comparison, as many others that are drawn at random."""
+    rng = np.random.default_rng([job.options.seed, zlib.crc32(heads.data)])
+    return Plan([heads, *(knockouts.draw_nearby(heads, rng) for _ in range(job.options.draws))])
+
+
 def _path(model: Model, cases: Cases, target: str) -> Path:
+    """Returns the file of one target's measures. A long list of heads is named by its hash."""
     name = target.replace(" ", "-") if len(target) < 60 else hashlib.sha256(target.encode()).hexdigest()[:16]
     return model.root / "ablation" / cases.slug / f"{name}.npz"
 
 
-def _targets(job: AblationJob, model: Model, kind: str, top_heads: TopHeads) -> dict[str, Heads]:
-    shape = model.record.layers, model.record.architecture["heads"]
-    layers, numbers = np.indices(shape)[0], np.arange(np.prod(shape)).reshape(shape)
-    if kind == MLPS:
-        return {}
-    if kind == "layers":
-        return {f"layer {layer + 1}": layers == layer for layer in range(shape[0])}
-    if kind in RANKED_BY:
-        top = top_heads(model, RANKED_BY[kind], job.options.top_heads)
-        return {f"{kind} top {len(top)}" if job.options.top_heads else kind: np.isin(numbers, top)}
-    heads = knockouts.parse_heads(kind, shape)
-    return {_labels(heads): heads}
-
-
 def _labels(heads: Heads) -> str:
+    """Names the marked heads, as in "L3H1 L3H6"."""
     return " ".join(head_label(*place) for place in np.argwhere(heads))
 
 
 def _measure(job: AblationJob, model: Model, cases: Cases, plans: dict[str, Plan]) -> None:
-    if not (plans := {name: plan for name, plan in plans.items() if not _path(model, cases, name).exists()}):
+    """Runs the model under each plan whose file is missing, and commits that file."""
+    plans = {name: plan for name, plan in plans.items() if not _path(model, cases, name).exists()}
+    if not plans:
         return
     shared = {"taxonomy": cases.name, "sequence_id": cases.ids, "classes": cases.labels, "groups": cases.groups}
     lm = job.language_model(model)
+    count = len(cases.ids)
     at_once = _CASES_AT_ONCE * lm.runner.tuning.block_scale * lm.runner.replicas
-    with progress.bar("Knocking out", sum(len(plan.heads) for plan in plans.values()) * len(cases.ids)) as bar:
+    with progress.bar("Knocking out", count * sum(len(plan.heads) for plan in plans.values())) as bar:
         for name, plan in plans.items():
             parts = []
-            for rows in np.array_split(np.arange(len(cases.ids)), -(-len(cases.ids) // at_once)):
+            for rows in np.array_split(np.arange(count), -(-count // at_once)):
                 parts.append(knockouts.measure(lm, cases, rows, plan))
                 bar.update(len(plan.heads) * len(rows))
             arrays: dict[str, Any] = shared | {"target": name, "heads": plan.heads, "measures": np.hstack(parts)}
-            job.commit(ABLATE, files={_path(model, cases, name): functools.partial(np.savez_compressed, **arrays)})
+            job.freeze(ABLATE)
+            job.folder.commit({_path(model, cases, name): functools.partial(np.savez_compressed, **arrays)})
 
 
-def _order(target: str, heads: Heads) -> tuple:
+def _order(stored: dict[str, np.ndarray]) -> tuple:
+    """Sorts stored knock-outs: the intact model, sets of heads by their first head, the layers, and then the MLPs."""
+    target = str(stored["target"])
+    heads = stored["heads"][0]
     mlp = int(target.removeprefix("MLP ")) if target.startswith("MLP ") else 0
     return mlp, target.startswith("layer "), heads.any(), heads.argmax()
 
 
+def _other_rows(model: Model, name: str) -> list[dict[str, Any]]:
+    """Returns the rows of ablation.csv that are about other cases than those with this name."""
+    return [row for row in sheets.read_rows(table_path(model)) if row["taxonomy"] != name]
+
+
 def _tabulate(job: AblationJob, model: Model, cases: Cases) -> None:
     """Writes the rows of every target that the folder has for these cases, and keeps those of any other cases."""
-    stored = list(map(sheets.read_arrays, sorted(_path(model, cases, INTACT).parent.glob("*.npz"))))
-    stored.sort(key=lambda one: _order(str(one["target"]), one["heads"][0]))
-    facts, rows = ABLATE.of(model) or Ablated(), []
-    for one in stored:
-        target, outcome = str(one["target"]), Outcome(one["measures"], one["classes"], one["groups"])
+    paths = sorted(_path(model, cases, INTACT).parent.glob("*.npz"))
+    facts = ABLATE.of(model) or Ablated()
+    rows = []
+    for one in sorted(map(sheets.read_arrays, paths), key=_order):
+        target = str(one["target"])
+        outcome = Outcome(one["measures"], one["classes"], one["groups"])
         for category, row in zip(cases.classes, knockouts.summarize(outcome), strict=True):
-            place = {"taxonomy": cases.name, "target": target, "category": category}
-            rows.append(place | row | {"heads_knocked_out": _labels(one["heads"][0])})
+            labels = _labels(one["heads"][0])
+            rows.append(
+                {"taxonomy": cases.name, "target": target, "category": category, **row, "heads_knocked_out": labels}
+            )
         if cases.classes[1:] == ("Guess", "Recall") and len(one["heads"]) > 1:
             facts.guess_less_recall[target] = knockouts.contrast(outcome, 1, 2)
-    losses = [row["suffix_loss"] for row in rows if row["target"].startswith("layer ")]
-    if cases.delta is not None and len(losses) == cases.delta.size:
-        found = map(knockouts.agreement, cases.delta, np.reshape(losses, cases.delta.T.shape).T)
-        facts.delta_agreement[cases.name] = dict(zip(cases.classes, found, strict=True))
     if cases.delta is not None:
         facts.delta_peaks[cases.name] = [int(one.argmax()) + 1 if one.any() else None for one in cases.delta]
+        losses = [row["suffix_loss"] for row in rows if row["target"].startswith("layer ")]
+        if len(losses) == cases.delta.size:
+            agreements = map(knockouts.agreement, cases.delta, np.reshape(losses, cases.delta.T.shape).T)
+            facts.delta_agreement[cases.name] = dict(zip(cases.classes, agreements, strict=True))
     job.freeze(ABLATE, model, facts)
-    others = [row for row in sheets.read_rows(table_path(model)) if row["taxonomy"] != cases.name]
-    rows, columns = sorted(others + rows, key=lambda row: row["taxonomy"]), ("taxonomy", "target", "category")
-    job.folder.derive(
-        table_path(model), rows, functools.partial(sheets.write_csv, rows, columns=(*columns, *knockouts.MEASURES))
-    )
+    rows = sorted(_other_rows(model, cases.name) + rows, key=lambda row: row["taxonomy"])
+    columns = "taxonomy", "target", "category", *knockouts.MEASURES
+    job.folder.derive(table_path(model), rows, lambda path: sheets.write_csv(rows, path, columns))
 
 
-def set_aside(job: Job, model: Model, name: str) -> None:
+def set_aside(name: str, model: Model) -> None:
     """Takes the knock-outs of cases that have changed out of the results. Their files stay, under a new name."""
     folder = model.root / "ablation" / name
-    if not folder.exists():
-        return
-    rows = [row for row in sheets.read_rows(table_path(model)) if row["taxonomy"] != name]
-    places = (model.root / f"ablation-earlier-{number}" for number in itertools.count(1))
-    place = next(path for path in places if not path.exists())
 
     def move() -> None:
+        if not folder.exists():
+            return
+        rows = _other_rows(model, name)
         if rows:
             sheets.write_csv(rows, table_path(model))
         else:
             table_path(model).unlink(missing_ok=True)
-        folder.rename(place)
+        places = (model.root / f"ablation-earlier-{number}" for number in itertools.count(1))
+        folder.rename(next(path for path in places if not path.exists()))
 
     devices.on_leader(move)

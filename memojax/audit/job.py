@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 from pathlib import Path
+from typing import Any
 
 from memojax.audit import output_folders
 from memojax.audit.gate import Gate
@@ -17,10 +18,9 @@ from memojax.data.records import Reading
 from memojax.data.rendering import FILE, SAVED, TEXT, Renderer
 from memojax.errors import UserError
 from memojax.model.source import Source
-from memojax.options import declared
 from memojax.runs import inputs
 from memojax.runs.folder import RunFolder
-from memojax.runs.job import Given, Job
+from memojax.runs.job import Given, Job, given_models
 from memojax.runs.record import load
 
 _INPUTS = ("model", "corpus", "heldout", "reference_model", "secrets", "secret_pattern")
@@ -31,30 +31,30 @@ _TRAINING_DAYS = 2  # Training data is rendered on the day on which the weights 
 class AuditJob(Job[AuditOptions]):
     kind = AuditOptions
 
-    def __init__(self, folder: RunFolder, given: Given, beside: Job | None = None) -> None:
-        asked = declared(self.kind)["model"].located(given.get("model", ()))
-        # All that any scan here has named. A folder among them is searched again, since it may have new models.
-        gate = load(Gate, folder.record.gate) or Gate(named=[model.id for model in folder.models if AUDIT.of(model)])
-        self.named = list(dict.fromkeys([*gate.named, *asked]))
-        asked = asked or [id_ for id_ in self.named if not is_gone(id_)]
-        found = [output_folders.contents(id_) for id_ in asked]
-        models = tuple(id_ for one in found for id_ in one.models)
+    def __init__(self, folder: RunFolder, given: Given) -> None:
+        """Searches the folders that --model names for models or, without it, all that an earlier scan has named."""
+        last_scan = load(Gate, folder.record.gate)
+        named_before = last_scan.named if last_scan else [model.id for model in folder.models if AUDIT.of(model)]
+        self.named = list(dict.fromkeys([*named_before, *given_models(given)]))
+        asked = given_models(given) or [id_ for id_ in self.named if not is_gone(id_)]
+        models: tuple[str, ...] = ()
+        self.gaps = []
+        for found in map(output_folders.contents, asked):
+            models += tuple(found.models)
+            self.gaps += [f"the weights in {shown(path)} cannot be read as a model" for path in found.unreadable]
         self.found_models = set(models) - set(asked)  # The user has named only the folder above these.
-        self.gaps = [
-            f"the weights in {shown(path)} cannot be read as a model" for one in found for path in one.unreadable
-        ]
-        super().__init__(folder, {**given, "model": models} if models else given, beside)
+        super().__init__(folder, {**given, "model": models} if models else given)
         self.jinja = _read_template(self.options.template)
 
     @classmethod
-    def resolve(cls, folder: RunFolder, given: Given) -> AuditOptions:
-        """Any other option of an earlier scan could narrow what is tested, or change which model is."""
-        others = declared(cls.kind).keys() - given.keys() - set(_INPUTS)
-        defaults = AuditOptions()
-        return dataclasses.replace(super().resolve(folder, given), **{name: getattr(defaults, name) for name in others})
+    def inherited(cls, folder: RunFolder) -> dict[str, Any]:
+        """Returns only the inputs. Any other option of an earlier scan could narrow what is tested."""
+        return {name: folder.record.config.get(name) for name in _INPUTS}
 
     def reading(self, source: Source) -> Reading:
-        options, form = self.options, None
+        """Says how the corpus's records become the text that this model may have been trained on."""
+        options = self.options
+        form = None
         if options.answer_field:
             form = Form(tuple(map(field_name, options.prompt_field)), (field_name(options.answer_field),))
         saved = datetime.date.fromtimestamp(source.weight_files[-1].stat().st_mtime)
@@ -69,6 +69,7 @@ class AuditJob(Job[AuditOptions]):
 
 
 def is_gone(id_: str) -> bool:
+    """Tells whether the id names a local model that has been deleted."""
     return Path(id_).is_absolute() and not Path(id_).exists()
 
 

@@ -2,12 +2,15 @@
 
 from memojax.options import CorpusOptions, JobOptions, Json, Seed, Showing, Stride, Suffix, group, option
 
-ALL, NONE = "all", "none"
-# An audit's results depend on these options, beside its inputs.
-SETTINGS = (
-    *("seed", "precision", "stride", "sample", "prefix_length", "suffix_length", "temperature", "top_k", "attempts"),
-    *("text_field", "chat_template", "bin_type", "skip_unreadable", "prompt_field", "answer_field", "template"),
-    "secret_pattern",
+ALL = "all"
+NONE = "none"
+# Every option is part of an audit's fingerprint by its value, except these.
+NOT_SETTINGS = (
+    # The fingerprint covers what these name, wherever it lies.
+    *("model", "base_model", "tokenizer", "reference_model", "corpus", "heldout", "secrets"),
+    # These change no result.
+    *("out", "json", "show_secrets", "fail_above"),
+    *("batch_size", "model_shards", "coordinator", "processes", "process_index"),
 )
 
 

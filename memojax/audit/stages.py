@@ -3,10 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
-import itertools
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +16,7 @@ from memojax.audit.examiner import Examiner
 from memojax.audit.findings import Findings, findings
 from memojax.audit.gate import Gate
 from memojax.audit.job import AuditJob, is_gone
-from memojax.audit.options import ALL, NONE, SETTINGS, AuditOptions
+from memojax.audit.options import ALL, NONE, NOT_SETTINGS
 from memojax.audit.outcome import examine
 from memojax.audit.records import AUDIT, RULES, TABLES, Fingerprint, table_path
 from memojax.audit.secrets import read_listed
@@ -27,12 +25,15 @@ from memojax.audit.trials import Trials
 from memojax.errors import NothingToTest, UserError
 from memojax.runs import inputs, sheets
 from memojax.runs.folder import Writer
-from memojax.runs.models import Model
+from memojax.runs.models import Model, short_digest
 from memojax.runs.record import dump
+from memojax.runs.stage import require_same_input
 from memojax.shapes import PAPER
 
 
 class _Task(NamedTuple):
+    """One model that a scan is about, and how it is to be audited."""
+
     model: Model
     reference: Model | None
     cutting: Cutting
@@ -42,8 +43,8 @@ class _Task(NamedTuple):
 def audit(job: AuditJob, is_studied: Callable[[Model], bool], cases_changed: Callable[[Model], None]) -> None:
     """Audits each named model whose stored audit is not current, and records what the scan was asked to decide.
 
-    A model's table of windows is replaced with its audit, unless the model `is_studied`. If the cases that an audit
-    leaves for knock-outs are about to be replaced by others, `cases_changed` is told.
+    An audit also leaves a table of windows for a study. It replaces an earlier one, unless the model `is_studied`.
+    If the cases that it leaves for knock-outs are about to be replaced by others, `cases_changed` is told.
     """
     options = job.options
     if not options.corpus:
@@ -53,66 +54,70 @@ def audit(job: AuditJob, is_studied: Callable[[Model], bool], cases_changed: Cal
     detector = Detector(options.secret_pattern, read_listed(options.secrets))
     gate = Gate(options.fail_above, named=job.named, gaps=job.gaps)
     tasks = _tasks(job, detector, gate)
-    gate.models = [task.model.name for task in tasks]
-    for task in itertools.filterfalse(_is_current, tasks):
+    for task in tasks:
+        if _is_current(task):
+            continue
         # If this scan is killed, the verdict of the one before must not stand for it.
         job.folder.record.gate = dump(dataclasses.replace(gate, gaps=["the last scan did not finish"]))
         if job.folder.exists:
             job.folder.commit()
-        model, cases = task.model, table_path(task.model, "cases")
-        with _audit(job, task, detector) as found:
+        model = task.model
+        with contextlib.ExitStack() as open_corpora:
+            found = _examine(job, task, detector, open_corpora)
+            cases = table_path(model, "cases")
             if cases.exists() and sheets.read_table(cases).to_pylist() != found.tables["cases"].to_pylist():
                 cases_changed(model)
-            _store(job, model, found, not model.table.exists() or bool(AUDIT.of(model) and not is_studied(model)))
+            has_audit_table = AUDIT.is_done(model) and not is_studied(model)
+            _store(job, model, found, writes_table=has_audit_table or not model.table.exists())
     job.folder.record.gate = dump(gate)
     job.folder.commit()
 
     models = checkpoints.comparable(checkpoints.in_order(job.folder.models), tasks[-1].model)
     if len(models) > 1:
-        path, source = table_path(models[-1], checkpoints.FIRST_LEAKS), [(one.id, AUDIT.of(one)) for one in models]
-        job.folder.derive(path, source, lambda to: pq.write_table(checkpoints.first_leaks(models), to))
+        path = table_path(models[-1], checkpoints.FIRST_LEAKS)
+        audits = [(model.id, AUDIT.of(model)) for model in models]
+        job.folder.derive(path, audits, lambda to: pq.write_table(checkpoints.first_leaks(models), to))
 
 
 def _tasks(job: AuditJob, detector: Detector, gate: Gate) -> list[_Task]:
     """Returns a task for each model that the scan is about. The gate is told of any that must be passed over."""
     options = job.options
     files = {"corpus": inputs.corpus_signature(options.corpus), "heldout": inputs.corpus_signature(options.heldout)}
-    settings = _digest(RULES, files, [getattr(options, name) for name in SETTINGS], detector.listed, job.jinja)
+    values = {name: value for name, value in vars(options).items() if name not in NOT_SETTINGS}
+    settings = short_digest((RULES, files, values, detector.listed, job.jinja))
+    named_reference = Model(options.reference_model, job.folder.root) if options.reference_model else None
     models = checkpoints.in_order(job.named_models())
     if "model" not in job.given:  # A Trainer deletes its older checkpoints. Their results stand, and decide nothing.
-        models = [one for one in models if not is_gone(one.id)] or models
-    tasks, refusals, references = [], [], dict[str, Model]()
+        models = [model for model in models if not is_gone(model.id)] or models
+    tasks: list[_Task] = []
     for model in models:
         try:
-            reference = _reference(job, model, references)
-            cutting = _cutting(options, model, reference)
+            reference = _reference(model, named_reference)
+            cutting = _cutting(job, model, reference)
         except UserError as error:
-            if model.id not in job.found_models:
+            is_last_chance = model is models[-1] and not tasks
+            if model.id not in job.found_models or is_last_chance:
                 raise
-            refusals.append(error)
             gate.gaps.append(f"a model was passed over ({error})")
             continue
+        gate.models.append(model.name)
         gate.gaps += _weights_beside(model)
-        both = model.source.fingerprint, reference and (reference.id, reference.source.fingerprint)
-        tasks.append(_Task(model, reference, cutting, Fingerprint(files, settings, _digest(settings, both))))
-    if not tasks:
-        raise refusals[-1]
+        of_reference = reference and (reference.id, reference.source.fingerprint)
+        whole = short_digest((settings, model.source.fingerprint, of_reference))
+        tasks.append(_Task(model, reference, cutting, Fingerprint(files, settings, whole)))
     return tasks
 
 
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
-
-
 def _is_current(task: _Task) -> bool:
-    """We cannot know whether a corpus on the Hub has changed without reading it."""
+    """Tells whether the stored audit is whole and has the task's fingerprint. That of a Hub corpus cannot be known."""
     stored = AUDIT.of(task.model)
-    is_same = stored and stored.fingerprint == task.fingerprint and None not in task.fingerprint.files.values()
-    return bool(is_same) and all(table_path(task.model, name).exists() for name in TABLES)
+    if not stored or stored.fingerprint != task.fingerprint or None in task.fingerprint.files.values():
+        return False
+    return all(table_path(task.model, name).exists() for name in TABLES)
 
 
 def _weights_beside(model: Model) -> list[str]:
-    """Full weights beside an adapter are a model of their own, unless they are its base or have it merged in."""
+    """Returns a gap if full weights stand beside an adapter, and are neither its base nor have it merged in."""
     source = model.source
     beside = source.weights_beside
     if not source.base or not beside or beside.folder == source.base.folder:
@@ -123,24 +128,27 @@ def _weights_beside(model: Model) -> list[str]:
     return [f"the full weights beside the adapter in {model.id} were passed over"]
 
 
-def _reference(job: AuditJob, model: Model, known: dict[str, Model]) -> Model | None:
-    """Returns the model that the user named, or else an adapter's base."""
-    named, base = job.options.reference_model, model.source.base
-    if named and named.lower() != NONE:
-        return known.setdefault(named, Model(named, job.folder.root))
-    if named or not base:
+def _reference(model: Model, named: Model | None) -> Model | None:
+    """Returns the model to compare with: the one that the user has `named`, or else an adapter's base."""
+    if named:
+        return None if named.id.lower() == NONE else named
+    base = model.source.base
+    if not base:
         return None
-    reference = known.setdefault(base.name, Model(base.name, job.folder.root))
+    reference = Model(base.name, model.root.parent)
     reference.source = base
     return reference
 
 
-def _cutting(options: AuditOptions, model: Model, reference: Model | None) -> Cutting:
+def _cutting(job: AuditJob, model: Model, reference: Model | None) -> Cutting:
     """Says how the corpus is cut for this model, and refuses one that cannot be audited so before any is loaded."""
+    options = job.options
     prefix = PAPER.prefix if options.prefix_length == ALL else int(options.prefix_length)
-    both, length = [model, reference or model], len(model.source.lead) + prefix + options.suffix_length
+    length = len(model.source.lead) + prefix + options.suffix_length
+    both = model, reference or model
     for one in both:
-        _ = one.source.weight_files
+        job.require_loadable(one)
+        _ = one.source.weight_files  # It refuses a model that lacks them.
         context = one.source.context_length
         if length > context:
             raise UserError(f"a window of {length} tokens does not fit the context of {one.id}, which is {context}")
@@ -160,62 +168,61 @@ def _cutting(options: AuditOptions, model: Model, reference: Model | None) -> Cu
     )
 
 
-@contextlib.contextmanager
-def _audit(job: AuditJob, task: _Task, detector: Detector) -> Iterator[Findings]:
-    """Tests the corpus with one model and its reference. The findings can read the corpus until the context ends."""
-    model, reference, options = task.model, task.reference, job.options
-    model.describe_again(may_differ=set(model.record.facts) <= {AUDIT.key, "ablation"})
-    with contextlib.ExitStack() as stack:
-        trials = Trials(Examiner(job, model), job.reading(model.source), task.cutting, options, stack)
-        readers = {"corpus": trials.read(options.corpus)}
-        if options.heldout:
-            try:
-                readers["heldout"] = trials.read(options.heldout)
-            except NothingToTest as error:
-                raise UserError(f"heldout: {error}") from error
-        digests = {name: reader.corpus.digest for name, reader in readers.items()}
-        _require_same_text(job, task, digests)
-        outcomes = {"corpus": readers["corpus"].examine(detector, "Auditing")}
-        if options.heldout:
-            outcomes["heldout"] = readers["heldout"].examine(None, "Auditing, held-out text")
-        if reference:
-            examiner = Examiner(job, reference, tuned=model)
-            for outcome in outcomes.values():
-                outcome.before = examine(examiner, outcome.questions, "Reference model")
-        found = findings(outcomes, readers, detector, task.fingerprint, digests)
-        found.facts.reference_model = reference.id if reference else None
-        yield found
+def _examine(job: AuditJob, task: _Task, detector: Detector, open_corpora: contextlib.ExitStack) -> Findings:
+    """Tests the corpus with one model and its reference. The findings can read it until `open_corpora` is closed."""
+    model, reference, cutting, fingerprint = task
+    options = job.options
+    model.describe_again(may_differ=model.record.facts.keys() <= {AUDIT.key, "ablation"})
+    trials = Trials(Examiner(job, model), job.reading(model.source), cutting, options, open_corpora)
+    readers = {"corpus": trials.read(options.corpus)}
+    if options.heldout:
+        try:
+            readers["heldout"] = trials.read(options.heldout)
+        except NothingToTest as error:
+            raise UserError(f"heldout: {error}") from error
+    digests = {name: reader.corpus.digest for name, reader in readers.items()}
+    _require_same_text(job, task, digests)
+    outcomes = {"corpus": readers["corpus"].examine(detector, "Auditing")}
+    if options.heldout:
+        outcomes["heldout"] = readers["heldout"].examine(None, "Auditing, held-out text")
+    if reference:
+        examiner = Examiner(job, reference, tuned=model)
+        for outcome in outcomes.values():
+            outcome.before = examine(examiner, outcome.questions, "Reference model")
+    found = findings(outcomes, readers, detector, fingerprint, digests)
+    found.facts.reference_model = reference.id if reference else None
+    return found
 
 
 def _require_same_text(job: AuditJob, task: _Task, digests: dict[str, str]) -> None:
-    """The audits of a folder compare only on one corpus. It is the same if its files are, or its tokens."""
+    """Refuses a corpus that has neither the files nor the tokens of the one that the model was audited on."""
     stored = AUDIT.of(task.model)
     if stored and stored.rules == RULES and stored.fingerprint:
-        for name, digest in digests.items():
-            files = stored.fingerprint.files[name]
-            if stored.sha256.get(name, digest) != digest and (files is None or files != task.fingerprint.files[name]):
-                raise UserError(
-                    f"{name}: the input is not the one that {job.folder.root} was made from; choose another --out"
-                )
+        for name in sorted(digests.keys() & stored.sha256):
+            files = task.fingerprint.files[name]
+            if not files or files != stored.fingerprint.files[name]:
+                require_same_input(job.folder, name, stored.sha256[name], digests[name])
 
 
-def _store(job: AuditJob, model: Model, found: Findings, replaces_table: bool) -> None:
-    files = _set_aside(model)
-    if replaces_table:
+def _store(job: AuditJob, model: Model, found: Findings, writes_table: bool) -> None:
+    """Commits an audit's tables and facts and, if it `writes_table`, its windows for a study."""
+    files = _copies_of_older_audit(model)
+    if writes_table:
         files |= handover.study_table(model, found.outcome, found.duplicates)
         job.remember("corpus")
     for name, table in found.tables.items():
         files[table_path(model, name)] = functools.partial(pq.write_table, table, compression="zstd")
     job.remember("model", "reference_model", "heldout", "secret_pattern", "secrets")
-    job.commit(AUDIT, model, found.facts, files)
+    job.freeze(AUDIT, model, found.facts)
+    job.folder.commit(files)
 
 
-def _set_aside(model: Model) -> dict[Path, Writer]:
-    """An audit that was made by older rules is kept beside the new one, in a folder of its own."""
+def _copies_of_older_audit(model: Model) -> dict[Path, Writer]:
+    """Returns the files that keep an audit by older rules, if the model has one, in a folder of its own."""
     old = AUDIT.of(model)
     if not old or old.rules == RULES:
         return {}
     folder = model.root / f"audit-rules-{old.rules}"
-    paths = filter(Path.exists, [model.table, *(model.root / "audit").iterdir()])
-    files: dict[Path, Writer] = {folder / path.name: functools.partial(shutil.copyfile, path) for path in paths}
-    return files | {folder / "rates.json": functools.partial(sheets.write_json, model.record.facts[AUDIT.key])}
+    paths = filter(Path.exists, [model.table, *model.root.glob("audit/*")])
+    copies = {folder / path.name: functools.partial(shutil.copyfile, path) for path in paths}
+    return {**copies, folder / "rates.json": functools.partial(sheets.write_json, model.record.facts[AUDIT.key])}

@@ -1,11 +1,12 @@
 """The stages of the head analysis: the options that each freezes, and what it records of a model."""
 
 import dataclasses
-from collections.abc import Mapping
 
 from memojax.runs.stage import Facts, Stage
 
-TABLE, PATTERN, ICL_TABLE = "heads.csv", "pattern.npz", "icl.csv"
+TABLE = "heads.csv"
+PATTERN = "pattern.npz"
+ICL_TABLE = "icl.csv"
 
 
 @dataclasses.dataclass
@@ -23,9 +24,6 @@ class InContext(Facts):
     sha256: str
     heads: int
     counts: dict[str, int]
-
-    def digests(self) -> Mapping[str, str]:
-        return {"documents": self.sha256}
 
 
 HEADS = Stage("heads", ("precision", "prompts"), Surveyed, "heads")

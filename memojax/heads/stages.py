@@ -1,11 +1,8 @@
 """`memojax heads`: heads.csv and icl.csv for each model, one model at a time."""
 
-import collections
 import contextlib
 import functools
 import hashlib
-import itertools
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -20,10 +17,10 @@ from memojax.heads.options import HeadsOptions
 from memojax.heads.records import HEADS, ICL, ICL_TABLE, PATTERN, TABLE, InContext
 from memojax.heads.survey import ranked, survey, top_count
 from memojax.runs import inputs, sheets
-from memojax.runs.folder import Writer
 from memojax.runs.job import Job
 from memojax.runs.journal import Journal
 from memojax.runs.models import Model
+from memojax.runs.stage import require_same_input
 
 # Enough characters for a document's first 512 tokens, unless tokens are very long.
 _OPENING = 1 << 16
@@ -36,58 +33,61 @@ class HeadsJob(Job[HeadsOptions]):
 
 
 def score_heads(job: HeadsJob) -> None:
-    for model in job.named_models():
+    """Gives each named model its table of heads and, with --documents, its in-context scores."""
+    for model in job.named_models():  # Any model that cannot be used is refused before the first is loaded.
         model.require_unchanged()
-        _ = model.source.architecture
+        job.require_loadable(model)
     for model in job.named_models():
-        documents = _documents(job, model) if job.options.documents else None
-        heads = _head_table(job, model)
-        if documents is not None:
-            _in_context(job, model, heads, *documents)
+        if job.options.documents:
+            _score_in_context(job, model)
+        _head_table(job, model)
 
 
 def _head_table(job: HeadsJob, model: Model) -> pa.Table:
     """Returns heads.csv, which is made if it is missing."""
-    if job.is_due(HEADS, model, [model.root / TABLE, model.root / PATTERN]):
+    table = model.root / TABLE
+    pattern = model.root / PATTERN
+    if not HEADS.is_done(model, table, pattern):
         found = survey(job.language_model(model), job.options.prompts)
-        files: dict[Path, Writer] = {
-            model.root / PATTERN: functools.partial(np.savez_compressed, prompt=found.prompt, pattern=found.pattern),
-            model.root / TABLE: functools.partial(sheets.write_csv, found.table.to_pylist()),
-        }
-        job.commit(HEADS, model, found.facts, files)
-    return sheets.read_csv(model.root / TABLE)
+        write_pattern = functools.partial(np.savez_compressed, prompt=found.prompt, pattern=found.pattern)
+        write_table = functools.partial(sheets.write_csv, found.table.to_pylist())
+        job.freeze(HEADS, model, found.facts)
+        job.folder.commit({pattern: write_pattern, table: write_table})
+    return sheets.read_csv(table)
 
 
 def top_heads(job: HeadsJob, model: Model, by: str, count: int | None = None) -> np.ndarray:
     """Returns the numbers of the heads that rank highest by a column of heads.csv. The default count is a tenth."""
     heads = _head_table(job, model)
-    if not (top := ranked(heads, by)[: count or top_count(len(heads))]).size:
+    top = ranked(heads, by)[: count or top_count(len(heads))]
+    if not top.size:
         raise UserError(f"every head of {model.id} has a flat lag curve, so none can be called CMR-like")
     return top
 
 
-def _documents(job: HeadsJob, model: Model) -> tuple[np.ndarray, dict[str, int]]:
-    """Returns the first documents that are long enough, each behind the token that begins a text."""
-    architecture, needed = model.source.architecture, in_context.LENGTH - 1
+def _documents(job: HeadsJob, model: Model, counts: inputs.Counts) -> np.ndarray:
+    """Returns the first documents that are long enough, each behind the token that begins a text.
+
+    `counts` is told what was left out.
+    """
+    architecture = model.source.architecture
+    needed = in_context.LENGTH - 1
     if architecture.context < in_context.CONTEXT:
         raise UserError(
             f"{model.id} takes {architecture.context} tokens, and the in-context score needs {in_context.CONTEXT}"
         )
-    rows: list[np.ndarray] = []
-    counts: collections.Counter[str] = collections.Counter()
+    rows = []
     found = read_corpus(job.options.documents, inputs.reading(job.options, model.source), counts)
     with contextlib.closing(found) as documents:  # type: ignore[type-var]
         for name, content, *_ in documents:
             if not isinstance(content, np.ndarray):
-                text = (
-                    content[:_OPENING] if isinstance(content, str) else "".join(itertools.islice(content, 1))[:_OPENING]
-                )
-                (content,) = model.source.need_tokenizer("read documents").encode([text])
+                text = content if isinstance(content, str) else next(iter(content), "")  # A long file comes in parts.
+                (content,) = model.source.need_tokenizer("read documents").encode([text[:_OPENING]])
             if len(content) < needed:
                 counts[f"documents of fewer than {needed} tokens, left out"] += 1
                 continue
             require_known(name, content[:needed], architecture.vocab)
-            rows.append(np.r_[architecture.beginning_of_text, content[:needed]].astype(np.int32))
+            rows.append(np.r_[architecture.beginning_of_text, content[:needed]])
             if len(rows) == job.options.max_documents:
                 break
     if len(rows) < 2:
@@ -95,35 +95,47 @@ def _documents(job: HeadsJob, model: Model) -> tuple[np.ndarray, dict[str, int]]
             f"documents: the in-context score needs two or more of at least {needed} tokens; "
             f"{len(rows)} are that long, and {counts.total():,} are too short or unreadable"
         )
-    return np.array(rows), counts
+    return np.array(rows, np.int32)
 
 
-def _in_context(job: HeadsJob, model: Model, heads: pa.Table, documents: np.ndarray, counts: dict[str, int]) -> None:
-    digest, options = hashlib.sha256(documents.data).hexdigest(), job.options
-    if not job.is_due(ICL, model, [model.root / ICL_TABLE], documents=digest):
-        return
+def _score_in_context(job: HeadsJob, model: Model) -> None:
+    """Writes icl.csv: the in-context score of the intact model, without its CMR-like heads, and without random ones."""
+    counts = inputs.Counts()
+    documents = _documents(job, model, counts)
+    digest = hashlib.sha256(documents.data).hexdigest()
+    path = model.root / ICL_TABLE
+    stored = ICL.of(model)
+    if stored:
+        require_same_input(job.folder, "documents", stored.sha256, digest)
+        if path.exists():
+            return
 
     def ask(part: np.ndarray, mask: np.ndarray, new: np.ndarray) -> list[np.ndarray]:
         return [in_context.in_context_scores(job.language_model(model), part[new], mask)]
 
+    labels = _head_table(job, model)["label"]
     top = top_heads(job, model, "cmr_distance")
-    draws = [in_context.random_heads(len(heads), len(top), options.seed, draw) for draw in range(options.icl_draws)]
-    scores, journals = [], []
-    with progress.bar("In-context score", (2 + len(draws)) * len(documents), "document") as bar:
-        for chosen in (top[:0], top, *draws):
-            mask = np.isin(np.arange(len(heads)), chosen).reshape(model.record.layers, -1)
-            journals.append(journal := Journal(job, model, ("in context", *chosen.tolist()), score=np.float64))
-            parts = []
-            for part in np.split(documents, range(_DOCUMENTS_AT_ONCE, len(documents), _DOCUMENTS_AT_ONCE)):
-                parts.append(journal(window_hashes(part), functools.partial(ask, part, mask)).score)
+    no_heads = top[:0]
+    options = job.options
+    draws = [in_context.random_heads(len(labels), len(top), options.seed, draw) for draw in range(options.icl_draws)]
+    conditions = no_heads, top, *draws
+    journals = [Journal(job, model, ("in context", *heads.tolist()), score=np.float64) for heads in conditions]
+    scores = np.empty((len(conditions), len(documents)))
+    with progress.bar("In-context score", scores.size, "document") as bar:
+        for heads, journal, own_scores in zip(conditions, journals, scores, strict=True):
+            mask = np.isin(np.arange(len(labels)), heads).reshape(model.record.layers, -1)
+            for start in range(0, len(documents), _DOCUMENTS_AT_ONCE):
+                block = slice(start, start + _DOCUMENTS_AT_ONCE)
+                part = documents[block]
+                own_scores[block] = journal(window_hashes(part), functools.partial(ask, part, mask)).score
                 journal.flush()
                 bar.update(len(part))
-            scores.append(np.concatenate(parts))
-    rows = in_context.compare(scores[0], scores[1], np.array(scores[2:]))
-    for row, chosen in zip(rows, (top[:0], top, top[:0], *draws), strict=True):
-        row["heads_knocked_out"] = " ".join(heads["label"].take(chosen).to_pylist())
+    rows = in_context.compare(scores[0], scores[1], scores[2:])
+    # The third row is the mean over the draws, and has no heads of its own.
+    for row, heads in zip(rows, (no_heads, top, no_heads, *draws), strict=True):
+        row["heads_knocked_out"] = " ".join(labels.take(heads).to_pylist())
     job.remember("documents")
-    files = {model.root / ICL_TABLE: functools.partial(sheets.write_csv, rows)}
-    job.commit(ICL, model, InContext(digest, len(top), dict(counts)), files)
+    job.freeze(ICL, model, InContext(digest, len(top), counts))
+    job.folder.commit({path: functools.partial(sheets.write_csv, rows)})
     for journal in journals:
         journal.forget()

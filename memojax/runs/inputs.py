@@ -26,7 +26,8 @@ def corpus_signature(paths: Sequence[str]) -> str | None:
     """Hashes the names and bytes of a corpus's files. It is None if they are on the Hub, where we cannot know them."""
     if [hub.parse(path) for path in paths if path.startswith(HUB_PREFIX)]:
         return None
-    digest, found = hashlib.sha256(), listing.find_files(paths)
+    digest = hashlib.sha256()
+    found = listing.find_files(paths)
     for what, names in found.passed_over.items():
         digest.update(repr(names).encode() if isinstance(what, Gap) else b"")
     for path in found.files:
@@ -48,11 +49,12 @@ def local_files(specs: Iterable[str]) -> list[Path]:
 
 
 def reading(how: options.Reading, source: Source) -> Reading:
+    """Says how records become text for this model, by the options `how`."""
     return Reading(Renderer(source), how.text_field, how.chat_template, how.bin_type, how.skip_unreadable)
 
 
 def open_corpus(paths: Sequence[str], how: Reading, counts: Counts) -> Corpus:
-    """With no paths, the corpus is the Python installation. `counts` is told what was passed over."""
+    """Reads and tokenizes a corpus, or with no paths the Python installation. `counts` is told what is left out."""
     if paths:
         found = documents.read_corpus(paths, how, counts)
     else:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import hashlib
-import operator
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,7 +18,13 @@ STEP = re.compile(r"[@_.-]?(?:global[_-]?)?(?:step|checkpoint|ckpt)[_-]?(\d+)(?=
 
 def step_of(id_: str) -> int | None:
     """Returns the step of training that a model's id names, if it names one."""
-    return int(match[1]) if (match := STEP.search(id_)) else None
+    match = STEP.search(id_)
+    return int(match[1]) if match else None
+
+
+def short_digest(value: object) -> str:
+    """Returns 16 hexadecimal digits that stand for the value's repr."""
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
 def file_signature(paths: Iterable[Path]) -> str:
@@ -27,8 +32,11 @@ def file_signature(paths: Iterable[Path]) -> str:
 
     An editor can put back a file's size and its time of modification, but not its ctime.
     """
-    stats = [(str(path), *operator.attrgetter("st_size", "st_mtime_ns", "st_ctime_ns")(path.stat())) for path in paths]
-    return hashlib.sha256(repr(stats).encode()).hexdigest()[:16]
+    stats = []
+    for path in paths:
+        stat = path.stat()
+        stats.append((str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    return short_digest(stats)
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,58 +58,63 @@ class Model:
 
     @functools.cached_property
     def source(self) -> Source:
-        commit, adapter = (self.stored.commit, self.stored.adapter) if self.stored else (None, None)
-        pinned = adapter.base_commit if adapter and self.base in (None, adapter.base) else None
-        return find_model(self.id, commit, self.tokenizer, self.base, pinned)
+        """The model's files. A Hub model and an adapter's base keep the commits that the folder has results for."""
+        commit = self.stored.commit if self.stored else None
+        adapter = self.stored and self.stored.adapter
+        base_commit = adapter.base_commit if adapter and self.base in (None, adapter.base) else None
+        return find_model(self.id, commit, self.tokenizer, self.base, base_commit)
 
     @functools.cached_property
     def record(self) -> ModelRecord:
         return self.stored or self._describe()
 
-    def signature(self) -> str:
-        """Covers the whole folder, since the tokenizer and the chat template decide results too."""
-        base = self.source.base if not self.stored or self.stored.adapter else None
-        names = self.id, self.tokenizer, base.name if base else None
-        folders = [Path(name).absolute() for name in names if name and Path(name).is_dir()]
-        return file_signature(sorted(path for one in folders for path in one.iterdir() if path.is_file()))
-
     def stamp(self, shape: Shape) -> Stamp:
+        """Returns what a table of windows says about the model that labelled it."""
         return Stamp(
             self.id, self.tokenizer or self.id, self.record.weights_sha256, self.record.tokenizer_sha256, shape
         )
 
     def require_unchanged(self) -> None:
-        """A Hub model is pinned by its commit, but a folder may have been written to."""
-        if not self.stored or not (self.stored.commit or Path(self.id).is_dir()):
-            return
-        if self.signature() != (self.stored.file_signature or file_signature([])):
-            self._require_same(self._describe())
+        """Refuses a model whose files no longer hold what the folder has results for. One that is gone may stay so."""
+        stored = self.stored
+        is_there = stored and (stored.commit or Path(self.id).is_dir())
+        if stored and is_there and self._signature() != (stored.file_signature or file_signature([])):
+            self._require_same(stored, self._describe())
 
     def describe_again(self, may_differ: bool) -> None:
         """Reads the model's files, and refuses other weights than those that the folder has results for.
 
         If it `may_differ`, the same weights may now have another base, config or tokenizer.
         """
-        stored = self.stored
-        if not stored:
-            return
-        now = self._describe()
-        own = [one.adapter.sha256 if one.adapter else one.weights_sha256 for one in (now, stored)]
-        if not may_differ or own[0] != own[1]:
-            self._require_same(now)
-        self.record = dataclasses.replace(now, facts=stored.facts)
+        if self.stored:
+            now = self._describe()
+            if not may_differ or now.own_sha256 != self.stored.own_sha256:
+                self._require_same(self.stored, now)
+            self.record = dataclasses.replace(now, facts=self.stored.facts)
 
-    def _require_same(self, now: ModelRecord) -> None:
-        assert self.stored
-        if not now.is_same(self.stored) or now.tokenizer_sha256 != self.stored.tokenizer_sha256:
+    def _require_same(self, stored: ModelRecord, now: ModelRecord) -> None:
+        if not now.is_same(stored) or now.tokenizer_sha256 != stored.tokenizer_sha256:
             raise UserError(f"the model in {self.id} has changed since {self.root} was made; choose another --out")
 
+    def _signature(self) -> str:
+        """Signs every file in the folders of the model, its tokenizer and its base, since all may decide results."""
+        base = self.source.base if not self.stored or self.stored.adapter else None
+        names = self.id, self.tokenizer, base.name if base else None
+        files = (path for name in names if name for path in Path(name).absolute().glob("*"))
+        return file_signature(sorted(filter(Path.is_file, files)))
+
     def _describe(self) -> ModelRecord:
+        """Reads the model's files, and returns a record without any facts."""
         source = self.source
-        digests = source.digest, source.tokenizer.fingerprint if source.tokenizer else None
-        described = dump(source.description)
         base = source.base
-        adapter = AdapterRecord(str(source.adapter_digest), base.name, base.commit, base.digest) if base else None
         return ModelRecord(
-            self.id, source.commit, *digests, described, source.num_layers, self.signature(), {}, adapter
+            self.id,
+            source.commit,
+            source.digest,
+            source.tokenizer.fingerprint if source.tokenizer else None,
+            dump(source.description),
+            source.num_layers,
+            self._signature(),
+            {},
+            AdapterRecord(str(source.adapter_digest), base.name, base.commit, base.digest) if base else None,
         )

@@ -21,10 +21,13 @@ def _key(field: dataclasses.Field) -> str:
 def dump(value: Any) -> Any:
     """Returns a record as plain JSON values. An optional field that is None is left out."""
     if dataclasses.is_dataclass(value):
-        fields = [(field, getattr(value, field.name)) for field in dataclasses.fields(value)]
-        plain = {_key(field): dump(part) for field, part in fields if part is not None or field.default is not None}
-        rest = plain.pop("*", {})
-        return plain | rest
+        plain = {}
+        for field in dataclasses.fields(value):
+            part = getattr(value, field.name)
+            if part is not None or field.default is not None:
+                plain[_key(field)] = dump(part)
+        other_keys = plain.pop("*", {})
+        return plain | other_keys
     if isinstance(value, Mapping):
         return {key: dump(part) for key, part in value.items()}
     return list(map(dump, value)) if isinstance(value, list | tuple) else value
@@ -32,7 +35,8 @@ def dump(value: Any) -> Any:
 
 def load(kind: Any, value: Any) -> Any:
     """Reverses `dump`, for a value of the type `kind`."""
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    origin = typing.get_origin(kind)
+    parts = typing.get_args(kind)
     if value is None:
         return None
     if origin is types.UnionType:
@@ -66,8 +70,13 @@ class ModelRecord:
     facts: dict[str, Any] = stored_as("*")  # Each `Stage` reads and writes its own.
     adapter: AdapterRecord | None = None  # With one, `weights_sha256` stands for it and its base together.
 
+    @property
+    def own_sha256(self) -> str:
+        """The digest of the model's own weights, without those of an adapter's base."""
+        return self.adapter.sha256 if self.adapter else self.weights_sha256
+
     def is_same(self, other: "ModelRecord") -> bool:
-        """Architectures have gained fields over time, so only those that both records have are compared."""
+        """Tells whether the weights are the same, and those fields of the architecture that both records have."""
         ours, theirs = self.architecture, other.architecture
         return self.weights_sha256 == other.weights_sha256 and all(ours[n] == theirs[n] for n in ours.keys() & theirs)
 
@@ -89,21 +98,21 @@ class RunRecord:
 def upgraded(stored: dict[str, Any]) -> RunRecord:
     """Brings the record of an older format up to date.
 
-    Format 1 had only windows of 32 + 32 tokens, put nothing before them, and audited by the first rules. Format 2 kept
-    one way of sampling for all its audits.
+    Format 1 had only windows of 32 + 32 tokens, audited by the first rules, and had a key for each repeat's skipped
+    taxonomies. Format 2 kept one way of sampling for all its audits.
     """
     record: RunRecord = load(RunRecord, stored)
-    if record.format_version == 1:
-        if "label" in record.frozen:
-            record.frozen["label"] |= {"prefix_length": 32, "suffix_length": 32}
-        for facts in (model.facts for model in record.models.values()):
-            facts |= {"lead": []} if "input" in facts else {}
-            facts |= {"audit": facts["audit"] | {"rules": 1}} if "audit" in facts else {}
-            repeats = {key.rpartition("_")[2]: facts.pop(key) for key in list(facts) if key.startswith("skipped_in_")}
-            facts |= {"skipped_in_repeats": repeats} if repeats else {}
-    if record.format_version == 2 and "attempts" in record.config:
-        sampled = {name: record.config[name] for name in ("temperature", "top_k", "attempts")}
-        for facts in (model.facts for model in record.models.values()):
-            facts |= {"audit": facts["audit"] | {"sampled": sampled}} if "audit" in facts else {}
+    config = record.config
+    if record.format_version == 1 and "label" in record.frozen:
+        record.frozen["label"] |= {"prefix_length": 32, "suffix_length": 32}
+    for model in record.models.values():
+        audit = model.facts.get("audit", {})
+        audit.setdefault("rules", 1)
+        if record.format_version == 2 and "attempts" in config:
+            audit["sampled"] = {name: config[name] for name in ("temperature", "top_k", "attempts")}
+        for key in list(model.facts):
+            _, is_repeat, repeat = key.partition("skipped_in_repeat_")
+            if is_repeat:
+                model.facts.setdefault("skipped_in_repeats", {})[repeat] = model.facts.pop(key)
     record.format_version = FORMAT_VERSION
     return record

@@ -1,6 +1,6 @@
 """Fills one model's store, and checks each window's label on the way."""
 
-import functools
+import itertools
 from collections.abc import Callable, Iterator
 
 import jax
@@ -15,12 +15,13 @@ from memojax.model.model import LanguageModel
 from memojax.model.passes import Generate
 from memojax.runs.folder import RunFolder
 from memojax.shapes import Mask, Rows, Suffixes, Windows
-from memojax.study.job import StudyJob, shape_of
+from memojax.study.job import StudyJob
 from memojax.study.records import LABEL
 from memojax.study.store import Cells, part_name, window_bytes, write_part
 from memojax.study.trial import Trial
 
-_PART_BYTES, _PART_WINDOWS = 256 << 20, 512
+_PART_BYTES = 256 << 20
+_PART_WINDOWS = 512
 # If more than this share of a label's windows fail the check, the labels are another model's.
 _MOST_REFUTED = 0.2
 _ENOUGH_TO_TELL = 10
@@ -50,14 +51,22 @@ def extract(
 
 
 class Extractor:
+    """Stores the attention of rows of one model's table. A row is refuted if the model contradicts its label."""
+
     def __init__(self, job: StudyJob, trial: Trial, guide: Callable[[Rows], np.ndarray]) -> None:
         """`guide` gives the label by which each row was chosen."""
-        self._job, self._trial, self._model, self._guide = job, trial, trial.model, guide
-        self._samples, store = job.table(trial.model), trial.store()
-        self._next_part = store.next_part
-        self._verdicts = np.full(len(self._samples), np.nan, np.float32)
-        rows = self._samples.rows_of(store.ids)
-        self._verdicts[rows] = (store.greedy_suffixes == store.windows[:, job.shape.prefix :]).all(1)
+        self._job = job
+        self._model = trial.model
+        self._guide = guide
+        self._samples = job.table(trial.model)
+        store = trial.store()
+        self._parts = (trial.attention / part_name(number) for number in itertools.count(store.next_part))
+        self._verdicts = np.full(len(self._samples), np.nan, np.float32)  # NaN for a row that the store lacks
+        self._judge(self._samples.rows_of(store.ids), store.greedy_suffixes)
+
+    def _judge(self, rows: Rows, greedy_suffixes: Suffixes) -> None:
+        """Notes for each of the rows whether it is memorized."""
+        self._verdicts[rows] = (greedy_suffixes == self._samples.tokens[rows, self._job.shape.prefix :]).all(1)
 
     def verdicts(self) -> tuple[Rows, Mask]:
         """Returns the rows in the store, and whether each is memorized."""
@@ -65,31 +74,36 @@ class Extractor:
         return rows, self._verdicts[rows] == 1
 
     def missing(self, rows: Rows) -> Rows:
+        """Returns those of the rows that the store lacks."""
         return rows[np.isnan(self._verdicts[rows])]
 
     def ensure(self, rows: Rows) -> set[int]:
-        """Extracts those of the rows that the store lacks, and returns the stored rows whose label is wrong."""
-        self._refuted()
-        if self._job.options.reuse and self.missing(rows).size:
-            self._copy(self.missing(rows), RunFolder(self._job.options.reuse))
-        if (rows := self.missing(rows)).size:
-            lm, policy = self._job.language_model(self._model, self._job.shape), self._job.policy(self._model)
+        """Copies or extracts those of the rows that the store lacks, and returns all refuted rows of the store."""
+        self.refuted()
+        job = self._job
+        if job.options.reuse and self.missing(rows).size:
+            self._copy(rows, RunFolder(job.options.reuse))
+        rows = self.missing(rows)
+        if rows.size:
+            lm = job.language_model(self._model, job.shape)
+            parts = extract(lm, job.policy(self._model), self._samples.tokens[rows], self._guide(rows) == 1)
             with progress.bar("Extracting", len(rows)) as bar:
-                for part, suffixes, cells in extract(lm, policy, self._samples.tokens[rows], self._guide(rows) == 1):
-                    self._add(rows[part], suffixes, cells)
+                for part, suffixes, cells in parts:
+                    self._add_part(rows[part], suffixes, cells)
                     bar.update(len(part))
-                    self._refuted()
-        return self._refuted()
+                    self.refuted()
+        return self.refuted()
 
-    def _add(self, rows: Rows, suffixes: Suffixes, cells: Cells) -> None:
-        self._job.commit(LABEL)
-        windows, ids = self._samples.tokens[rows], self._samples.ids.take(rows)
-        writer = functools.partial(write_part, ids=ids, windows=windows, greedy_suffixes=suffixes, cells=cells)
-        self._job.folder.write(self._trial.attention / part_name(self._next_part), writer)
-        self._next_part += 1
-        self._verdicts[rows] = (suffixes == windows[:, self._job.shape.prefix :]).all(1)
+    def _add_part(self, rows: Rows, greedy_suffixes: Suffixes, cells: Cells) -> None:
+        self._job.freeze(LABEL)  # The model has given a result, so its precision is frozen.
+        self._job.folder.commit()
+        ids = self._samples.ids.take(rows)
+        windows = self._samples.tokens[rows]
+        self._job.folder.write(next(self._parts), lambda path: write_part(path, ids, windows, greedy_suffixes, cells))
+        self._judge(rows, greedy_suffixes)
 
-    def _refuted(self) -> set[int]:
+    def refuted(self) -> set[int]:
+        """Returns the stored rows whose label is wrong. If there are too many, it stops the job."""
         rows, memorized = self.verdicts()
         guide = self._guide(rows)
         for label, called in ((1, "memorized"), (0, "not memorized")):
@@ -102,34 +116,31 @@ class Extractor:
                 )
         return set(rows[guide == ~memorized].tolist())
 
-    def _copy(self, rows: Rows, old: RunFolder) -> None:
-        """Windows are matched by their tokens, since the other folder may have other ids."""
-        lead = self._job.policy(self._model).lead
-        alike = [
-            one
-            for one in old.models
-            if one.record.is_same(self._model.record) and (f := LABEL.of(one)) and f.lead == lead
-        ]
-        for store in (Trial(model, self._job.shape).store() for model in alike):
-            place = {window.tobytes(): row for row, window in enumerate(store.windows)}
-            rows = self.missing(rows)
-            theirs = np.array(
-                [place.get(window.tobytes(), -1) for window in self._samples.tokens[rows].astype(np.int32)]
-            )
-            found = np.flatnonzero(theirs >= 0)
-            for start in range(0, len(found), _COPY_AT_ONCE):
-                part = found[start : start + _COPY_AT_ONCE]
-                self._add(rows[part], store.greedy_suffixes[theirs[part]], store.read(theirs[part]))
+    def _copy(self, rows: Rows, other: RunFolder) -> None:
+        """Copies the rows' attention from another folder's study of this model. Windows are matched by their tokens."""
+        for model in other.models:
+            labelled = LABEL.of(model)
+            lead = self._job.policy(self._model).lead
+            if labelled and labelled.lead == lead and model.record.is_same(self._model.record):
+                store = Trial(model, self._job.shape).store()
+                place_of = {window.tobytes(): place for place, window in enumerate(store.windows)}
+                rows = self.missing(rows)
+                windows = self._samples.tokens[rows].astype(np.int32)
+                places = np.array([place_of.get(window.tobytes(), -1) for window in windows])
+                found = np.flatnonzero(places >= 0)
+                for start in range(0, len(found), _COPY_AT_ONCE):
+                    part = found[start : start + _COPY_AT_ONCE]
+                    self._add_part(rows[part], store.greedy_suffixes[places[part]], store.read(places[part]))
 
 
 def check_reuse(job: StudyJob) -> None:
+    """Refuses a folder of --reuse whose attention would not be that of this study."""
     if job.options.reuse:
-        if not LABEL.has_run(old := RunFolder(job.options.reuse)):
-            raise UserError(f"reuse: {old.root} is not a run folder of a study")
-        theirs, ours = StudyJob.resolve(old, {}), job.options
-        if theirs.precision not in (None, ours.precision):
-            raise UserError(
-                f"reuse: the precision of {old.root} is {theirs.precision}, and this study's is {ours.precision}"
-            )
-        if shape_of(theirs) != job.shape:
-            raise UserError(f"reuse: the windows of {old.root} have another prefix_length or suffix_length")
+        other = RunFolder(job.options.reuse)
+        if not LABEL.has_run(other):
+            raise UserError(f"reuse: {other.root} is not a run folder of a study")
+        for name in ("precision", "prefix_length", "suffix_length"):
+            ours = getattr(job.options, name)
+            theirs = LABEL.frozen(other).get(name, ours)
+            if theirs != ours:
+                raise UserError(f"reuse: the {name} of {other.root} is {theirs}, and this study's is {ours}")

@@ -24,21 +24,30 @@ from memojax.study.taxonomy.taxonomy import Taxonomy
 
 
 class Found(NamedTuple):
+    """The windows that reading a table or searching a corpus has given."""
+
     samples: Samples
     digest: str
     counts: dict[str, int]  # what was done to rows and files, and how often
 
 
 def kind(options: StudyOptions) -> str:
-    return "table" if options.samples else "corpus" if options.corpus else "installation"
+    """Says where the study's windows come from."""
+    if options.samples:
+        return "table"
+    return "corpus" if options.corpus else "installation"
 
 
 def table_specs(samples: Sequence[str], model: str) -> list[str]:
+    """Returns the tables' names, with the model's size filled in where they leave room for it."""
     return [hub.fill_size(spec, model) for spec in samples]
 
 
 def signature(options: StudyOptions, model: str) -> list[str | None]:
-    """This is also the first check of the input, so a file that is missing is named here."""
+    """Returns a value that changes whenever the input may have, and that holds None if we cannot know.
+
+    This is also the first check of the input, so a file that is missing is named here.
+    """
     specs = table_specs(options.samples, model)
     files = [file for spec in specs if not spec.startswith(HUB_PREFIX) for file in table_files(spec)]
     datasets = [spec for spec in specs if spec.startswith(HUB_PREFIX) and hub.parse(spec)]
@@ -46,8 +55,12 @@ def signature(options: StudyOptions, model: str) -> list[str | None]:
 
 
 def read_table(options: StudyOptions, source: Source) -> Found:
-    """With a corpus, its counts of duplicates replace the table's, and `text_field` may be the corpus's alone."""
-    specs, shape = table_specs(options.samples, source.name), shape_of(options)
+    """Reads the windows of --samples.
+
+    With a corpus, its counts of duplicates replace the table's, and `text_field` may be the corpus's alone.
+    """
+    specs = table_specs(options.samples, source.name)
+    shape = shape_of(options)
     blocks = open_tables(specs, options.max_rows, options.text_field, bool(options.corpus), shape.length)
     samples, counts = read_samples(blocks, source, options.code_detector, shape)
     if options.corpus:
@@ -59,7 +72,7 @@ def read_table(options: StudyOptions, source: Source) -> Found:
 
 
 def add_features(samples: Samples, source: Source, options: StudyOptions, every_row: bool = False) -> None:
-    """Nodes apply to memorized windows only, so a row known not to be one needs no text features."""
+    """Fills in the features of the windows' text. Only a row that may be memorized needs them for a taxonomy."""
 
     def decode(windows: Windows) -> list[str]:
         if source.tokenizer or options.samples:
@@ -75,7 +88,7 @@ def named_columns(taxonomies: Iterable[Taxonomy]) -> set[str]:
 
 
 def require_columns(samples: Samples, taxonomies: list[Taxonomy]) -> None:
-    """Also settles the taxonomies' conditions on the table's columns."""
+    """Refuses a table that lacks a column that a taxonomy needs, and binds their conditions to its columns."""
     bind(samples, (condition for taxonomy in taxonomies for condition in taxonomy.conditions))
     needing = [taxonomy for taxonomy in taxonomies if "sequence_duplicates" in taxonomy.needs]
     if needing and np.isnan(samples.columns["sequence_duplicates"]).all():

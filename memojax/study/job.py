@@ -12,6 +12,7 @@ from memojax.shapes import Shape
 from memojax.study.options import StudyOptions
 from memojax.study.records import EXTRACT, LABEL, LOCALIZE, SEARCH, TRAIN
 from memojax.study.taxonomy.families import expand
+from memojax.study.taxonomy.selector import Sizes, asked_sizes
 from memojax.study.taxonomy.taxonomy import Taxonomy, parse_taxonomy
 from memojax.study.trial import Trial
 
@@ -26,11 +27,11 @@ class StudyJob(Job[StudyOptions]):
 
     @classmethod
     def resolve(cls, folder: RunFolder, given: Given) -> StudyOptions:
-        """Also spells out the taxonomies. The one to localize is among them."""
+        """Returns the options with all taxonomies spelled out. The one to localize is among them."""
         focus = given.get("localize") or folder.record.later.get("localize")
-        options = super().resolve(
-            folder, {**given, "taxonomies": (*given.get("taxonomies", ()), focus)} if focus else given
-        )
+        if focus:
+            given = {**given, "taxonomies": (*given.get("taxonomies", ()), focus)}
+        options = super().resolve(folder, given)
         names = tuple(taxonomy.name for taxonomy in expand(options.taxonomies, options.duplicate_thresholds))
         return dataclasses.replace(options, taxonomies=names, localize=focus and parse_taxonomy(focus).name)
 
@@ -47,6 +48,12 @@ class StudyJob(Job[StudyOptions]):
     def shape(self) -> Shape:
         return shape_of(self.options)
 
+    @property
+    def sizes(self) -> Sizes | None:
+        """The sizes of a class that were selected or, before that, asked for."""
+        values = vars(self.options) | EXTRACT.frozen(self.folder)
+        return asked_sizes(values["train_per_class"], values["eval_per_class"])
+
     def trials(self, repeat: int = 0) -> list[Trial]:
         return [Trial(model, self.shape, repeat) for model in self.models]
 
@@ -54,10 +61,12 @@ class StudyJob(Job[StudyOptions]):
         return (self.options.seed + repeat) % 2**31
 
     def table(self, model: Model) -> Samples:
+        """Returns the model's windows. They stay in memory, where stages change them, until they leave `tables`."""
         if model not in self.tables:
             self.tables[model] = read_stored_samples(model.table, model.record.architecture["vocab"], self.shape)
         return self.tables[model]
 
     def policy(self, model: Model) -> Policy:
+        """Says how the model is shown a window. That stays as it was when the model's table was made."""
         labelled = LABEL.of(model)
         return Policy(self.shape, labelled.lead if labelled else model.source.lead, model.source.config_end_ids)

@@ -15,8 +15,12 @@ from memojax.study.job import StudyJob
 
 
 class Labeller:
+    """Finds out which windows one model has memorized, and asks it about no window twice."""
+
     def __init__(self, job: StudyJob, model: Model) -> None:
-        self._job, self._model, self._policy = job, model, job.policy(model)
+        self._job = job
+        self._model = model
+        self._policy = job.policy(model)
         self.journal = Journal(job, model, ("labels", *self._policy), memorized=bool)
         # Format 1 kept the same keys and verdicts in NumPy files, and had no lead.
         old = job.folder.journals / f"{model.name}-{model.record.weights_sha256[:16]}-{job.options.precision}"
@@ -35,6 +39,7 @@ class Labeller:
         return self.journal(window_hashes(windows), ask).memorized
 
     def label(self, samples: Samples, rows: Rows, advance: Callable[[int], object]) -> None:
+        """Records the model's verdict on these rows of the table. `advance` is told how many each block has."""
         for part in blocks(rows):
             samples.record_verdicts(part, self(samples.tokens[part]))
             advance(len(part))

@@ -2,9 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from memojax.data.overlap import overlap_groups, shared_runs
 from memojax.runs import sheets
-from memojax.shapes import Windows
+from memojax.runs.folder import Writer
 from memojax.study.job import StudyJob
 from memojax.study.probe import intervals, metrics
 from memojax.study.probe.cnn import variants
@@ -27,27 +27,28 @@ class _Results:
     """One model's results with one seed, each read at most once."""
 
     def __init__(self, job: StudyJob, trial: Trial) -> None:
-        self._job, self.trial, self.name = job, trial, trial.model.name
-        self._selections = trial.selections()
-        self.trained = [taxonomy for taxonomy in job.taxonomies if taxonomy in self._selections]
-        self._side = functools.cache(lambda taxonomy: self._selections.side(taxonomy, "eval"))
-        self._store = functools.cache(trial.store)
-        self._log_probabilities: dict[Taxonomy, np.ndarray] = {}
+        self._job = job
+        self.trial = trial
+        selections = trial.selections()
+        self.trained = [taxonomy for taxonomy in job.taxonomies if taxonomy in selections]
+        self.side = functools.cache(functools.partial(selections.side, side="eval"))
+        self.store = functools.cache(trial.store)
+        self.evaluated: dict[Taxonomy, intervals.Evaluated] = {}
 
     def load(self) -> None:
+        """Fills `evaluated` from the checkpoints, which all processes must read together."""
         for taxonomy in self.trained:
-            if taxonomy not in self._log_probabilities:
-                self._log_probabilities[taxonomy] = restore(self._job, self.trial, taxonomy).log_probabilities
-
-    def evaluated(self, taxonomy: Taxonomy) -> intervals.Evaluated:
-        return intervals.Evaluated(self._log_probabilities[taxonomy], self._side(taxonomy).labels)
-
-    def windows(self, taxonomy: Taxonomy) -> Windows:
-        return self._store().windows[self._store().rows(self._side(taxonomy).ids)]
+            if taxonomy not in self.evaluated:
+                log_probabilities = restore(self._job, self.trial, taxonomy).log_probabilities
+                self.evaluated[taxonomy] = intervals.Evaluated(log_probabilities, self.side(taxonomy).labels)
 
     def write_predictions(self, path: Path) -> None:
+        """Writes one taxonomy at a time, since all of them together may not fit in memory."""
         names = [variant.name for variant in variants(self._job.options.pooling)]
-        tables = (prediction_table(t, names, self._side(t), self._log_probabilities[t]) for t in self.trained)
+        tables = (
+            prediction_table(taxonomy, names, self.side(taxonomy), evaluated.log_probabilities)
+            for taxonomy, evaluated in self.evaluated.items()
+        )
         first = next(tables)
         with pq.ParquetWriter(path, first.schema, compression="zstd") as writer:
             writer.write_table(first)
@@ -55,12 +56,10 @@ class _Results:
                 writer.write_table(table)
 
 
-Pool = list[list[_Results]]  # [repeat][model]
-
-
 def prediction_table(taxonomy: Taxonomy, names: list[str], side: Side, log_probabilities: np.ndarray) -> pa.Table:
+    """Returns a row for each epoch, each of the CNNs with these `names`, and each window of the side."""
     epoch, variant, window = np.indices(log_probabilities.shape[:3]).reshape(3, -1)
-    classes, probabilities = pa.array(taxonomy.classes), np.exp(log_probabilities).ravel()
+    classes = pa.array(taxonomy.classes)
     offsets = np.arange(len(epoch) + 1, dtype=np.int32) * len(classes)
     return pa.table(
         {
@@ -70,69 +69,83 @@ def prediction_table(taxonomy: Taxonomy, names: list[str], side: Side, log_proba
             "sequence_id": pa.array(side.ids).take(window),
             "label": classes.take(side.labels[window]),
             "predicted": classes.take(log_probabilities.argmax(-1).ravel()),
-            "probabilities": pa.ListArray.from_arrays(offsets, probabilities),
+            "probabilities": pa.ListArray.from_arrays(offsets, np.exp(log_probabilities).ravel()),
         }
     )
 
 
-def score(job: StudyJob) -> None:
-    everyone = [[_Results(job, trial) for trial in job.trials(repeat)] for repeat in range(job.options.repeats)]
-    alone = {model.name: [[repeat[index]] for repeat in everyone] for index, model in enumerate(job.models)}
+class _Pool(NamedTuple):
+    """The results that one ranking pools."""
 
-    def derive(path: Path, pool: Pool, writer: Callable[[Path], object]) -> None:
-        source = [job.options.taxonomies, [[results.name for results in repeat] for repeat in pool]]
-        job.folder.derive(path, source, writer, functools.partial(_load, pool))
+    job: StudyJob
+    repeats: list[list[_Results]]  # for each seed, those of each model
 
-    for results in itertools.chain(*everyone):
-        if trained := [taxonomy.name for taxonomy in results.trained]:
-            job.folder.derive(results.trial.predictions, trained, results.write_predictions, results.load)
-    for one in everyone[0]:
-        derive(one.trial.ranking, alone[one.name], functools.partial(_write_ranking, job, alone[one.name]))
-    derive(job.folder.ranking, everyone, functools.partial(_write_ranking, job, everyone))
+    def derive(self, path: Path, writer: Writer) -> None:
+        """Writes the file, unless it was made for these taxonomies, seeds and models."""
+        names = [[results.trial.model.name for results in repeat] for repeat in self.repeats]
+        self.job.folder.derive(path, [self.job.options.taxonomies, names], writer, self._load)
 
-    def write_confusions(path: Path) -> None:
-        models = {name: _confusions(job, pool) for name, pool in alone.items()}
-        sheets.write_json({"pooled": _confusions(job, everyone), "models": models}, path)
+    def _load(self) -> None:
+        for results in itertools.chain(*self.repeats):
+            results.load()
 
-    derive(job.folder.figures / CONFUSIONS, everyone, write_confusions)
+    def _filled(self, taxonomy: Taxonomy) -> list[list[_Results]]:
+        """Returns the repeats in which every model filled the taxonomy, or none unless the first is among them."""
+        filled = [repeat for repeat in self.repeats if all(taxonomy in results.trained for results in repeat)]
+        return filled if self.repeats[0] in filled else []
 
+    def confusions(self) -> dict[str, list]:
+        """Returns the confusion matrix of each taxonomy that was filled."""
+        return {
+            taxonomy.name: _tally(itertools.chain(*self._filled(taxonomy)), taxonomy).confusion.sum(0).tolist()
+            for taxonomy in filter(self._filled, self.job.taxonomies)
+        }
 
-def _load(pool: Pool) -> None:
-    for results in itertools.chain(*pool):
-        results.load()
+    def write_ranking(self, path: Path) -> None:
+        """Orders the taxonomies by their number of classes, and then from the best down."""
+        rows = list(map(self._row, self.job.taxonomies))
+        rows.sort(key=lambda row: (row["classes"], -row.get("min_f1", -1)))
+        sheets.write_csv(rows, path, _COLUMNS)
 
-
-def _filled(pool: Pool, taxonomy: Taxonomy) -> Pool:
-    """Returns the repeats in which every model filled the taxonomy, or none unless the first is among them."""
-    filled = [repeat for repeat in pool if all(taxonomy in results.trained for results in repeat)]
-    return filled if filled[:1] == pool[:1] else []
+    def _row(self, taxonomy: Taxonomy) -> dict[str, Any]:
+        """Returns the taxonomy's scores and their intervals, or the reason why it was skipped."""
+        row = {"taxonomy": taxonomy.name, "classes": len(taxonomy.classes)}
+        for results in self.repeats[0]:
+            if taxonomy not in results.trained:
+                where = f" ({results.trial.model.name})" if len(self.repeats[0]) > 1 else ""
+                return row | {"skipped": results.trial.skipped[taxonomy.name] + where}
+        repeats = self._filled(taxonomy)
+        pooled = list(itertools.chain(*repeats))
+        windows = [one.store().windows[one.store().rows(one.side(taxonomy).ids)] for one in pooled]
+        groups = overlap_groups(shared_runs(np.concatenate(windows), self.job.shape))
+        poolings = [variant.pooling for variant in variants(self.job.options.pooling)]
+        row |= intervals.scores_with_intervals([one.evaluated[taxonomy] for one in pooled], groups, poolings)
+        by_seed = [metrics.scores(_tally(repeat, taxonomy))["min_f1"] for repeat in repeats]
+        seed_sd = np.std(by_seed, ddof=1) if len(repeats) > 1 else None
+        return row | {"repeats": len(repeats), "min_f1_seed_sd": seed_sd}
 
 
 def _tally(pooled: Iterable[_Results], taxonomy: Taxonomy) -> metrics.Tally:
-    return metrics.pool([metrics.tally(*results.evaluated(taxonomy)) for results in pooled])
+    return metrics.pool([metrics.tally(*results.evaluated[taxonomy]) for results in pooled])
 
 
-def _confusions(job: StudyJob, pool: Pool) -> dict[str, list]:
-    filled = {taxonomy: repeats for taxonomy in job.taxonomies if (repeats := _filled(pool, taxonomy))}
-    return {t.name: _tally(itertools.chain(*repeats), t).confusion.sum(0).tolist() for t, repeats in filled.items()}
+def score(job: StudyJob) -> None:
+    """Writes the predictions, each model's ranking, the pooled ranking, and the confusion matrices of all these."""
+    repeats = [[_Results(job, trial) for trial in job.trials(repeat)] for repeat in range(job.options.repeats)]
+    by_model = {}
+    for seeds in zip(*repeats, strict=True):
+        for results in seeds:
+            if results.trained:
+                names = [taxonomy.name for taxonomy in results.trained]
+                job.folder.derive(results.trial.predictions, names, results.write_predictions, results.load)
+        trial = seeds[0].trial
+        by_model[trial.model.name] = alone = _Pool(job, [[results] for results in seeds])
+        alone.derive(trial.ranking, alone.write_ranking)
+    everyone = _Pool(job, repeats)
+    everyone.derive(job.folder.ranking, everyone.write_ranking)
 
+    def write_confusions(path: Path) -> None:
+        models = {name: pool.confusions() for name, pool in by_model.items()}
+        sheets.write_json({"pooled": everyone.confusions(), "models": models}, path)
 
-def _row(job: StudyJob, pool: Pool, taxonomy: Taxonomy) -> dict[str, Any]:
-    row = {"taxonomy": taxonomy.name, "classes": len(taxonomy.classes)}
-    if not (repeats := _filled(pool, taxonomy)):
-        lacking = next(results for results in pool[0] if taxonomy not in results.trained)
-        return row | {
-            "skipped": lacking.trial.skipped[taxonomy.name] + (f" ({lacking.name})" if len(pool[0]) > 1 else "")
-        }
-    pooled = list(itertools.chain(*repeats))
-    groups = overlap_groups(shared_runs(np.concatenate([results.windows(taxonomy) for results in pooled]), job.shape))
-    poolings = [variant.pooling for variant in variants(job.options.pooling)]
-    row |= intervals.scores_with_intervals([results.evaluated(taxonomy) for results in pooled], groups, poolings)
-    by_seed = [metrics.scores(_tally(repeat, taxonomy))["min_f1"] for repeat in repeats]
-    return row | {"repeats": len(repeats), "min_f1_seed_sd": np.std(by_seed, ddof=1) if len(repeats) > 1 else None}
-
-
-def _write_ranking(job: StudyJob, pool: Pool, path: Path) -> None:
-    """Orders the taxonomies by their number of classes, and then from the best down."""
-    rows = [_row(job, pool, taxonomy) for taxonomy in job.taxonomies]
-    sheets.write_csv(sorted(rows, key=lambda row: (row["classes"], -row.get("min_f1", -1))), path, _COLUMNS)
+    everyone.derive(job.folder.figures / CONFUSIONS, write_confusions)

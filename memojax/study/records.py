@@ -1,7 +1,6 @@
 """The study's stages: the options that each freezes, and what it records of a model."""
 
 import dataclasses
-from collections.abc import Mapping
 
 from memojax.runs.record import stored_as
 from memojax.runs.stage import Facts, Stage
@@ -30,10 +29,7 @@ class RowCounts:
 class Labelled(Facts):
     input: Input
     rows: RowCounts
-    lead: tuple[int, ...]  # the ids that the model is shown before each window
-
-    def digests(self) -> Mapping[str, str]:
-        return dict.fromkeys(("samples", "corpus"), self.input.sha256)
+    lead: tuple[int, ...] = ()  # the ids that the model is shown before each window; format 1 had none
 
 
 @dataclasses.dataclass
@@ -44,6 +40,7 @@ class Extracted(Facts):
     replaced: int = 0
 
     def skipped_in(self, repeat: int) -> dict[str, str]:
+        """Returns the reasons for one seed, in the dictionary that is stored."""
         return self.skipped_in_repeats.setdefault(str(repeat), {}) if repeat else self.skipped
 
 

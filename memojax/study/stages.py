@@ -28,19 +28,19 @@ from memojax.study.options import StudyOptions
 from memojax.study.probe.capacity import capacity
 from memojax.study.probe.cnn import parameter_count, variants
 from memojax.study.probe.tuning import cnn_tuning
-from memojax.study.records import EXTRACT, LABEL, LOCALIZE, SEARCH
-from memojax.study.taxonomy.selector import SMALLEST_SIZES, asked_sizes
-from memojax.study.taxonomy.taxonomy import Taxonomy, parse_taxonomy
+from memojax.study.records import EXTRACT, LABEL, SEARCH
+from memojax.study.taxonomy.selector import SMALLEST_SIZES
+from memojax.study.taxonomy.taxonomy import Taxonomy
 from memojax.study.trial import Trial
 
 STAGES = ("label", "extract", "train", "localize", "report")
 
 
 def label(job: StudyJob, every_row: bool, losses: bool = False) -> None:
-    """Gives each model its table, and may have the model label all of it."""
-    _check(job, trains=False)
+    """Gives each model its table. With `every_row` the model labels all of it, and with `losses` adds those too."""
+    _check(job)
     with job.timed("label" if job.options.samples else "scan"):
-        tables.prepare(job)
+        tables.store_new(job, tables.read_new(job))
         for model in job.models if every_row else ():
             samples = job.table(model)
             inputs.add_features(samples, model.source, job.options, every_row=True)
@@ -52,64 +52,64 @@ def label(job: StudyJob, every_row: bool, losses: bool = False) -> None:
 
 
 def study(job: StudyJob, until: str, nodes: columns.PythonNodes) -> None:
-    """Does what the folder lacks, up to and including that stage."""
-    stages, repeats = STAGES[: STAGES.index(until) + 1], range(job.options.repeats)
-    _check(job, trains=True)
+    """Does what the folder lacks, up to and including the stage `until`."""
+    parameter_count(variants()[0], 1, 2, job.shape.length)  # It refuses windows that are too short for the CNNs.
+    _check(job)
     with job.timed("label" if job.options.samples else "scan"):
-        tables.prepare(job, lambda model, samples: selection.refuse_hopeless(job, model, samples, nodes))
+        new_tables = tables.read_new(job)
+        for model in new_tables:  # None is stored if one of them is of no use.
+            selection.refuse_hopeless(job, model, new_tables[model].samples, nodes)
+        tables.store_new(job, new_tables)
         for model in job.models if nodes else ():
             columns.add_nodes(job, model, nodes)
-        _use_the_classes_there_are(job)
+        if _lacks_guess_or_recall(job):
+            progress.note("The audit has too few hits of Guess or of Recall, so all memorized windows are one class.")
+            job.tables.clear()
+            job = StudyJob(job.folder, {**job.given, "taxonomies": (Taxonomy(()).name,)}, beside=job)
+    repeats = range(job.options.repeats)
     with job.timed("extract"):
         for repeat in repeats:
             selection.select_and_extract(job, repeat)
-        job.remember(
-            "model",
-            "taxonomies",
-            *(name for name in ("repeats", "controls") if name in job.given or name in job.folder.record.later),
-        )
+        job.remember("model", "taxonomies", "repeats", "controls")
     job.unload()
-    if "train" in stages:
-        with job.timed("train"):
-            for repeat in repeats:
-                training.train(job, repeat)
-            ranking.score(job)
-            for trial in job.trials():
-                controls.score_controls(job, trial)
-    if "localize" in stages:
-        with job.timed("localize"):
-            job.folder.record.later.clear()
-            for trial in job.trials():
-                localization.localize(job, trial)
-    for trial in job.trials() if "report" in stages else ():
-        if facts := LOCALIZE.of(trial.model):
-            examples.write_examples(job, trial, parse_taxonomy(facts.localized))
+    if until == "extract":
+        return
+    with job.timed("train"):
+        for repeat in repeats:
+            for trial in job.trials(repeat):
+                training.train(job, trial)
+        ranking.score(job)
+        for trial in job.trials():
+            controls.score_controls(job, trial)
+    if until == "train":
+        return
+    with job.timed("localize"):
+        job.folder.record.later.clear()
+        for trial in job.trials():
+            localization.localize(job, trial)
+    for trial in job.trials() if until == "report" else ():
+        examples.write_examples(job, trial, localization.localized_taxonomy(job, trial))
 
 
-def _use_the_classes_there_are(job: StudyJob) -> None:
-    """An audit's hits may be all Recall, or all Guess. Unless a taxonomy was named, they are then one class."""
-    if "taxonomies" in job.given or job.options.taxonomies != StudyOptions().taxonomies or job.options.samples:
-        return
-    if SEARCH.has_run(job.folder) or EXTRACT.has_run(job.folder):
-        return
+def _lacks_guess_or_recall(job: StudyJob) -> bool:
+    """Tells whether a study that starts from an audit's hits, with no taxonomy named, has too few of either kind."""
+    is_named = "taxonomies" in job.given or job.options.taxonomies != StudyOptions.taxonomies
+    if is_named or job.options.samples or SEARCH.has_run(job.folder) or EXTRACT.has_run(job.folder):
+        return False
     for model in job.models:
         tables.label(job, model, np.isnan(job.table(model).columns["memorized"]))
-    needed = sum(asked_sizes(job.options.train_per_class, job.options.eval_per_class) or SMALLEST_SIZES)
-    if any(facts and min(facts.rows.guess, facts.rows.recall) < needed for facts in map(LABEL.of, job.models)):
-        progress.note("The audit has too few hits of Guess or of Recall, so all memorized windows are one class.")
-        job.set(taxonomies=(Taxonomy(()).name,))
+    needed = sum(job.sizes or SMALLEST_SIZES)
+    return any(facts and min(facts.rows.guess, facts.rows.recall) < needed for facts in map(LABEL.of, job.models))
 
 
-def _check(job: StudyJob, trains: bool) -> None:
+def _check(job: StudyJob) -> None:
     """Makes all the refusals that take only a moment."""
     options = job.options
     asked = [name.strip().lower() for name in job.given.get("taxonomies", ())]
-    if options.duplicate_thresholds != StudyOptions().duplicate_thresholds and "paper" not in asked:
+    if options.duplicate_thresholds != StudyOptions.duplicate_thresholds and "paper" not in asked:
         raise UserError("--duplicate_thresholds does nothing here: it needs --taxonomies=paper")
     if options.code_detector == "column" and not options.samples:
         raise UserError("code_detector=column needs a table (--samples) with an `is_code` or `nl_scores` column")
-    if trains:
-        parameter_count(variants()[0], 1, 2, job.shape.length)  # It refuses windows that are too short for the CNNs.
     tables.check_inputs(job)
     extraction.check_reuse(job)
     for trial in job.trials():
@@ -129,17 +129,20 @@ def has_begun(model: Model) -> bool:
 def has_own_table(model: Model) -> bool:
     """Tells whether the model's table came from a search or the user, or was studied after an audit left it."""
     facts = LABEL.of(model)
-    return has_begun(model) or bool(facts and facts.input.signature != [None])
+    return has_begun(model) or bool(facts and facts.input.signature != tables.AUDIT_SIGNATURE)
 
 
 def evaluation_cases(job: StudyJob, model: Model, count: int) -> Cases:
     """Returns each class's first evaluation windows in the localized taxonomy, which are a uniform sample of them."""
     trial = Trial(model, job.shape)
-    taxonomy, store, policy = localization.localized_taxonomy(job, trial), trial.store(), job.policy(model)
+    taxonomy = localization.localized_taxonomy(job, trial)
     side = trial.selections().side(taxonomy, "eval")
     rows = np.concatenate([np.flatnonzero(side.labels == index)[:count] for index in range(len(taxonomy.classes))])
     ids = [side.ids[row] for row in rows]
-    windows, path = store.windows[store.rows(ids)], trial.delta(taxonomy)
+    store = trial.store()
+    windows = store.windows[store.rows(ids)]
+    policy = job.policy(model)
+    path = trial.delta(taxonomy)
     return Cases(
         taxonomy.name,
         taxonomy.slug,

@@ -10,41 +10,37 @@ from memojax.study.probe import cnn, grid, steps
 from memojax.study.probe.capacity import capacity
 from memojax.study.probe.checkpoints import load_checkpoint, save_checkpoint
 from memojax.study.probe.tuning import cnn_tuning
-from memojax.study.records import TRAIN
+from memojax.study.records import EXTRACT, TRAIN
 from memojax.study.store import Store
 from memojax.study.taxonomy.taxonomy import Taxonomy, parse_taxonomy
 from memojax.study.trial import Selections, Trial
 
 
 def untrained(job: StudyJob, trial: Trial, taxonomy: Taxonomy) -> steps.State:
-    layers, classes = trial.model.record.layers, len(taxonomy.classes)
+    """Returns the taxonomy's CNNs as they are before the first step."""
+    layers = trial.model.record.layers
+    classes = len(taxonomy.classes)
     return steps.initial_state(job.options.pooling, layers, classes, job.seed(trial.repeat), job.shape.length)
 
 
 def restore(job: StudyJob, trial: Trial, taxonomy: Taxonomy, epoch: int | None = None) -> grid.Trained:
-    """Returns the last epoch, unless another is named."""
-    return load_checkpoint(trial.checkpoint(taxonomy, epoch or epochs(job)), untrained(job, trial, taxonomy))
+    """Loads the taxonomy's checkpoint of the last epoch, unless another is named."""
+    return load_checkpoint(trial.checkpoint(taxonomy, epoch or _epochs(job)), untrained(job, trial, taxonomy))
 
 
-def epochs(job: StudyJob) -> int:
-    fewest = min(len(taxonomy.classes) for taxonomy in job.taxonomies)
-    return job.options.epochs or grid.default_epochs(fewest * (job.options.train_per_class or 1))
-
-
-def train(job: StudyJob, repeat: int) -> None:
-    job.set(epochs=epochs(job))
-    for trial in job.trials(repeat):
-        selections = trial.selections()
-        done = {t: max(trial.epochs_saved(t), default=0) for t in job.taxonomies if t in selections}
-        if unfinished := {taxonomy: count for taxonomy, count in done.items() if count < epochs(job)}:
-            _train_model(job, trial, selections, unfinished)
+def _epochs(job: StudyJob) -> int:
+    """Returns the number that was asked for, or else enough epochs for the taxonomy with the fewest windows."""
+    fewest_classes = min(len(taxonomy.classes) for taxonomy in job.taxonomies)
+    return job.options.epochs or grid.default_epochs(fewest_classes * EXTRACT.frozen(job.folder)["train_per_class"])
 
 
 def grid_settings(job: StudyJob, layers: int, repeat: int = 0) -> grid.Settings:
-    options, tuning = job.options, cnn_tuning()
+    """Says how this job trains CNNs on its devices, for attention with that many layers."""
+    options = job.options
+    tuning = cnn_tuning()
     return grid.Settings(
         layers,
-        epochs(job),
+        _epochs(job),
         job.seed(repeat),
         options.pooling,
         tuning.kernels(options.convolution),
@@ -54,12 +50,18 @@ def grid_settings(job: StudyJob, layers: int, repeat: int = 0) -> grid.Settings:
     )
 
 
-def _train_model(job: StudyJob, trial: Trial, selections: Selections, unfinished: dict[Taxonomy, int]) -> None:
+def train(job: StudyJob, trial: Trial) -> None:
+    """Trains each selected taxonomy's CNNs from its latest checkpoint to the last epoch."""
+    selections = trial.selections()
+    epochs = _epochs(job)
+    unfinished = [one for one in job.taxonomies if one in selections and epochs not in trial.epochs_saved(one)]
+    if not unfinished:
+        return
     settings = grid_settings(job, trial.model.record.layers, trial.repeat)
-    job.set(convolution=job.options.convolution or cnn_tuning().convolution)
-    job.remember("epochs", "pooling", "convolution")
+    job.remember("pooling", epochs=epochs, convolution=job.options.convolution or cnn_tuning().convolution)
     job.freeze(
         TRAIN,
+        epochs=epochs,
         variants=[variant.name for variant in cnn.variants(settings.pooling)],
         dense_width=cnn.DENSE_WIDTH,
         batch=steps.BATCH,
@@ -69,21 +71,26 @@ def _train_model(job: StudyJob, trial: Trial, selections: Selections, unfinished
     job.folder.record.outputs.clear()  # All that was derived from earlier checkpoints is made again.
     job.folder.commit()
 
-    def save(done: grid.Task, trained: grid.Trained) -> None:
-        taxonomy, epoch = parse_taxonomy(done.name), len(trained.log_probabilities)
-        writer = functools.partial(save_checkpoint, trained=trained, finished=epoch == settings.epochs)
+    def resume(begun: grid.Task) -> grid.Trained:
+        return restore(job, trial, parse_taxonomy(begun.name), begun.epochs_done)
+
+    def save(begun: grid.Task, trained: grid.Trained) -> None:
+        """Writes an epoch's checkpoint in place of the earlier ones."""
+        taxonomy = parse_taxonomy(begun.name)
+        epoch = len(trained.log_probabilities)
+        writer = functools.partial(save_checkpoint, trained=trained, finished=epoch == epochs)
         job.folder.write(trial.checkpoint(taxonomy, epoch), writer, together=True)
         for earlier in trial.epochs_saved(taxonomy)[:-1]:
             job.folder.remove(trial.checkpoint(taxonomy, earlier))
 
     store = trial.store()
-    tasks = [task(taxonomy, done, selections, store) for taxonomy, done in unfinished.items()]
-    grid.train_grid(
-        tasks, store.read, settings, lambda t: restore(job, trial, parse_taxonomy(t.name), t.epochs_done), save
-    )
+    tasks = [task(one, max(trial.epochs_saved(one), default=0), selections, store) for one in unfinished]
+    grid.train_grid(tasks, store.read, settings, resume, save)
 
 
 def task(taxonomy: Taxonomy, epochs_done: int, selections: Selections, store: Store) -> grid.Task:
-    training, evaluation = selections.side(taxonomy, "train"), selections.side(taxonomy, "eval")
-    rows = store.rows(training.ids), store.rows(evaluation.ids)
-    return grid.Task(taxonomy.name, len(taxonomy.classes), rows[0], training.labels, rows[1], epochs_done)
+    """Says which rows of the store a taxonomy's CNNs train on, and which they are evaluated on."""
+    training = selections.side(taxonomy, "train")
+    train_rows = store.rows(training.ids)
+    eval_rows = store.rows(selections.side(taxonomy, "eval").ids)
+    return grid.Task(taxonomy.name, len(taxonomy.classes), train_rows, training.labels, eval_rows, epochs_done)

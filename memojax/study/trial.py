@@ -9,13 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from memojax.data.table import Samples
 from memojax.runs import sheets
 from memojax.runs.models import Model
 from memojax.shapes import Shape
 from memojax.study.records import EXTRACT, Extracted
 from memojax.study.store import Store
-from memojax.study.taxonomy.selector import SIDES, Selection
 from memojax.study.taxonomy.taxonomy import Taxonomy
 
 CONFUSIONS = "confusions.json"  # among the figures
@@ -23,19 +21,24 @@ CONFUSIONS = "confusions.json"  # among the figures
 
 @dataclasses.dataclass
 class Trial:
+    """One model under one seed, and the paths of its files."""
+
     model: Model
     shape: Shape
     repeat: int = 0  # Repeats count from 0, and the first is the study itself.
 
     def __post_init__(self) -> None:
         root = self.model.root
-        self._seeded = root / "repeats" / str(self.repeat) if self.repeat else root
-        self.selection, self.predictions = self._seeded / "selection.parquet", self._seeded / "predictions.parquet"
-        self.attention, self.ranking = root / "attention", root / "ranking.csv"
-        self.controls, self.examples = root / "controls.csv", root / "examples.json"
+        self._seed_root = root / f"repeats/{self.repeat}" if self.repeat else root
+        self.selection = self._seed_root / "selection.parquet"
+        self.predictions = self._seed_root / "predictions.parquet"
+        self.attention = root / "attention"
+        self.ranking = root / "ranking.csv"
+        self.controls = root / "controls.csv"
+        self.examples = root / "examples.json"
 
     def checkpoint(self, taxonomy: Taxonomy, epoch: int) -> Path:
-        return self._seeded / "checkpoints" / taxonomy.slug / f"epoch-{epoch}"
+        return self._seed_root / "checkpoints" / taxonomy.slug / f"epoch-{epoch}"
 
     def epochs_saved(self, taxonomy: Taxonomy) -> list[int]:
         found = self.checkpoint(taxonomy, 0).parent.glob("epoch-*")
@@ -61,6 +64,8 @@ class Trial:
 
 
 class Side(NamedTuple):
+    """A taxonomy's windows for training or for evaluation, with the index of each one's class."""
+
     ids: list
     labels: np.ndarray
 
@@ -69,39 +74,26 @@ class Selections:
     """selection.parquet, which says which windows each taxonomy trains and is evaluated on."""
 
     def __init__(self, path: Path) -> None:
-        self._table = sheets.read_table(path) if path.exists() else None
-        self._names = set() if self._table is None else set(pc.unique(self._table["taxonomy"]).to_pylist())
+        empty = pa.table(dict.fromkeys(("taxonomy", "class", "side", "sequence_id"), pa.nulls(0)))
+        self.table = sheets.read_table(path) if path.exists() else empty
+        self._names = self.table["taxonomy"].unique().to_pylist()
 
     def __contains__(self, taxonomy: Taxonomy) -> bool:
         return taxonomy.name in self._names
 
     def ids(self) -> list:
         """Returns the id of each selected window once."""
-        return [] if self._table is None else pc.unique(self._table["sequence_id"]).to_pylist()
+        return self.table["sequence_id"].unique().to_pylist()
 
     def side(self, taxonomy: Taxonomy, side: str) -> Side:
-        assert self._table is not None
-        rows = self._table.filter((pc.field("taxonomy") == taxonomy.name) & (pc.field("side") == side))
+        """Returns the taxonomy's windows of the side "train" or "eval"."""
+        rows = self.table.filter((pc.field("taxonomy") == taxonomy.name) & (pc.field("side") == side))
         return Side(rows["sequence_id"].to_pylist(), np.array(pc.index_in(rows["class"], pa.array(taxonomy.classes))))
 
     def relabelled(self, taxonomy: Taxonomy, labels: dict) -> Self:
         """Returns one taxonomy's selection with another class index for each id."""
-        assert self._table is not None
-        other, rows = copy.copy(self), self._table.filter(pc.field("taxonomy") == taxonomy.name)
-        classes = pa.array(taxonomy.classes).take([labels[id_] for id_ in rows["sequence_id"].to_pylist()])
-        other._table = rows.set_column(rows.column_names.index("class"), "class", classes)
+        rows = self.table.filter(pc.field("taxonomy") == taxonomy.name)
+        classes = [taxonomy.classes[labels[id_]] for id_ in rows["sequence_id"].to_pylist()]
+        other = copy.copy(self)
+        other.table = rows.drop_columns("class").append_column("class", [classes])
         return other
-
-    def extended(self, samples: Samples, selections: dict[Taxonomy, Selection]) -> pa.Table:
-        added = [
-            pa.table(
-                {
-                    "taxonomy": pa.repeat(taxonomy.name, len(selection.rows)),
-                    "class": pa.array(taxonomy.classes).take(selection.classes),
-                    "side": pa.array(SIDES).take(selection.sides),
-                    "sequence_id": samples.ids.take(selection.rows),
-                }
-            )
-            for taxonomy, selection in selections.items()
-        ]
-        return pa.concat_tables(added if self._table is None else [self._table, *added])
