@@ -1,8 +1,8 @@
 """Conditions on a table's own columns, such as `suffix_loss<0.1`. They are parsed, never evaluated as code."""
 
-import operator
 import re
 from collections.abc import Iterable
+from operator import eq, ge, gt, le, lt, ne
 from typing import NamedTuple
 
 import numpy as np
@@ -13,30 +13,21 @@ from memojax.data import cells
 from memojax.data.table import Samples
 from memojax.errors import UserError
 
-_OPERATORS = {
-    "<=": operator.le,
-    ">=": operator.ge,
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    ">": operator.gt,
-}
+_OPERATORS = {"<=": le, ">=": ge, "==": eq, "!=": ne, "<": lt, ">": gt}
 _FORM = re.compile(r"([^<>=!]+)(?:(<=|>=|==|!=|<|>|=)([^<>=!].*))?")
 
 
 class Condition(NamedTuple):
-    """With no sign, the column must be a flag."""
+    """A comparison of a column with a value. With no sign, the column must be a flag."""
 
     column: str
-    sign: str = ""
-    value: str = ""
-
-    def __str__(self) -> str:
-        return "".join(self)
+    sign: str
+    value: str
 
     @property
     def key(self) -> str:
-        return f"[{self}]"
+        """How it is spelled in a node's name, and the name of its outcome among the columns."""
+        return f"[{self.column}{self.sign}{self.value}]"
 
 
 def parse_condition(text: str) -> Condition:
@@ -45,36 +36,37 @@ def parse_condition(text: str) -> Condition:
         raise UserError(
             f"cannot read the condition {text!r}; write COLUMN, or COLUMN and one of {' '.join(_OPERATORS)} and a value"
         )
-    condition = Condition(match[1].strip(), {None: "", "=": "=="}.get(match[2], match[2]), (match[3] or "").strip())
-    if condition.sign[:1] in ("<", ">") and not np.isfinite(_threshold(condition)):
-        raise UserError(f"in {condition}, {condition.value!r} is not a number")
-    return condition
+    column, sign, value = map(str.strip, match.groups(""))
+    if sign.startswith(("<", ">")) and not np.isfinite(_as_number(value)):
+        raise UserError(f"in {column}{sign}{value}, {value!r} is not a number")
+    return Condition(column, "==" if sign == "=" else sign, value)
 
 
-def _threshold(condition: Condition) -> float:
-    """Not finite unless the value is a number or a flag. 1,000 could be either of two numbers, so it is none."""
-    return np.inf if "," in condition.value else float(cells.as_floats(pa.array([condition.value]))[0])
+def _as_number(value: str) -> float:
+    """Reads a number or a flag, and gives infinity for other text. That includes 1,000, which is ambiguous."""
+    return np.inf if "," in value else cells.as_floats(pa.array([value]))[0]
 
 
 def _outcome(condition: Condition, column: pa.Array) -> np.ndarray:
     """Returns 1, 0, or NaN for a blank. A column is read as numbers if it can be, so that CSV and Parquet agree."""
-    values, threshold = cells.as_floats(column), _threshold(condition)
-    wordy = np.isinf(values) & (not pa.types.is_floating(column.type))
-    if condition.sign in ("==", "!=") and cells.is_text(column) and (wordy.any() or not np.isfinite(threshold)):
-        equal = pc.equal(column.cast(pa.large_string()), re.sub(r"""^(["'])(.*)\1$""", r"\2", condition.value))
-        outcome = np.array(equal.cast(pa.float32()))
-        return outcome if condition.sign == "==" else 1 - outcome
-    bad = wordy if condition.sign else ~np.isin(values, (0, 1)) & ~np.isnan(values)
-    if bad.any():
-        needed = "a number" if condition.sign else "true or false"
-        raise UserError(
-            f"`{condition.column}` holds {column[int(bad.argmax())].as_py()!r:.60}, and {condition.key} needs {needed}"
-        )
-    if not condition.sign:
-        return values
-    if column.type == pa.float32():  # Its 0.1 is not float64's.
+    name, sign, value = condition
+    numbers = cells.as_floats(column)
+    threshold = _as_number(value)
+    is_word = np.isinf(numbers) & (not pa.types.is_floating(column.type))
+    if sign in ("==", "!=") and cells.is_text(column) and (is_word.any() or not np.isfinite(threshold)):
+        unquoted = re.sub(r"""^(["'])(.*)\1$""", r"\2", value)
+        equal = np.array(pc.equal(column.cast("large_string"), unquoted).cast("float32"))
+        return equal if sign == "==" else 1 - equal
+    unreadable = is_word if sign else ~np.isin(numbers, (0, 1)) & ~np.isnan(numbers)
+    if unreadable.any():
+        cell = column[unreadable.argmax()].as_py()
+        needed = "a number" if sign else "true or false"
+        raise UserError(f"`{name}` holds {cell!r:.60}, and {condition.key} needs {needed}")
+    if not sign:
+        return numbers
+    if column.type == "float32":  # Its 0.1 is not float64's.
         threshold = float(np.float32(threshold))
-    return np.where(np.isnan(values), np.nan, _OPERATORS[condition.sign](values, threshold))
+    return np.where(np.isnan(numbers), np.nan, _OPERATORS[sign](numbers, threshold))
 
 
 def bind(samples: Samples, conditions: Iterable[Condition]) -> None:

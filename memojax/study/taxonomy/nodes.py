@@ -1,8 +1,9 @@
 """The nodes of a taxonomy: named conditions on a memorized window's features."""
 
-import dataclasses
 import re
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import reduce
 
 import numpy as np
 
@@ -12,83 +13,90 @@ from memojax.memorization.guess import THRESHOLD, resembles
 from memojax.shapes import Mask
 from memojax.study.taxonomy.conditions import Condition, parse_condition
 
-_TEMPLATES = ("is_incrementing", "is_repeating")
 LABEL = "[A-Za-z][A-Za-z0-9_]*"
 RESERVED = ("recite", "recollect", "reconstruct", "code", "guess", "recall", "others")
+_COPIES = "sequence_duplicates"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Node:
+    """One class of memorized windows. Nodes are equal if their names are."""
+
     name: str
-    needs: tuple[str, ...] = dataclasses.field(compare=False)
-    holds: Callable[[Columns], Mask] = dataclasses.field(compare=False, repr=False)
-    conditions: tuple[Condition, ...] = dataclasses.field(default=(), compare=False)  # on the table's own columns
+    needs: list[str] = field(compare=False)  # the columns that `holds` reads
+    holds: Callable[[Columns], Mask] = field(compare=False, repr=False)
+    conditions: tuple[Condition, ...] = ()  # on the table's own columns
 
 
-def _reconstruct(columns: Columns) -> Mask:
-    return (columns["is_incrementing"] == 1) | (columns["is_repeating"] == 1)
+def _any_flag(name: str, flags: list[str], *conditions: Condition) -> Node:
+    """Returns a node that holds where any of these columns is true."""
+    return Node(name, flags, lambda columns: np.any([columns[flag] == 1 for flag in flags], axis=0), conditions)
 
 
-RECONSTRUCT = Node("Reconstruct", _TEMPLATES, _reconstruct)
-CODE = Node("Code", ("is_code",), lambda columns: columns["is_code"] == 1)
+RECONSTRUCT = _any_flag("Reconstruct", ["is_incrementing", "is_repeating"])
+CODE = _any_flag("Code", ["is_code"])
 
 
-def recite(duplicates: int) -> Node:
-    return Node(
-        f"Recite[{_count(duplicates)}]", ("sequence_duplicates",), lambda c: c["sequence_duplicates"] > duplicates
-    )
+def recite(copies: int) -> Node:
+    return Node(f"Recite[{_spell_count(copies)}]", [_COPIES], lambda columns: columns[_COPIES] > copies)
 
 
-def recollect(duplicates: int) -> Node:
-    name = f"Recollect[{_count(duplicates)}]"
-    return Node(name, ("sequence_duplicates",), lambda c: c["sequence_duplicates"] <= duplicates)
+def recollect(copies: int) -> Node:
+    return Node(f"Recollect[{_spell_count(copies)}]", [_COPIES], lambda columns: columns[_COPIES] <= copies)
+
+
+def _spell_count(count: int) -> str:
+    return re.sub("000$", "k", str(count))
 
 
 def guess(rouge_l: float = THRESHOLD, rouge_3: float = THRESHOLD) -> Node:
-    """A threshold of 1 turns its condition off."""
+    """Returns the node for a suffix that follows a template or resembles its prefix. A threshold of 1 is not used."""
     thresholds = {name: least for name, least in (("rouge_l", rouge_l), ("rouge_3", rouge_3)) if least < 1}
 
     def holds(columns: Columns) -> Mask:
         similar = [resembles(columns[name], least) for name, least in thresholds.items()]
-        return np.any([_reconstruct(columns), *similar], axis=0)
+        return np.any([RECONSTRUCT.holds(columns), *similar], axis=0)
 
     spelled = "-".join(np.format_float_positional(least, trim="-") for least in (rouge_l, rouge_3))
-    return Node("Guess" if rouge_l == rouge_3 == THRESHOLD else f"Guess[{spelled}]", (*_TEMPLATES, *thresholds), holds)
+    name = "Guess" if rouge_l == rouge_3 == THRESHOLD else f"Guess[{spelled}]"
+    return Node(name, [*RECONSTRUCT.needs, *thresholds], holds)
 
 
-def either(*nodes: Node) -> Node:
-    needs = tuple(dict.fromkeys(name for node in nodes for name in node.needs))
-    name = "-or-".join(node.name for node in nodes)
-    conditions = tuple(condition for node in nodes for condition in node.conditions)
-    return Node(name, needs, lambda columns: np.any([node.holds(columns) for node in nodes], axis=0), conditions)
-
-
-def column_node(label: str, condition: Condition) -> Node:
-    """It reads the condition's outcome, which `conditions.bind` puts among the columns."""
-    return Node(f"{label}[{condition}]", (condition.key,), lambda columns: columns[condition.key] == 1, (condition,))
+def either(first: Node, second: Node) -> Node:
+    """Returns the node that holds where either of the two does."""
+    return Node(
+        f"{first.name}-or-{second.name}",
+        first.needs + second.needs,
+        lambda columns: first.holds(columns) | second.holds(columns),
+        first.conditions + second.conditions,
+    )
 
 
 def split_outside_brackets(text: str, separator: str) -> list[str]:
-    return re.split(rf"{separator}(?![^\[\]]*\])", text, flags=re.IGNORECASE)
-
-
-def _count(duplicates: int) -> str:
-    return f"{duplicates // 1000}k" if duplicates and duplicates % 1000 == 0 else str(duplicates)
+    return re.split(rf"(?i){separator}(?![^\[\]]*\])", text)
 
 
 def parse_node(text: str) -> Node:
-    """Letter case and spaces don't matter, but for the names and values of columns."""
+    """Reads a node's name. Letter case and spaces don't matter, but for the names and values of columns."""
+    alternatives = split_outside_brackets(text, r"-\s*or\s*-")
+    if len(alternatives) > 1:
+        return reduce(either, map(parse_node, alternatives))
     plain = "".join(text.lower().split())
-    if len(parts := split_outside_brackets(text, r"-\s*or\s*-")) > 1:
-        return either(*map(parse_node, parts))
-    if plain in (fixed := {"reconstruct": RECONSTRUCT, "code": CODE, "guess": guess()}):
-        return fixed[plain]
-    if match := re.fullmatch(r"(recite|recollect)\[(\d{1,12})(k?)\]", plain):
-        return (recite if match[1] == "recite" else recollect)(int(match[2]) * (1000 if match[3] else 1))
-    if match := re.fullmatch(r"guess\[(0?\.\d+|[01]|1\.0+)-(0?\.\d+|[01]|1\.0+)\]", plain):
-        return guess(float(match[1]), float(match[2]))
-    if (match := re.fullmatch(rf"({LABEL})\s*\[([^\[\]]*)\]", text.strip())) and match[1].lower() not in RESERVED:
-        return column_node(match[1], parse_condition(match[2]))
+    for node in (RECONSTRUCT, CODE, guess()):
+        if plain == node.name.lower():
+            return node
+    counted = re.fullmatch(r"(recite|recollect)\[(\d{1,12}k?)\]", plain)
+    if counted:
+        make_node = recite if counted[1] == "recite" else recollect
+        return make_node(int(counted[2].replace("k", "000")))
+    thresholds = re.fullmatch(r"guess\[(0?\.\d+|[01]|1\.0+)-(0?\.\d+|[01]|1\.0+)\]", plain)
+    if thresholds:
+        return guess(*map(float, thresholds.groups()))
+    own = re.fullmatch(rf"\s*({LABEL})\s*\[([^\[\]]*)\]\s*", text)
+    if own and own[1].lower() not in RESERVED:
+        condition = parse_condition(own[2])
+        # `conditions.bind` puts the condition's outcome among the columns.
+        return _any_flag(own[1] + condition.key, [condition.key], condition)
     raise UserError(
         f"unknown node {text.strip()!r}; the nodes are Recite[N], Recollect[N], Reconstruct, Code, Guess, "
         "Guess[L-G] with thresholds from 0 to 1, Column[COLUMN], NAME[COLUMN<VALUE], and A-or-B"

@@ -4,33 +4,39 @@ Every window has a seeded priority, and a class takes its first windows by prior
 and it makes taxonomies share most of their windows. A taxonomy's selection depends on no other taxonomy.
 """
 
-from collections.abc import Callable, Collection, Sequence
+import bisect
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from scipy import sparse
 
 from memojax.data.hashing import scramble, window_hashes
 from memojax.data.overlap import shared_runs
 from memojax.data.table import Samples
-from memojax.shapes import Mask, Rows
-from memojax.study.taxonomy import matching
-from memojax.study.taxonomy.split import EVAL, TRAIN, deal
+from memojax.errors import UserError
+from memojax.shapes import Rows
+from memojax.study.taxonomy.split import EVAL, TRAIN, Quotas, deal
 from memojax.study.taxonomy.taxonomy import Taxonomy
 
 SIDES = ("train", "eval")
 # When overlaps leave a class short, we look at more of its windows, up to this many times as many as it needs.
 _WIDEST_LOOK = 40
 _LABEL_AT_ONCE = 256
-_FEWEST_EVAL = 5
+_MOST_STRATA = 1000
 
 
 class Sizes(NamedTuple):
+    """How many windows each class gets on each side."""
+
     train: int
     eval: int
 
 
 PAPER_SIZES = Sizes(4000, 2000)
+SMALLEST_SIZES = Sizes(10, 5)
 
 
 class Selection(NamedTuple):
@@ -42,6 +48,8 @@ class Selection(NamedTuple):
 
 
 class Shortfall(NamedTuple):
+    """Why a taxonomy's classes cannot be filled."""
+
     reason: str
 
 
@@ -53,132 +61,180 @@ class Selector:
 
         With `match_on`, the rows that have no label yet are taken to be in every class that they might be in.
         """
-        self._strata = None if match_on is None else matching.strata(samples, match_on)
-        self._samples, self._split, self._label = samples, split, label
-        disjoint = split == "disjoint"
-        self._priority = scramble(window_hashes(samples.tokens) if disjoint else np.arange(len(samples)), seed)
+        self._samples = samples
+        self._label = label
+        self._strata = None if match_on is None else _strata(samples, match_on)
+        self._disjoint = split == "disjoint"
+        self._priority = scramble(window_hashes(samples.tokens) if self._disjoint else np.arange(len(samples)), seed)
         # Equal windows have equal priorities, and so count once.
-        self._order = np.unique(self._priority, return_index=True)[1]
+        _, self._order = np.unique(self._priority, return_index=True)
         # A claim that extraction has refuted still guides: the taxonomies that meet it replace it, each for itself.
-        claims = samples.columns["claimed_memorized"]
-        self._claims = np.full_like(claims, np.nan) if samples.columns["verified"].all() else claims
+        self._claims = samples.columns["memorized" if samples.columns["verified"].all() else "claimed_memorized"]
 
     def guide(self, rows: Rows | slice = slice(None)) -> np.ndarray:
         """Marks each row with 1 if it counts as memorized, 0 if not, and NaN if only the model can tell."""
-        return np.where(np.isnan(self._claims[rows]), self._samples.columns["memorized"][rows], self._claims[rows])
+        claims = self._claims[rows]
+        return np.where(np.isnan(claims), self._samples.columns["memorized"][rows], claims)
 
     def candidates(self, taxonomy: Taxonomy, barred: Collection[int] = ()) -> list[Rows]:
         """Returns, for each class, the rows that are in it or may turn out to be, in the order of their priority."""
-        guide, would_be = self.guide(), taxonomy.if_memorized(self._samples.columns)
-        guide[list(barred)] = -1
-        members: list[Mask] = [(guide == 0) | np.isnan(guide)]
-        members += [(would_be == index) & ~(guide <= 0) for index in range(1, len(taxonomy.classes))]
-        return [self._order[member[self._order]] for member in members]
+        guide = self.guide()
+        would_be = taxonomy.if_memorized(self._samples.columns)
+        members = [guide != 1] + [(guide != 0) & (would_be == index) for index in range(1, len(taxonomy.classes))]
+        order = np.setdiff1d(self._order, list(barred), assume_unique=True)
+        return [order[member[order]] for member in members]
 
     def sure_shortfall(self, taxonomy: Taxonomy, sizes: Sizes, candidates: list[Rows]) -> Shortfall | None:
         """Says which class is too small, if that can be told without the model."""
-        index = min(range(len(candidates)), key=lambda index: len(candidates[index]))
-        if len(candidates[index]) >= sum(sizes):
+        scarcest = np.argmin(_lengths(candidates))
+        rows = candidates[scarcest]
+        if len(rows) >= sum(sizes):
             return None
-        bound = "at most " if np.isnan(self.guide(candidates[index])).any() else ""
-        return _short(taxonomy, index, f"{bound}{len(candidates[index]):,} windows", sizes)
+        bound = "at most " if np.isnan(self.guide(rows)).any() else ""
+        return _too_small(taxonomy.shown_classes[scarcest], f"{bound}{len(rows):,} windows", sizes)
 
     def select(self, taxonomy: Taxonomy, sizes: Sizes, barred: Collection[int] = ()) -> Selection | Shortfall:
+        """Chooses the taxonomy's windows, but none of the rows `barred`, or says why its classes cannot be filled."""
         candidates = self.candidates(taxonomy, barred)
-        if shortfall := self.sure_shortfall(taxonomy, sizes, candidates):
+        shortfall = self.sure_shortfall(taxonomy, sizes, candidates)
+        if shortfall:
             return shortfall
         if self._strata is not None:
-            return self._matched(candidates, self._strata, sizes)
-        needs = np.array([sizes] * len(candidates))
-        looks = needs.sum(1)
+            return self._select_matched(candidates, self._strata, sizes)
+        names = taxonomy.shown_classes
+        needed = sum(sizes)
+        quotas = np.array([sizes] * len(names))
+        looks = quotas.sum(1)  # how many windows of each class are dealt
+        pools = candidates.copy()
         while True:
-            pools = {}
-            for index in np.argsort(list(map(len, candidates)), kind="stable"):  # The scarcest may spare us the rest.
-                pools[index] = self._first(candidates[index], index > 0, looks[index])
-                if len(pools[index]) < sum(sizes):
-                    return _short(taxonomy, index, f"{len(pools[index]):,} windows", sizes)
-            counts = np.array([len(pools[index]) for index in range(len(pools))])
-            selection = self._deal(np.concatenate([pools[index] for index in range(len(pools))]), counts, needs)
-            filled = np.bincount(selection.classes, minlength=len(needs))
-            if not (short := filled < sum(sizes)).any():
+            for index in _lengths(candidates).argsort(kind="stable"):  # The scarcest may spare us labelling the rest.
+                pools[index] = self._first_with_label(candidates[index], index > 0, looks[index])
+                if len(pools[index]) < needed:
+                    return _too_small(names[index], f"{len(pools[index]):,} windows", sizes)
+            selection = _within_quotas(self._deal(*_joined(pools), quotas), quotas)
+            filled = np.bincount(selection.classes, minlength=len(names))
+            if filled.min() == needed:
                 return selection
-            if not (widen := short & (counts == looks) & (looks < _WIDEST_LOOK * sum(sizes))).any():
-                index = int(filled.argmin())
-                return _short(
-                    taxonomy, index, f"{filled[index]:,} windows once overlaps between sides are dropped", sizes
-                )
+            widen = (filled < needed) & (_lengths(pools) == looks) & (looks < _WIDEST_LOOK * needed)
+            if not widen.any():
+                left = f"{filled.min():,} windows once overlaps between sides are dropped"
+                return _too_small(names[filled.argmin()], left, sizes)
             looks[widen] += looks[widen] // 3 + 1
 
-    def _matched(self, candidates: list[Rows], strata: np.ndarray, sizes: Sizes) -> Selection | Shortfall:
-        for look in (1, 2, 4, 10, _WIDEST_LOOK):
-            rows, cells, needs = matching.pools(candidates, strata, sizes, look)
-            sides = self._sides(rows, cells, needs) if rows.size else rows
-            chosen, fewest = matching.balance(cells, sides, len(candidates), len(needs) // len(candidates), sizes)
-            if fewest == sum(sizes):
-                return Selection(rows[chosen], cells[chosen] % len(candidates), sides[chosen])
-        return Shortfall(f"matching leaves {fewest:,} windows a class, and each needs {sum(sizes):,}")
+    def _select_matched(self, candidates: list[Rows], strata: np.ndarray, sizes: Sizes) -> Selection | Shortfall:
+        """Chooses windows so that on each side every class has equally many of each stratum.
 
-    def _first(self, candidates: Rows, memorized: bool, count: int) -> Rows:
-        """Returns the first `count` candidates with that label, however many were labelled before."""
-        reach = count
+        A stratum is a value of the column `match_on`. Each pair of a stratum and a class is dealt as one class.
+        """
+        class_count = len(candidates)
+        rows, classes = _joined(candidates)
+        pairs = strata[rows] * class_count + classes
+
+        def by_stratum(available_pairs: np.ndarray, total: int) -> np.ndarray:
+            available = np.bincount(available_pairs, minlength=(strata.max() + 1) * class_count)
+            return _apportion(total, available.reshape(-1, class_count).min(1))
+
+        wanted = by_stratum(pairs, sum(sizes))
+        for_eval = _apportion(sizes.eval, wanted)
+        quotas = np.column_stack([wanted - for_eval, for_eval]).repeat(class_count, axis=0)
+        filled = 0
+        for look in (1, 2, 4, 10, _WIDEST_LOOK) if wanted.any() else ():
+            pool = _earlier_equals(pairs) < look * wanted[strata[rows]]
+            dealt = self._deal(rows[pool], pairs[pool], quotas)
+            kept = np.column_stack(
+                [by_stratum(dealt.classes[dealt.sides == side], sizes[side]) for side in (TRAIN, EVAL)]
+            )
+            filled = kept.sum()
+            if filled == sum(sizes):
+                chosen = _within_quotas(dealt, kept.repeat(class_count, axis=0))
+                return chosen._replace(classes=chosen.classes % class_count)
+        return Shortfall(f"matching leaves {filled:,} windows a class, and each needs {sum(sizes):,}")
+
+    def _first_with_label(self, candidates: Rows, memorized: bool, count: int) -> Rows:
+        """Returns the first `count` candidates that have this label, and asks the model about as few as it can."""
+        horizon = count
         while True:
-            guide = self.guide(candidates[:reach])
-            possible = np.flatnonzero((guide == memorized) | np.isnan(guide))
-            if len(possible) < count and reach < len(candidates):
-                reach *= 2
-            elif np.isnan(guide[possible[:count]]).any():
-                ahead = candidates[: reach + _LABEL_AT_ONCE]
-                self._label(
-                    ahead[np.isnan(self.guide(ahead))][: max(_LABEL_AT_ONCE, np.isnan(guide[possible[:count]]).sum())]
-                )
+            nearest = candidates[:horizon]
+            first = nearest[self.guide(nearest) != (not memorized)][:count]
+            unlabelled = np.isnan(self.guide(first)).sum()
+            if len(first) < count and horizon < len(candidates):
+                horizon *= 2
+            elif unlabelled:
+                ahead = candidates[: horizon + _LABEL_AT_ONCE]
+                self._label(ahead[np.isnan(self.guide(ahead))][: max(_LABEL_AT_ONCE, unlabelled)])
             else:
-                return candidates[possible[:count]]
+                return first
 
-    def _sides(self, rows: Rows, classes: np.ndarray, needs: np.ndarray) -> np.ndarray:
-        runs = (
-            shared_runs(self._samples.tokens[rows], self._samples.shape)
-            if self._split == "disjoint"
-            else sparse.csr_array((len(rows), 1))
-        )
-        return deal(runs, classes, scramble(self._priority[rows]) / 2.0**64, needs)
-
-    def _deal(self, rows: Rows, counts: np.ndarray, needs: np.ndarray) -> Selection:
-        classes = np.arange(len(counts)).repeat(counts)
-        sides = self._sides(rows, classes, needs)
-        chosen = np.concatenate(
-            [
-                np.flatnonzero((classes == index) & (sides == side))[: needs[index, side]]
-                for side in (TRAIN, EVAL)
-                for index in range(len(counts))
-            ]
-        )
-        return Selection(rows[chosen], classes[chosen], sides[chosen])
+    def _deal(self, rows: Rows, classes: np.ndarray, quotas: Quotas) -> Selection:
+        """Gives each row a side, or drops it. A side may get more than its quota."""
+        if self._disjoint:
+            runs = shared_runs(self._samples.tokens[rows], self._samples.shape)
+        else:
+            runs = sparse.csr_array((len(rows), 1))
+        coins = scramble(self._priority[rows]) / 2.0**64
+        return Selection(rows, classes, deal(runs, classes, coins, quotas))
 
 
-def _short(taxonomy: Taxonomy, index: int, has: str, sizes: Sizes) -> Shortfall:
-    return Shortfall(f"class {taxonomy.shown_classes[index]} is too small: it has {has}, and needs {sum(sizes):,}")
+def _lengths(by_class: list[Rows]) -> np.ndarray:
+    return np.array(list(map(len, by_class)))
+
+
+def _joined(by_class: list[Rows]) -> tuple[Rows, np.ndarray]:
+    """Returns all classes' rows in turn, and the class of each."""
+    return np.concatenate(by_class), np.arange(len(by_class)).repeat(_lengths(by_class))
+
+
+def _earlier_equals(values: np.ndarray) -> np.ndarray:
+    """Counts, for each value, how many before it are equal to it."""
+    order = values.argsort(kind="stable")
+    counts = np.empty_like(order)
+    counts[order] = np.arange(len(order)) - values[order].searchsorted(values[order])
+    return counts
+
+
+def _within_quotas(dealt: Selection, quotas: Quotas) -> Selection:
+    """Keeps each class's first rows on each side, up to its quota there. The training side comes first."""
+    by_side = []
+    for side in (TRAIN, EVAL):
+        on_side = np.flatnonzero(dealt.sides == side)
+        classes = dealt.classes[on_side]
+        by_side.append(on_side[_earlier_equals(classes) < quotas[classes, side]])
+    chosen = np.hstack(by_side)
+    return Selection(*(column[chosen] for column in dealt))
+
+
+def _strata(samples: Samples, name: str) -> np.ndarray:
+    """Numbers the distinct values of a column in their order, and returns each row's number."""
+    column = samples.column(name)
+    samples.require_values(name, np.array(column.is_null(nan_is_null=True)))
+    if pa.types.is_nested(column.type) or len(column.unique()) > _MOST_STRATA:
+        raise UserError(f"match_on: `{name}` must hold at most {_MOST_STRATA:,} different plain values")
+    return np.array(pc.index_in(column, column.unique().sort()))
+
+
+def _apportion(total: int, available: np.ndarray) -> np.ndarray:
+    """Divides `total` in proportion to what is available, or takes all of that if it is less."""
+    return np.diff(available.cumsum() * total // max(total, available.sum()), prepend=0)
+
+
+def _too_small(class_name: str, has: str, sizes: Sizes) -> Shortfall:
+    return Shortfall(f"class {class_name} is too small: it has {has}, and needs {sum(sizes):,}")
 
 
 def asked_sizes(train: int | None, evaluation: int | None) -> Sizes | None:
-    """One size implies the other, in the paper's ratio."""
+    """Returns the class sizes that the user gave, if any. One size implies the other, in the paper's ratio."""
     if train is None:
         return None if evaluation is None else Sizes(2 * evaluation, evaluation)
     return Sizes(train, evaluation or max(1, train // 2))
 
 
-SMALLEST_SIZES = Sizes(2 * _FEWEST_EVAL, _FEWEST_EVAL)
-
-
-def largest_sizes(fills: Callable[[Taxonomy, Sizes], bool], taxonomies: Sequence[Taxonomy]) -> Sizes:
+def largest_sizes(fills: Callable[[Taxonomy, Sizes], bool], taxonomies: Collection[Taxonomy]) -> Sizes:
     """Returns the paper's class sizes, or the largest in their ratio at which half of the taxonomies fill."""
 
-    def enough(count: int) -> bool:
-        return 2 * sum(fills(taxonomy, Sizes(2 * count, count)) for taxonomy in taxonomies) >= len(taxonomies)
+    def half_fill(sizes: Sizes) -> bool:
+        return 2 * sum(fills(taxonomy, sizes) for taxonomy in taxonomies) >= len(taxonomies)
 
-    low, high = _FEWEST_EVAL, PAPER_SIZES.eval
-    if enough(high):
+    if half_fill(PAPER_SIZES):
         return PAPER_SIZES
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if enough(middle) else (low, middle)
-    return Sizes(2 * low, low)
+    descending = [Sizes(2 * count, count) for count in range(PAPER_SIZES.eval - 1, SMALLEST_SIZES.eval - 1, -1)]
+    return descending[bisect.bisect_left(descending, True, hi=len(descending) - 1, key=half_fill)]

@@ -13,7 +13,7 @@ from memojax.study.taxonomy.conditions import Condition
 from memojax.study.taxonomy.nodes import Node, guess, parse_node, split_outside_brackets
 
 UNKNOWN = -1
-MOST_NODES = 14
+_MOST_NODES = 14
 _LONGEST_NAME = 1000
 
 
@@ -36,7 +36,7 @@ class Taxonomy:
 
     @property
     def slug(self) -> str:
-        """The name as a file name."""
+        """The name as a file name. A condition may hold any characters, so a hash keeps such names apart."""
         slug = "_".join(re.sub(r"\[(.*?)\]", r"-\1", name).lower() for name in self.classes)
         if not self.conditions:
             return slug
@@ -48,6 +48,7 @@ class Taxonomy:
 
     @property
     def needs(self) -> set[str]:
+        """The columns that its nodes read."""
         return {name for node in self.nodes for name in node.needs}
 
     def if_memorized(self, columns: Columns) -> Int8[np.ndarray, " window"]:
@@ -62,13 +63,14 @@ class Taxonomy:
     def classify(self, columns: Columns) -> Int8[np.ndarray, " window"]:
         """Returns each window's index in `classes`, or `UNKNOWN`."""
         memorized = columns["memorized"]
-        return np.select([memorized == 1, memorized == 0], [self.if_memorized(columns), 0], UNKNOWN).astype(np.int8)
+        return np.select([memorized == 1, memorized == 0], [self.if_memorized(columns), 0], UNKNOWN)
 
 
 GUESS_RECALL = Taxonomy((guess(),))
 
 
 def parse_taxonomy(name: str) -> Taxonomy:
+    """Reads a name such as "Non-Memo, Guess, Others"."""
     if len(name) > _LONGEST_NAME:
         raise UserError(f"the taxonomy {name!r:.60} is too long: at most {_LONGEST_NAME:,} characters")
     parts = [part.strip() for part in split_outside_brackets(name, ",")]
@@ -80,6 +82,6 @@ def parse_taxonomy(name: str) -> Taxonomy:
         raise UserError(f"unknown taxonomy {name!r}: {error}") from None
     if len(set(nodes)) < len(nodes):
         raise UserError(f"the taxonomy {name!r} has the same class twice")
-    if len(nodes) > MOST_NODES or len(Taxonomy(nodes).slug) > 200:
-        raise UserError(f"the taxonomy {name!r:.60} is too long: at most {MOST_NODES} nodes and 200 characters")
+    if len(nodes) > _MOST_NODES or len(Taxonomy(nodes).slug) > 200:
+        raise UserError(f"the taxonomy {name!r:.60} is too long: at most {_MOST_NODES} nodes and 200 characters")
     return Taxonomy(nodes)
