@@ -5,8 +5,6 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-Confusion = Int[np.ndarray, "... true predicted"]
-
 
 class Tally(NamedTuple):
     """All that the scores need, in a form that adds up over models."""
@@ -18,6 +16,7 @@ class Tally(NamedTuple):
 def tally(
     log_probabilities: Float[np.ndarray, "epoch variant window class"], labels: Int[np.ndarray, " window"]
 ) -> Tally:
+    """Counts each epoch's predictions by true and predicted class, and sums their losses."""
     classes = log_probabilities.shape[-1]
     pairs = labels * classes + log_probabilities.argmax(-1)
     confusion = np.stack([np.bincount(epoch.ravel(), minlength=classes**2) for epoch in pairs])
@@ -26,13 +25,17 @@ def tally(
 
 
 def pool(tallies: list[Tally]) -> Tally:
-    return Tally(np.sum([one.confusion for one in tallies], axis=0), sum(one.loss for one in tallies))
+    """Adds up tallies."""
+    confusions, losses = zip(*tallies, strict=True)
+    return Tally(np.sum(confusions, axis=0), sum(losses))
 
 
-def per_class(confusion: Confusion) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def per_class(confusion: Float[np.ndarray, "... true predicted"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns precision, recall and F1. A class that is never predicted has precision 0."""
-    right, predicted, true = np.diagonal(confusion, 0, -2, -1), confusion.sum(-2), confusion.sum(-1)
-    return right / np.maximum(predicted, 1), right / np.maximum(true, 1), 2 * right / np.maximum(predicted + true, 1)
+    right = np.linalg.diagonal(confusion)
+    predicted = confusion.sum(-2)
+    true = confusion.sum(-1)
+    return right / predicted.clip(1), right / true.clip(1), 2 * right / (predicted + true).clip(1)
 
 
 SCORES = (
@@ -48,18 +51,25 @@ SCORES = (
 )
 
 
+def normalized(score: float, classes: int) -> float:
+    """Rescales a score so that chance is 0 and the best is 1."""
+    return (score - 1 / classes) / (1 - 1 / classes)
+
+
 def scores(result: Tally) -> dict[str, float]:
-    precision, recall, f1 = per_class(result.confusion.sum(0))
-    chance = 1 / len(f1)
+    """Returns each of `SCORES`. Minima and means are taken over the classes."""
+    confusion = result.confusion.sum(0)
+    precision, recall, f1 = per_class(confusion)
+    _, _, last_f1 = per_class(result.confusion[-1])
     values = (
         f1.min(),
-        per_class(result.confusion[-1])[2].min(),
-        (f1.min() - chance) / (1 - chance),
+        last_f1.min(),
+        normalized(f1.min(), len(f1)),
         f1.mean(),
         precision.min(),
         precision.mean(),
         recall.min(),
         recall.mean(),
-        result.loss / result.confusion.sum(),
+        result.loss / confusion.sum(),
     )
     return dict(zip(SCORES, map(float, values), strict=True))
