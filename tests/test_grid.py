@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from memojax import UserError
-from memojax.study.probe import feed, grid, metrics, steps
+from memojax.study.probe import grid, metrics, steps
 from memojax.study.probe.checkpoints import load_checkpoint, save_checkpoint
 from memojax.study.probe.tuning import CPU, GPU
 from tests import literal
@@ -126,9 +126,9 @@ def test_training_does_not_wait_for_a_slow_disk_and_the_latest_epochs_are_saved(
         assert free.wait(30)
         saved.append((task.name, epoch))
 
-    with grid._Saver(save, in_background=True) as saver:
+    with grid._BackgroundSaver(save) as saver:
         for name, epoch in [("a", 1), ("a", 2), ("a", 3), ("b", 1), ("b", 2)]:
-            saver.save([(task(name), epoch)])
+            saver.save(task(name), epoch)
             assert started.wait(30)
         free.set()
     assert saved == [("a", 1), ("a", 3), ("b", 2)]
@@ -138,16 +138,15 @@ def test_an_error_in_the_background_stops_the_training():
     def save(*_):
         raise UserError("the disk is full")
 
-    with grid._Saver(save, in_background=True) as saver, pytest.raises(UserError, match="full"):
-        saver.save([(task("a"), 1)])
+    with grid._BackgroundSaver(save) as saver, pytest.raises(UserError, match="full"):
+        saver.save(task("a"), 1)
         saver.submit(int).result()
-        saver.save([])
+        saver.save(task("a"), 2)
 
 
 def test_streaming_equals_resident_data(alone, monkeypatch):
-    for module in (feed, grid):
-        monkeypatch.setattr(module, "CALL_STEPS", 1)
-    assert grid._capacity([[task("a")]], dataclasses.replace(SETTINGS, data_bytes=1), lanes=1) == 16
+    monkeypatch.setattr(grid, "CALL_STEPS", 1)
+    assert grid._feed_capacity([[task("a")]], fitting=0) == 16
     assert_same(train([task("a")], data_bytes=1)["a", 2], alone["a", 2], 1e-5)
 
 

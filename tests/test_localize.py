@@ -5,11 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memojax.study.delta.delta import delta
-from memojax.study.delta.guided import guided_relu
+from memojax.study.delta.delta import delta, guided_relu
 from memojax.study.probe import grid
 from memojax.study.probe.cnn import Cnn, Variant
-from memojax.study.probe.kernels import direct, rows, transposed
+from memojax.study.probe.kernels import direct, rows, spectral
 from memojax.study.probe.triangle import as_images, pack
 from memojax.study.probe.tuning import cnn_tuning
 from tests import literal
@@ -42,11 +41,13 @@ def test_delta_from_pooled_attention_equals_the_per_head_formulas(pooling):
 def test_the_convolution_by_rows_equals_the_standard_one_and_keeps_ties(side):
     kernel = Cnn(Variant("max", 10, side), 2, 3, seed=0).conv1.kernel[...]
     maps = as_images(CELLS[:, 0])
-    np.testing.assert_allclose(rows.convolve_causal(maps, kernel), direct.convolve(maps, kernel), atol=1e-6)
-    stripes = rows.convolve_causal(as_images(pack(np.tile(np.tri(64) / 3, (5, 2, 1, 1)))), kernel)
+    np.testing.assert_allclose(rows.convolve_by_rows(maps, kernel, True), direct.convolve(maps, kernel), atol=1e-6)
+    stripes = rows.convolve_by_rows(as_images(pack(np.tile(np.tri(64) / 3, (5, 2, 1, 1)))), kernel, True)
     assert (stripes[1::2, 1::2] == stripes[:-1:2, :-1:2]).all()  # the equal patches of each 2 x 2 cell
-    np.testing.assert_allclose(rows.convolve(maps + 1, kernel), direct.convolve(maps + 1, kernel), atol=1e-5)
-    flat = rows.convolve(jnp.full((29, 29, 2, 5), 1 / 3), kernel)
+    np.testing.assert_allclose(
+        rows.convolve_by_rows(maps + 1, kernel, False), direct.convolve(maps + 1, kernel), atol=1e-5
+    )
+    flat = rows.convolve_by_rows(jnp.full((29, 29, 2, 5), 1 / 3), kernel, False)
     assert (flat == flat[0, 0]).all()
 
 
@@ -58,7 +59,7 @@ def test_the_transposed_convolution_spreads_each_gradient_over_its_patch(size, s
     expected = np.zeros((size + side - 1, size + side - 1, inputs, 2))
     for y, x in np.ndindex(side, side):
         expected[y : y + size, x : x + size] += kernel[y, x] @ gradient
-    np.testing.assert_allclose(jax.jit(transposed.convolve)(gradient, kernel), expected, atol=1e-4)
+    np.testing.assert_allclose(jax.jit(spectral.convolve_transposed)(gradient, kernel), expected, atol=1e-4)
 
 
 def test_cnns_of_one_shape_keep_their_own_weights_and_pooling():

@@ -5,7 +5,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from memojax.study.probe.kernels import patches
-from memojax.study.probe.kernels.pool import draw_keep
 from tests.conftest import KERNELS
 
 
@@ -23,7 +22,7 @@ def operands(length, side, causal, rng):
     maps = maps * (np.tri(length) if causal else np.ones((1, 1)))[..., None, None]
     kernel, bias = rng.integers(-2, 3, (side, side, 3, 5)), rng.integers(-1, 3, 5)
     maps, kernel, bias, gradient = map(np.float32, (maps, kernel, bias, rng.integers(-3, 4, (half, half, 5, 2))))
-    return maps, kernel, bias, draw_keep(jax.random.key(0), gradient.shape), causal, gradient
+    return maps, kernel, bias, jax.random.bits(jax.random.key(0), gradient.shape, np.uint8), causal, gradient
 
 
 @settings(max_examples=6)

@@ -4,9 +4,7 @@ import pytest
 import torch
 
 from benchmarks import baselines
-from memojax.study.delta.contrast import contrast
-from memojax.study.delta.delta import delta
-from memojax.study.delta.guided import RELUS
+from memojax.study.delta.delta import contrast, delta
 from memojax.study.probe import ensemble, steps
 from memojax.study.probe.cnn import variants
 from memojax.study.probe.triangle import as_images
@@ -57,7 +55,7 @@ def test_guided_gradients_match_hooks_on_relu_modules(index, monkeypatch):
     cnn = STATE.cnns[index]
     maps, ours = as_images(CELLS[:, index // 4]), {}
     weights = baselines.tensor(np.where(np.eye(4)[LABELS], 1, -1 / 3)).float()
-    for kind in RELUS:
+    for kind in ("guided", "plain"):
         net = baselines.network(cnn).eval()
         pooled = baselines.pool_heads(HEADS, cnn.variant.pooling).requires_grad_()
         logits = (baselines.guide(net) if kind == "guided" else net)(pooled)

@@ -6,28 +6,24 @@ pooled input's gradient times the max-pooled attention.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from memojax import devices, progress
 from memojax.lanes import read_ahead
 from memojax.shapes import PAPER, POOLINGS, Rows, Shape
-from memojax.study.delta.contrast import contrast
-from memojax.study.probe.cnn import Cnn
+from memojax.study.probe.cnn import Affine, Cnn
+from memojax.study.probe.kernels.pool import Maps
+from memojax.study.probe.steps import BATCH, PADDING, SPLIT, WHOLE, compile_for_devices
 from memojax.study.probe.triangle import as_images
 from memojax.study.probe.tuning import Kernels, cnn_tuning
 from memojax.study.store import Cells
-
-BATCH = 16
-
-Images = Float[Array, "y x layer batch"]
 
 
 def working_bytes(layers: int, shape: Shape) -> int:
@@ -35,13 +31,37 @@ def working_bytes(layers: int, shape: Shape) -> int:
     return int(1e6 * (50 + 3.8 * layers) * max(shape.cells, PAPER.cells) / PAPER.cells)
 
 
-def _by_shape(cnns: list[Cnn]) -> Iterator[tuple[Cnn, Int[Array, " cnn"]]]:
-    """Stacks the weights of the CNNs of each shape, and also returns the pooling that each reads."""
-    for shape in sorted({cnn.conv1.kernel[...].shape for cnn in cnns}):
-        alike = [cnn for cnn in cnns if cnn.conv1.kernel[...].shape == shape]
-        weights = map(jnp.stack, zip(*map(jax.tree.leaves, alike), strict=True))
-        poolings = jnp.array([POOLINGS.index(cnn.variant.pooling) for cnn in alike])
-        yield jax.tree.unflatten(jax.tree.structure(alike[0]), weights), poolings
+@jax.custom_gradient
+def guided_relu(inputs: Array) -> tuple:
+    """A ReLU that passes a gradient back only where both its input and that gradient are positive."""
+    active = inputs > 0
+    return jnp.maximum(inputs, 0), lambda gradient: jnp.where(active & (gradient > 0), gradient, 0)
+
+
+def contrast(cnn: Cnn, maps: Maps, labels: Int[Array, " batch"], gradients: str, kernels: Kernels) -> Maps:
+    """Returns the maps' gradient for the true class's logit, less the mean of the gradients for the other classes."""
+    relu = guided_relu if gradients == "guided" else jax.nn.relu
+
+    def block(maps: Maps, weights: Affine, causal: bool) -> Maps:
+        return kernels.block(maps, weights.kernel[...], weights.bias[...], None, causal)
+
+    def later_layers(hidden: Maps) -> Float[Array, "class batch"]:
+        # After a block's own ReLU, a second one changes only the way back.
+        hidden = relu(block(relu(hidden), cnn.conv2, causal=False))
+        hidden = relu(cnn.dense1(hidden.reshape(-1, len(labels)), kernels.product))
+        return cnn.dense2(hidden, kernels.product)
+
+    hidden, to_maps = jax.vjp(lambda maps: block(maps, cnn.conv1, causal=True), maps)
+    logits, to_hidden = jax.vjp(later_layers, hidden)
+    classes = len(logits)
+
+    def add_class(index: Array, total: Maps) -> Maps:
+        (gradient,) = to_hidden(jnp.zeros_like(logits).at[index].set(1))
+        return total + gradient * jnp.where(labels == index, 1, -1 / (classes - 1))
+
+    # Guided gradients are not linear in the logit, so each class goes back alone, but only as far as the first block:
+    # that is linear, and most of the work.
+    return to_maps(jax.lax.fori_loop(0, classes, add_class, jnp.zeros_like(hidden)))[0]
 
 
 def batch_delta(
@@ -51,19 +71,23 @@ def batch_delta(
     gradients: str,
     kernels: Kernels,
 ) -> Float[Array, "class layer query key"]:
-    """Returns, for each class, the sum over its windows of the mean over the CNNs. A label of -1 counts nowhere."""
+    """Returns, for each class, the sum over its windows of the mean over the CNNs. Padding counts nowhere."""
     maps = jax.lax.map(as_images, cells.swapaxes(0, 1))
 
-    def add(total: Images, one: tuple[Cnn, Array]) -> tuple[Images, None]:
-        cnn, pooling = one
+    def add_cnn(total: Maps, cnn_and_pooling: tuple) -> tuple[Maps, None]:
+        cnn, pooling = cnn_and_pooling
         values = contrast(cnn, maps[pooling], labels, gradients, kernels)
         peak = values.max((0, 1, 2))
         return total + jnp.maximum(values, 0) * jnp.where(peak > 0, 1 / peak, 0), None
 
-    # In a loop the CNNs share their buffers. Side by side, page faults take a quarter of a CPU's time.
+    # CNNs of one shape run in a loop and share buffers. Side by side, page faults take a quarter of a CPU's time.
     total = jnp.zeros_like(maps[0])
-    for alike in _by_shape(cnns):
-        total, _ = jax.lax.scan(add, total, alike)
+    for shape in sorted({cnn.conv1.kernel[...].shape for cnn in cnns}):
+        alike = [cnn for cnn in cnns if cnn.conv1.kernel[...].shape == shape]
+        weights = map(jnp.stack, zip(*map(jax.tree.leaves, alike), strict=True))
+        stacked = jax.tree.unflatten(jax.tree.structure(alike[0]), weights)
+        poolings = jnp.array([POOLINGS.index(cnn.variant.pooling) for cnn in alike])
+        total, _ = jax.lax.scan(add_cnn, total, (stacked, poolings))
     members = jax.nn.one_hot(labels, len(cnns[0].dense2.bias)) / len(cnns)
     return jnp.matmul(total * maps[POOLINGS.index("max")], members, precision="highest").transpose(3, 2, 0, 1)
 
@@ -75,28 +99,26 @@ def delta_program(mesh: Mesh, gradients: str, kernels: Kernels) -> Any:
     def on_device(cnns: list[Cnn], cells: Array, labels: Array) -> Array:
         return batch_delta(cnns, cells, labels, gradients, kernels)[None]
 
-    split = P(devices.DATA)
-    return jax.jit(jax.shard_map(on_device, mesh=mesh, in_specs=(P(), split, split), out_specs=split, check_vma=False))
+    return compile_for_devices(on_device, mesh, (WHOLE, SPLIT, SPLIT))
 
 
 def delta(
-    cnns: list[Cnn], read: Callable[[Rows], Cells], chosen: Rows, labels: np.ndarray, gradients: str = "guided"
+    cnns: list[Cnn], read: Callable[[Rows], Cells], rows: Rows, labels: np.ndarray, gradients: str = "guided"
 ) -> Float[np.ndarray, "class layer query key"]:
-    """Returns the mean over each class's windows and over the CNNs."""
+    """Returns Delta for these rows of the store: the mean over each class's windows and over the CNNs."""
     mesh = devices.mesh()
-    program = delta_program(mesh, gradients, cnn_tuning(mesh).exact)
-    size, weights = BATCH * mesh.size, devices.put(cnns, mesh, P())
-
-    def load(start: int) -> tuple[Array, Array]:
-        part, targets = chosen[start : start + size], labels[start : start + size].astype(np.int32)
-        margin = (0, size - len(part))
-        batch = read(np.pad(part, margin, "edge")), np.pad(targets, margin, constant_values=-1)
-        return devices.put(batch, mesh, P(devices.DATA))
+    program = delta_program(mesh, gradients, cnn_tuning().exact)
+    weights = devices.put(cnns, mesh, WHOLE)
+    size = BATCH * mesh.size
+    margin = 0, -len(rows) % size
+    row_batches = np.pad(rows, margin, "edge").reshape(-1, size)
+    label_batches = np.pad(labels, margin, constant_values=PADDING).astype(np.int32).reshape(-1, size)
+    cell_batches = read_ahead(lambda batch: devices.put(read(batch), mesh, SPLIT), row_batches)
 
     total: Any = 0
-    starts = range(0, len(chosen), size)
-    with progress.bar("Localizing", len(chosen), quiet_for=1) as bar:
-        for start, batch in zip(starts, read_ahead(load, starts), strict=True):
-            total += devices.gather(program(weights, *batch)).sum(0, dtype=np.float64)
-            bar.update(min(size, len(chosen) - start))
-    return (total / np.bincount(labels, minlength=len(total)).clip(1)[:, None, None, None]).astype(np.float32)
+    with progress.bar("Localizing", len(rows), quiet_for=1) as bar:
+        for cells, batch in zip(cell_batches, label_batches, strict=True):
+            total += devices.gather(program(weights, cells, devices.put(batch, mesh, SPLIT))).sum(0, np.float64)
+            bar.update(np.sum(batch != PADDING))
+    class_sizes = np.bincount(labels, minlength=len(total)).clip(1)
+    return (total / class_sizes.reshape(-1, 1, 1, 1)).astype(np.float32)

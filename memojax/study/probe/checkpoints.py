@@ -18,21 +18,22 @@ from memojax.study.probe.steps import State
 
 
 def _orbax() -> Any:
-    """Orbax takes a second to import, which a command that has no CNNs should not pay."""
+    """Imports Orbax. That takes a second, which a command that has no CNNs should not pay."""
     return importlib.import_module("orbax.checkpoint.experimental.v1")
 
 
 def _parameters(cnn: Cnn) -> list[nnx.Param]:
-    """In the order in which they are stored."""
+    """Returns the kernels and biases in the order in which they are stored."""
     return [part for layer in (cnn.conv1, cnn.conv2, cnn.dense1, cnn.dense2) for part in (layer.kernel, layer.bias)]
 
 
 def _to_vectors(cnns: list[Cnn]) -> dict[str, np.ndarray]:
-    """A variant is one vector, as Orbax's time goes by the number of arrays."""
+    """Flattens each CNN into one vector, as Orbax's time goes by the number of arrays."""
     return {cnn.variant.name: np.concatenate([np.ravel(part[...]) for part in _parameters(cnn)]) for cnn in cnns}
 
 
 def _from_vectors(vectors: dict[str, np.ndarray], like: list[Cnn]) -> list[Cnn]:
+    """Returns copies of the CNNs `like`, with the weights that these vectors hold."""
     cnns = copy.deepcopy(like)
     for cnn in cnns:
         rest = vectors[cnn.variant.name]
@@ -43,7 +44,7 @@ def _from_vectors(vectors: dict[str, np.ndarray], like: list[Cnn]) -> list[Cnn]:
 
 
 def save_checkpoint(path: Path, trained: Trained, finished: bool) -> None:
-    """A finished taxonomy needs no optimizer."""
+    """Saves the weights and the predictions, and Adam's state too unless training is finished."""
     cnns, (adam, *_) = trained.state
     tree = {"weights": _to_vectors(cnns), "log_probabilities": trained.log_probabilities}
     if not finished:
@@ -53,13 +54,14 @@ def save_checkpoint(path: Path, trained: Trained, finished: bool) -> None:
 
 
 def load_checkpoint(path: Path, like: State) -> Trained:
-    """`like` is a state of the right shapes."""
+    """Reads what `save_checkpoint` wrote. `like` is a state of the right shapes."""
     try:
-        tree: Any = _orbax().load(path.resolve())
+        tree = _orbax().load(path.resolve())
     except Exception as error:  # Orbax wraps read errors in plain Exception.
         raise damaged(path, error) from error
-    adam, *rest = like.optimizer
-    if stored := tree.get("adam"):
-        mu, nu = (_from_vectors(stored[moment], like.cnns) for moment in ("mu", "nu"))
-        adam = adam._replace(count=np.asarray(stored["count"]), mu=mu, nu=nu)
-    return Trained(State(_from_vectors(tree["weights"], like.cnns), (adam, *rest)), tree["log_probabilities"])
+    cnns, (adam, *rest) = like
+    if "adam" in tree:
+        stored = tree["adam"]
+        moments = (_from_vectors(stored[moment], cnns) for moment in ("mu", "nu"))
+        adam = adam._make([np.asarray(stored["count"]), *moments])
+    return Trained(State(_from_vectors(tree["weights"], cnns), (adam, *rest)), tree["log_probabilities"])

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
 
 from memojax.errors import UserError
 from memojax.shapes import PAPER, POOLINGS
-from memojax.study.probe.tuning import Product
+from memojax.study.probe.kernels.dense import Activations, DenseMatmul
 
 DENSE_WIDTH = 64
 # Two convolutions of side 8, each with its pool, leave one cell of a window of this many tokens.
@@ -18,10 +17,12 @@ LEAST_LENGTH = 25
 
 
 class Variant(NamedTuple):
-    pooling: str
-    features: int
-    kernel: int
-    copy: int = 1
+    """The hyperparameters of one of the eight CNNs."""
+
+    pooling: str  # how it pools a layer's heads
+    features: int  # the channels of its convolutions
+    kernel: int  # the side of their kernels
+    copy: int = 1  # It tells apart CNNs that differ only in their seeds.
 
     @property
     def name(self) -> str:
@@ -33,15 +34,17 @@ class Variant(NamedTuple):
         return first, (first - self.kernel + 1) // 2
 
     @property
-    def stream(self) -> int:
-        """Seeds weights and dropout, whichever other variants are trained."""
+    def seed(self) -> int:
+        """A number that seeds this variant's weights and dropout, whichever other variants are trained."""
         return zlib.crc32(self.name.encode())
 
 
 def variants(pooling: str = "both") -> tuple[Variant, ...]:
     """Returns the eight variants. With one pooling, each of the four shapes comes twice, with different seeds."""
     halves = [(name, 1) for name in POOLINGS] if pooling == "both" else [(pooling, 1), (pooling, 2)]
-    return tuple(Variant(name, features, k, copy) for name, copy in halves for features in (10, 16) for k in (6, 8))
+    return tuple(
+        Variant(name, features, kernel, copy) for name, copy in halves for features in (10, 16) for kernel in (6, 8)
+    )
 
 
 class Affine(nnx.Module):
@@ -52,7 +55,7 @@ class Affine(nnx.Module):
         self.kernel = nnx.Param(rng.uniform(-bound, bound, shape).astype(np.float32))
         self.bias = nnx.Param(rng.uniform(-bound, bound, shape[-1]).astype(np.float32))
 
-    def __call__(self, inputs: Float[Array, "input batch"], product: Product) -> Float[Array, "output batch"]:
+    def __call__(self, inputs: Activations, product: DenseMatmul) -> Activations:
         return product(self.kernel[...], inputs) + self.bias[...][:, None]
 
 
@@ -60,7 +63,7 @@ class Cnn(nnx.Module):
     """One variant. The batch is the last axis throughout, so that 16 windows fill a vector register."""
 
     def __init__(self, variant: Variant, layers: int, classes: int, seed: int, length: int = PAPER.length) -> None:
-        rng = np.random.default_rng([seed, variant.stream])
+        rng = np.random.default_rng([seed, variant.seed])
         self.variant = variant
         shapes = _kernel_shapes(variant, layers, classes, length)
         self.conv1, self.conv2, self.dense1, self.dense2 = (Affine(shape, rng) for shape in shapes)
@@ -71,9 +74,11 @@ def parameter_count(variant: Variant, layers: int, classes: int, length: int = P
 
 
 def _kernel_shapes(variant: Variant, layers: int, classes: int, length: int) -> list[tuple[int, ...]]:
+    """Returns the shapes of the two convolutions' kernels and of the two dense layers'."""
     if length < LEAST_LENGTH:
         raise UserError(f"the CNNs need windows of at least {LEAST_LENGTH} tokens, and these have {length}")
-    features, kernel = variant.features, variant.kernel
+    features = variant.features
+    kernel = variant.kernel
     return [
         (kernel, kernel, layers, features),
         (kernel, kernel, features, features),

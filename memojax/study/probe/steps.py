@@ -11,9 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh
-from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Float, Int
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Int
 
 from memojax.devices import DATA
 from memojax.shapes import PAPER
@@ -28,7 +27,9 @@ PADDING = -1  # the label of a place in the last batch that holds no window
 
 OPTIMIZER = optax.adamw(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
 
-Data = Float[Array, "window pooling layer cell"]
+# How an array lies on the devices: split along its first axis, or whole on each.
+SPLIT = PartitionSpec(DATA)
+WHOLE = PartitionSpec()
 
 
 class State(NamedTuple):
@@ -65,24 +66,27 @@ def _update(state: State, gradients: list[Cnn]) -> State:
 
 
 def step(
-    state: State, cells: ensemble.Cells, labels: Int[Array, " batch"], key: Array | None, kernels: Kernels
+    state: State, cells: ensemble.Cells, labels: Int[Array, "... batch"], key: Array | None, kernels: Kernels
 ) -> State:
-    return _update(state, jax.grad(loss)(state.cnns, cells, labels, key, kernels))
+    """Takes one step of AdamW, for one taxonomy or for several along a leading axis of the first three arguments.
 
-
-def _batched_step(states: State, cells: Array, labels: Array, key: Array | None, kernels: Kernels) -> State:
-    """Takes one step of several taxonomies, which are the leading axis of the first three arguments.
-
-    It differentiates the sum of their losses. `vmap` of `step` gives the same numbers, but XLA then fails to recognize
-    the weight gradients, and runs them as forward convolutions whose filters are as large as the maps.
+    For several it differentiates the sum of their losses. `vmap` of one step gives the same numbers, but XLA then fails
+    to recognize the weight gradients, and runs them as forward convolutions whose filters are as large as the maps.
     """
-    losses = jax.vmap(functools.partial(loss, key=key, kernels=kernels))
-    return jax.vmap(_update)(states, jax.grad(lambda cnns: losses(cnns, cells, labels).sum())(states.cnns))
+    for_each: Callable = jax.vmap if labels.ndim > 1 else lambda function: function
+    losses = for_each(functools.partial(loss, key=key, kernels=kernels))
+    gradients = jax.grad(lambda cnns: losses(cnns, cells, labels).sum())(state.cnns)
+    return for_each(_update)(state, gradients)
 
 
-def _in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
+def compile_for_devices(function: Callable, mesh: Mesh, in_specs: Any, **options: Any) -> Any:
+    """Compiles a function that each device runs on its own part. Their results are joined along the first axis."""
+    return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=SPLIT, check_vma=False), **options)
+
+
+def _in_turn(function: Callable) -> Callable:
     """Works like `vmap`, but runs the function for one taxonomy after another."""
-    return lambda *arguments: jax.lax.map(lambda one: function(*one), arguments)
+    return lambda *arguments: jax.lax.map(lambda own: function(*own), arguments)
 
 
 @functools.cache
@@ -94,37 +98,33 @@ def training_program(mesh: Mesh, kernels: Kernels) -> Any:
     """
 
     def on_device(
-        states: State, data: Data, rows: Array, labels: Array, seed: Array, first: Array, count: Array
+        states: State, data: ensemble.Cells, rows: Array, labels: Array, seed: Array, first: Array, count: Array
     ) -> State:
         def train(state: State, rows: Array, labels: Array) -> State:
-            def one(index: Array, state: State) -> State:
+            def one_step(index: Array, state: State) -> State:
                 key = jax.random.fold_in(jax.random.key(seed), first + index)
-                advance = _batched_step if kernels.batched else step
-                return advance(state, data[rows[..., index, :]], labels[..., index, :], key, kernels)
+                return step(state, data[rows[..., index, :]], labels[..., index, :], key, kernels)
 
-            return jax.lax.fori_loop(0, count, one, state)
+            return jax.lax.fori_loop(0, count, one_step, state)
 
         return (train if kernels.batched else _in_turn(train))(states, rows, labels)
 
-    specs = (P(DATA),) * 4 + (P(),) * 3
-    return jax.jit(
-        jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=P(DATA), check_vma=False), donate_argnums=0
-    )
+    return compile_for_devices(on_device, mesh, (SPLIT, SPLIT, SPLIT, SPLIT, WHOLE, WHOLE, WHOLE), donate_argnums=0)
 
 
 @functools.cache
 def evaluation_program(mesh: Mesh, kernels: Kernels) -> Any:
     """Returns the program (cnns, data, rows, count) -> log-probabilities [taxonomy, step, variant, batch, class]."""
 
-    def on_device(cnns: list[Cnn], data: Data, rows: Array, count: Array) -> Array:
+    def on_device(cnns: list[Cnn], data: ensemble.Cells, rows: Array, count: Array) -> Array:
         def evaluate(cnns: list[Cnn], rows: Int[Array, "step batch"]) -> Array:
-            def one(index: Array, results: Array) -> Array:
-                logits = jax.nn.log_softmax(ensemble.logits(cnns, data[rows[index]], None, kernels))
-                return jax.lax.dynamic_update_index_in_dim(results, logits, index, 0)
+            def one_batch(index: Array, results: Array) -> Array:
+                log_probabilities = jax.nn.log_softmax(ensemble.logits(cnns, data[rows[index]], None, kernels))
+                return jax.lax.dynamic_update_index_in_dim(results, log_probabilities, index, 0)
 
-            return jax.lax.fori_loop(0, count, one, jnp.zeros((len(rows), len(cnns), BATCH, len(cnns[0].dense2.bias))))
+            classes = len(cnns[0].dense2.bias)
+            return jax.lax.fori_loop(0, count, one_batch, jnp.zeros((len(rows), len(cnns), BATCH, classes)))
 
         return (jax.vmap if kernels.batched else _in_turn)(evaluate)(cnns, rows)
 
-    specs = (P(DATA),) * 3 + (P(),)
-    return jax.jit(jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=P(DATA), check_vma=False))
+    return compile_for_devices(on_device, mesh, (SPLIT, SPLIT, SPLIT, WHOLE))

@@ -8,10 +8,12 @@ from jaxtyping import Array, Float
 
 
 def pack(maps: Float[np.ndarray, "... query key"]) -> Float[np.ndarray, "... cell"]:
+    """Returns the lower triangles of square maps."""
     return maps[..., *np.tril_indices(maps.shape[-1])]
 
 
 def unpack(cells: Float[np.ndarray, "... cell"]) -> Float[np.ndarray, "... query key"]:
+    """Returns the square maps that have these lower triangles, and zeros above them."""
     length = window_length(cells.shape[-1])
     maps = np.zeros((*cells.shape[:-1], length, length), np.float32)
     maps[..., *np.tril_indices(length)] = cells

@@ -1,28 +1,29 @@
-"""The product of a CNN's dense layer."""
+"""The matrix product of a CNN's dense layer."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-Weights = Float[Array, "input output"]
-Inputs = Float[Array, "input batch"]
-Outputs = Float[Array, "output batch"]
+DenseKernel = Float[Array, "input output"]
+Activations = Float[Array, "unit batch"]
+DenseMatmul = Callable[[DenseKernel, Activations], Activations]
 
 
-def product(weights: Weights, inputs: Inputs, precision: str) -> Outputs:
-    return jnp.matmul(weights.T, inputs, precision=precision)
+def product(kernel: DenseKernel, inputs: Activations, precision: str) -> Activations:
+    return jnp.matmul(kernel.T, inputs, precision=precision)
 
 
-def product_in_short_sums(weights: Weights, inputs: Inputs) -> Outputs:
-    """Computes the same product for a CPU, with a result that does not depend on the number of cores.
+def product_in_short_sums(kernel: DenseKernel, inputs: Activations) -> Activations:
+    """Computes `kernel.T @ inputs` on a CPU, with a result that does not depend on the number of cores.
 
     XLA's CPU product splits a long sum among its threads, and Adam magnifies the change in rounding. It does not
     split short sums.
     """
-    length = math.gcd(len(weights), 160)
-    parts = weights.reshape(-1, length, weights.shape[1]), inputs.reshape(-1, length, inputs.shape[1])
+    length = math.gcd(len(kernel), 160)
+    parts = kernel.reshape(-1, length, kernel.shape[1]), inputs.reshape(-1, length, inputs.shape[1])
     return sum_in_order(jnp.einsum("pio,pib->pob", *parts, precision="highest"))
 
 

@@ -3,12 +3,8 @@
 from collections.abc import Callable
 
 import jax
-from jaxtyping import Array, Float
 
-from memojax.study.probe.kernels.pool import Bias, Keep, Maps, Pool
-
-Kernel = Float[Array, "side side input channel"]
-Convolution = Callable[[Maps, Kernel], Maps]
+from memojax.study.probe.kernels.pool import Bias, Keep, Kernel, Maps, Pool
 
 
 def convolve(maps: Maps, kernel: Kernel, precision: str = "highest") -> Maps:
@@ -16,7 +12,9 @@ def convolve(maps: Maps, kernel: Kernel, precision: str = "highest") -> Maps:
     return jax.lax.conv_general_dilated(maps, kernel, (1, 1), "VALID", dimension_numbers=layout, precision=precision)
 
 
-def block(maps: Maps, kernel: Kernel, bias: Bias, keep: Keep, causal: bool, convolve: Convolution, pool: Pool) -> Maps:
-    """Makes a `tuning.Block` of any convolution. It leaves out a last row and column that the pool would drop."""
+def block(
+    maps: Maps, kernel: Kernel, bias: Bias, keep: Keep, causal: bool, convolve: Callable[..., Maps], pool: Pool
+) -> Maps:
+    """Convolves and pools, as a `tuning.ConvBlock`. It leaves out a last row and column that the pool would drop."""
     used = len(maps) - (len(maps) - len(kernel) + 1) % 2
     return pool(convolve(maps[:used, :used], kernel), bias, keep)

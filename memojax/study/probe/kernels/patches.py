@@ -5,8 +5,7 @@ matrix has a shifted copy of the kernel for each place in a tile. Its zeros wast
 cell of the maps is copied 8 times and not 64, and the product is wide enough for the tensor cores.
 """
 
-import functools
-from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -14,97 +13,98 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from memojax.kernels import products
-from memojax.study.probe.kernels.direct import Kernel
-from memojax.study.probe.kernels.pool import Bias, Keep, Maps, Pool
-
-Patches = Float[Array, "patch value"]
-Shifted = Float[Array, "value output"]
+from memojax.study.probe.kernels.pool import Bias, Keep, Kernel, Maps, Pool
 
 TILE = 4
 _ALIGNMENT = 8  # The fastest products need rows whose length is a multiple of this.
-_ZERO = 1 << 30  # Any place past the end of an axis picks zeros.
+_ZERO = 1 << 30  # Any index past the end of an axis takes zeros.
 
 
-def _pick(array: Array, places: Int[np.ndarray, "..."], axis: int) -> Array:
-    """Works like `take`. Its gradient is a `take` too, since a GPU's scatter is either slow or adds in any order."""
-    take = functools.partial(jnp.take, axis=axis, mode="fill", fill_value=0)
-    count = array.shape[axis]
+def _take(array: Array, indices: np.ndarray, axis: int) -> Array:
+    """Works like `jnp.take`. Its gradient is a `take` too, since a GPU's scatter is slow or adds in any order."""
+    take = partial(jnp.take, axis=axis, mode="fill", fill_value=0)
 
-    def back(_: None, gradient: Array) -> tuple[Array]:
-        return (take(jax.lax.collapse(gradient, axis, axis + places.ndim), _uses(places, count)).sum(axis + 1),)
+    def backward(gradient: Array) -> Array:
+        flat = jax.lax.collapse(gradient, axis, axis + indices.ndim)
+        return take(flat, _occurrences(indices, array.shape[axis])).sum(axis + 1)
 
-    pick = jax.custom_vjp(lambda array: take(_laid_out(array), places))
-    pick.defvjp(lambda array: (pick(array), None), back)
-    return pick(array)
+    @jax.custom_gradient
+    def forward(array: Array) -> tuple:
+        # This puts the array into memory in the order of its axes. XLA would otherwise gather from scattered addresses.
+        contiguous = jax.lax.optimization_barrier(array.ravel()).reshape(array.shape)
+        return take(contiguous, indices), backward
 
-
-def _uses(places: Int[np.ndarray, "..."], count: int) -> Int[np.ndarray, "count use"]:
-    """Returns where each number below `count` stands in the flattened places."""
-    flat = places.ravel()
-    order = np.argsort(flat, kind="stable")[: (flat < count).sum()]
-    turn = np.arange(len(order)) - np.searchsorted(flat[order], flat[order])
-    uses = np.full((count, turn.max() + 1), _ZERO)
-    uses[flat[order], turn] = order
-    return uses
+    return forward(array)
 
 
-def _laid_out(array: Array) -> Array:
-    """Puts the array into memory in the order of its axes. XLA would otherwise gather from scattered addresses."""
-    return jax.lax.optimization_barrier(array.ravel()).reshape(array.shape)
+def _occurrences(indices: np.ndarray, count: int) -> Int[np.ndarray, "count occurrence"]:
+    """Returns where each number below `count` stands in the flattened indices. Short rows are filled with `_ZERO`."""
+    places = np.argsort(indices, axis=None, kind="stable")[: (indices < count).sum()]
+    numbers = indices.take(places)
+    occurrence = np.arange(len(numbers)) - numbers.searchsorted(numbers)
+    table = np.full((count, occurrence.max() + 1), _ZERO)
+    table[numbers, occurrence] = places
+    return table
 
 
-def _cells(corners: Int[np.ndarray, "... 2"], side: int) -> Int[np.ndarray, "... cell 2"]:
-    """Returns the y and x of each cell of the squares that start at these corners."""
-    return corners[..., None, :] + np.indices((side, side)).reshape(2, -1).T
+def _coordinates(side: int) -> Int[np.ndarray, "cell 2"]:
+    """Returns the y and x of each cell of a square, row by row."""
+    return np.argwhere(np.ones((side, side)))
 
 
-def _places(cells: Int[np.ndarray, "... 2"], side: int) -> Int[np.ndarray, "..."]:
-    """Numbers the cells of a square row by row. Those outside it pick zeros."""
-    return np.where(((cells >= 0) & (cells < side)).all(-1), cells @ (side, 1), _ZERO)
+def _square_indices(corners: Int[np.ndarray, "square 2"], side: int, whole_side: int) -> Int[np.ndarray, "square cell"]:
+    """Returns the flat indices, in a square of `whole_side`, of the squares of `side` that start at these corners.
+
+    Cells that lie outside it get `_ZERO`, and so do those that fill a row up to the alignment.
+    """
+    cells = corners[:, None] + _coordinates(side)
+    inside = ((cells >= 0) & (cells < whole_side)).all(-1)
+    indices = np.where(inside, cells @ (whole_side, 1), _ZERO)
+    return np.pad(indices, ((0, 0), (0, -(side**2) % _ALIGNMENT)), constant_values=_ZERO)
 
 
 def block(maps: Maps, kernel: Kernel, bias: Bias, keep: Keep, causal: bool, pool: Pool, precision: str) -> Maps:
-    """A `tuning.Block`. Tiles of a causal map that see only the zeros above the diagonal are left out."""
-    product: Callable[[Patches, Shifted], Array] = functools.partial(jnp.matmul, precision=precision)
-    if causal and precision == products.TF32:
-        maps, product = maps.astype(jnp.float16), in_float16
-    (length, _, inputs, batch), (side, _, _, channels) = maps.shape, kernel.shape
-    half, reach, origin = (length - side + 1) // 2, TILE + side - 1, np.zeros(2, int)
-    outputs = 2 * half
-    corners = TILE * _cells(origin, -(-outputs // TILE))
-    corners = corners[(corners[:, 1] < corners[:, 0] + reach) | (not causal)]
-
-    def aligned(places: np.ndarray) -> np.ndarray:
-        return np.pad(places, ((0, 0), (0, -(reach**2) % _ALIGNMENT)), constant_values=_ZERO)
+    """Convolves and pools, as a `tuning.ConvBlock`. Tiles of a causal map that lie above the diagonal are skipped."""
+    in_half_precision = causal and precision == products.TF32
+    if in_half_precision:
+        maps = maps.astype(jnp.float16)
+    matmul = in_float16 if in_half_precision else partial(jnp.matmul, precision=precision)
+    length, _, inputs, batch = maps.shape
+    side, _, _, channels = kernel.shape
+    pooled_side = (length - side + 1) // 2
+    outputs = 2 * pooled_side
+    field = TILE + side - 1  # the side of the patch that a tile sees
+    corners = TILE * _coordinates(-(-outputs // TILE))
+    if causal:
+        corners = corners[corners[:, 1] < corners[:, 0] + field]
 
     by_window = maps.transpose(3, 0, 1, 2).reshape(batch, -1, inputs)
-    patches = _pick(by_window, aligned(_places(_cells(corners, reach), length)), axis=1)
-    taps = aligned(_places(_cells(-_cells(origin, TILE), reach), side))
-    shifted = _pick(kernel.reshape(-1, inputs, channels), taps.T, axis=0).swapaxes(1, 2)
-    tiles = product(patches.reshape(batch * len(corners), -1), shifted.reshape(-1, TILE**2 * channels))
+    patches = _take(by_window, _square_indices(corners, field, length), axis=1)
+    taps = _square_indices(-_coordinates(TILE), field, side)
+    shifted_kernels = _take(kernel.reshape(-1, inputs, channels), taps.T, axis=0).swapaxes(1, 2)
+    tiles = matmul(patches.reshape(batch * len(corners), -1), shifted_kernels.reshape(-1, TILE**2 * channels))
 
     # The pool sees one cell with very many channels. With more axes, XLA would transpose all this several times.
-    sources = _uses(_places(_cells(corners, TILE), outputs), outputs**2).reshape(half, 2, half, 2)
-    sources = sources.transpose(1, 3, 0, 2)[:, :, None] + len(corners) * TILE**2 * np.arange(batch)[:, None, None]
-    convolved = _pick(tiles.reshape(-1, channels), sources, axis=0).reshape(2, 2, -1, 1)
+    in_tiles = _square_indices(corners, TILE, outputs)
+    sources = _occurrences(in_tiles, outputs**2).reshape(pooled_side, 2, 1, pooled_side, 2).transpose(1, 4, 2, 0, 3)
+    window_starts = in_tiles.size * np.arange(batch).reshape(-1, 1, 1)
+    convolved = _take(tiles.reshape(-1, channels), sources + window_starts, axis=0).reshape(2, 2, -1, 1)
     masks = None if keep is None else keep.transpose(3, 0, 1, 2).reshape(1, 1, -1, 1)
-    pooled = pool(convolved, jnp.tile(bias, batch * half**2), masks)
-    return pooled.reshape(batch, half, half, channels).transpose(1, 2, 3, 0)
+    pooled = pool(convolved, jnp.tile(bias, batch * pooled_side**2), masks)
+    return pooled.reshape(batch, pooled_side, pooled_side, channels).transpose(1, 2, 3, 0)
 
 
-def _multiply(left: Array, right: Array) -> Array:
+def _float16_matmul(left: Array, right: Array) -> Array:
     return jnp.matmul(left.astype(jnp.float16), right.astype(jnp.float16), preferred_element_type=jnp.float32)
 
 
-@jax.custom_vjp
-def in_float16(patches: Patches, shifted: Shifted) -> Array:
+@jax.custom_gradient
+def in_float16(patches: Float[Array, "patch value"], weights: Float[Array, "value output"]) -> tuple:
     """Multiplies attention, which is stored in float16, by weights. It has TF32's digits at twice the speed."""
-    return _multiply(patches, shifted)
 
+    def backward(gradient: Array) -> tuple:
+        scaled, scale = products.in_float16_range(gradient, axis=None)
+        to_patches = _float16_matmul(scaled, weights.T) * scale
+        return to_patches.astype(patches.dtype), _float16_matmul(patches.T, scaled) * scale
 
-def _back(saved: tuple[Patches, Shifted], gradient: Array) -> tuple[Array, Array]:
-    (patches, shifted), (scaled, scale) = saved, products.in_float16_range(gradient, axis=None)
-    return (_multiply(scaled, shifted.T) * scale).astype(patches.dtype), _multiply(patches.T, scaled) * scale
-
-
-in_float16.defvjp(lambda *operands: (_multiply(*operands), operands), _back)
+    return _float16_matmul(patches, weights), backward

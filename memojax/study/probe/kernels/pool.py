@@ -1,12 +1,10 @@
-"""The 2 x 2 max-pool, fused with bias, ReLU and dropout.
+"""The 2 x 2 max-pool, fused with bias, ReLU and dropout, and the types that all convolutions share.
 
 Attention maps are zero above the diagonal, so ties are everywhere. Like PyTorch, a pool sends its whole gradient to the
 first of the equal elements, where `jnp.max` would split it.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,91 +15,70 @@ from memojax.kernels import fence
 from memojax.study.probe.kernels import dense
 
 Maps = Float[Array, "y x channel batch"]
+Kernel = Float[Array, "side side input channel"]
+Bias = Float[Array, " channel"]
 # One byte for each 2 x 2 cell: bit i is set if dropout keeps the cell's element i. None means no dropout.
 Keep = UInt8[Array, "y x channel batch"] | None
-Bias = Float[Array, " channel"]
 # pool(maps, bias, keep) is max_pool(dropout(relu(maps + bias))) in one pass. Both sides of the maps must be even.
 Pool = Callable[[Maps, Bias, Keep], Maps]
 
-_NOWHERE = 4
+_NO_WINNER = 4
 
 
-def _corners(maps: Maps) -> list[Maps]:
-    rows, columns = maps.shape[0] // 2, maps.shape[1] // 2
-    cells = maps[: 2 * rows, : 2 * columns].reshape(rows, 2, columns, 2, *maps.shape[2:])
-    return [cells[:, i, :, j] for i in (0, 1) for j in (0, 1)]
-
-
-def _first_max(corners: list[Maps]) -> tuple[Maps, Array]:
-    best, winner = corners[0], jnp.zeros(corners[0].shape, jnp.int8)
-    for index, corner in enumerate(corners[1:], 1):
-        better = corner > best
-        best, winner = jnp.where(better, corner, best), jnp.where(better, jnp.int8(index), winner)
-    return best, winner
-
-
-def draw_keep(key: Array, shape: tuple[int, ...]) -> Array:
-    """Draws random bytes for `Keep`, four with each call of the generator."""
-    size = int(np.prod(shape))
-    words = jax.random.bits(key, (-(-size // 4),), jnp.uint32)
-    return jax.lax.bitcast_convert_type(words, jnp.uint8).ravel()[:size].reshape(shape)
-
-
-def _forward(maps: Maps, bias: Array, keep: Keep) -> tuple[Maps, tuple[Array, float]]:
-    corners = [corner + bias[:, None] for corner in _corners(maps)]
-    scale = 1.0
+def _pool_with_winners(maps: Maps, bias: Bias, keep: Keep) -> tuple[Maps, Array]:
+    """Returns the pooled maps, and which of each cell's four elements gets the gradient. None does if the cell is 0."""
+    rows, columns, *rest = maps.shape
+    cells = maps.reshape(rows // 2, 2, columns // 2, 2, *rest)
+    corners = [cells[:, y, :, x] + bias[:, None] for y, x in np.ndindex(2, 2)]
     if keep is not None:
         corners = [jnp.where(keep & (1 << index) != 0, corner, 0) for index, corner in enumerate(corners)]
-        scale = 2.0
-    best, winner = _first_max(corners)
-    return scale * jnp.maximum(best, 0), (jnp.where(best > 0, winner, jnp.int8(_NOWHERE)), scale)
+    best = corners[0]
+    winner = jnp.zeros(best.shape, jnp.int8)
+    for index in (1, 2, 3):
+        better = corners[index] > best
+        best = jnp.where(better, corners[index], best)
+        winner = jnp.where(better, jnp.int8(index), winner)
+    return _dropout_scale(keep) * jnp.maximum(best, 0), jnp.where(best > 0, winner, jnp.int8(_NO_WINNER))
 
 
-def _spread(winner: Array, gradient: Maps) -> Array:
-    """Sends each cell's gradient to its winner. The result's axes are [y, 2, x, 2, ...]."""
+def _dropout_scale(keep: Keep) -> float:
+    """Dropout drops half of the elements, and doubles the rest."""
+    return 1.0 if keep is None else 2.0
+
+
+def _send_to_winners(winner: Array, gradient: Array) -> Float[Array, "y 2 x 2 ..."]:
+    """Gives each cell's gradient to the element that won it, and zero to the other three."""
     corner = np.arange(4, dtype=np.int8).reshape(2, 1, 2, *(1,) * (winner.ndim - 2))
     return jnp.where(winner[:, None, :, None] == corner, gradient[:, None, :, None], 0)
 
 
-def _spread_behind_a_fence(winner: Array, gradient: Maps) -> Array:
-    def spread() -> Array:
-        shape = (*winner.shape[:2], -1)
-        return _spread(winner.reshape(shape), gradient.reshape(shape))
+def _make_pool(for_cpu: bool) -> Pool:
+    """Returns a pool with a hand-written gradient, in the form that XLA compiles well for that kind of device."""
+    # Without the barrier, XLA's GPU compiler reads all maps and pools them again for each CNN that shares them.
+    finish = (lambda arrays: arrays) if for_cpu else jax.lax.optimization_barrier
 
-    # If the next reshape were fused into this loop, that would divide to find each index and not be vectorised.
-    return fence.fenced(spread, winner)
+    def forward(maps: Maps, bias: Bias, keep: Keep) -> tuple:
+        pooled, winner = finish(_pool_with_winners(maps, bias, keep))
+        return pooled, (winner, _dropout_scale(keep))
 
+    def backward(saved: tuple, gradient: Maps) -> tuple:
+        winner, scale = saved
+        rows, columns, *rest = gradient.shape
+        gradient = jnp.where(winner == _NO_WINNER, 0, scale * gradient)
+        if for_cpu:
+            # If the last reshape were fused into this loop, that would divide to find each index and not be vectorised.
+            flat = rows, columns, -1
+            to_maps = fence.fenced(lambda: _send_to_winners(winner.reshape(flat), gradient.reshape(flat)), winner)
+            to_bias = dense.sum_in_order(gradient.reshape(-1, *rest)).sum(1)
+        else:
+            to_maps = _send_to_winners(winner, gradient)
+            to_bias = gradient.sum((0, 1, 3))
+        return to_maps.reshape(2 * rows, 2 * columns, *rest), to_bias, None
 
-def _by_channel(gradient: Maps) -> Bias:
-    return gradient.sum((0, 1, 3))
-
-
-def _by_channel_in_order(gradient: Maps) -> Bias:
-    return dense.sum_in_order(jax.lax.collapse(gradient, 0, 2)).sum(1)
-
-
-def _backward(
-    spread: Callable[[Array, Maps], Array], total: Callable[[Maps], Bias], saved: tuple[Array, float], gradient: Maps
-) -> tuple:
-    winner, scale = saved
-    rows, columns, channels, batch = gradient.shape
-    gradient = jnp.where(winner == _NOWHERE, 0, scale * gradient)
-    return spread(winner, gradient).reshape(2 * rows, 2 * columns, channels, batch), total(gradient), None
-
-
-def _pool(spread: Callable[[Array, Maps], Array], total: Callable[[Maps], Bias], finish: Callable[[Any], Any]) -> Pool:
-    """`finish` is applied to the arrays that the way forward gives."""
-
-    def forward(maps: Maps, bias: Array, keep: Keep) -> tuple[Maps, tuple[Array, float]]:
-        pooled, (winner, scale) = _forward(maps, bias, keep)
-        pooled, winner = finish((pooled, winner))
-        return pooled, (winner, scale)
-
-    pool = jax.custom_vjp(lambda maps, bias, keep: finish(_forward(maps, bias, keep)[0]))
-    pool.defvjp(forward, functools.partial(_backward, spread, total))
+    pool = jax.custom_vjp(lambda *operands: finish(_pool_with_winners(*operands)[0]))
+    pool.defvjp(forward, backward)
     return pool
 
 
-# Without the barrier, XLA's GPU compiler repeats the pool, and reads all the maps again, for each CNN that shares it.
-plain = _pool(_spread, _by_channel, jax.lax.optimization_barrier)
-fenced = _pool(_spread_behind_a_fence, _by_channel_in_order, lambda arrays: arrays)  # for a CPU
+plain = _make_pool(for_cpu=False)
+fenced = _make_pool(for_cpu=True)

@@ -9,63 +9,67 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from memojax.study.probe.kernels import direct, pool, transposed
-from memojax.study.probe.kernels.direct import Kernel
-from memojax.study.probe.kernels.pool import Bias, Keep, Maps
+from memojax.study.probe.kernels import direct, pool, spectral
+from memojax.study.probe.kernels.pool import Bias, Keep, Kernel, Maps
 
 # Output rows that share one width. Bands may round differently, so this is even: no pool's cell spans two.
 _BAND = 20
 
 
+def _shift_and_add(products: Float[Array, "column _ x ..."]) -> Array:
+    """Takes the products with each of the kernel's columns, shifts each along x by its column, and adds them."""
+    side = len(products)
+    outputs = products.shape[2] - side + 1
+    first, *others = (products[column, :, column : column + outputs] for column in range(side))
+    return sum(others, first)
+
+
 def convolve_at_once(maps: Maps, kernel: Kernel) -> Maps:
-    """The plain form, which a GPU runs: one product gives all rows, for each of the kernel's columns."""
-    side, outputs = len(kernel), len(maps) - len(kernel) + 1
-    slabs = jnp.stack([maps[y : y + outputs] for y in range(side)])
-    products = jnp.einsum("kyxib,klic->lyxcb", slabs, kernel, precision="highest")
-    return sum((products[x, :, x : x + outputs] for x in range(1, side)), products[0, :, :outputs])
+    """Convolves as a GPU does, where one product gives all rows."""
+    outputs = len(maps) - len(kernel) + 1
+    slabs = jnp.stack([maps[y : y + outputs] for y in range(len(kernel))])
+    return _shift_and_add(jnp.einsum("kyxib,klic->lyxcb", slabs, kernel, precision="highest"))
 
 
 def block(maps: Maps, kernel: Kernel, bias: Bias, keep: Keep, causal: bool) -> Maps:
-    """A `tuning.Block` for a CPU, with a gradient for the maps but none for the kernel.
+    """Convolves and pools on a CPU, as a `tuning.ConvBlock` with a gradient for the maps but none for the kernel.
 
     It goes forward a row at a time. No ties are left to break on the way back, so there it uses the Fourier transform.
     """
-    forward = convolve_causal if causal else convolve
-    both_ways = jax.custom_vjp(forward)
-    both_ways.defvjp(
-        lambda maps, kernel: (forward(maps, kernel), kernel),
-        lambda kernel, gradient: (transposed.convolve(gradient, kernel), None),
-    )
-    return direct.block(maps, kernel, bias, keep, causal, both_ways, pool.fenced)
+
+    @jax.custom_gradient
+    def convolve(maps: Maps, kernel: Kernel) -> tuple:
+        convolved = convolve_by_rows(maps, kernel, causal)
+        return convolved, lambda gradient: (spectral.convolve_transposed(gradient, kernel), None)
+
+    return direct.block(maps, kernel, bias, keep, causal, convolve, pool.fenced)
 
 
-def convolve(maps: Maps, kernel: Kernel) -> Maps:
-    return _convolve(maps.swapaxes(1, 2), kernel)
-
-
-def convolve_causal(maps: Maps, kernel: Kernel) -> Maps:
-    """`maps` must be zero above the diagonal. Most outputs that see only those zeros are not computed."""
-    side, outputs = len(kernel), len(maps) - len(kernel) + 1
-    by_row, bands = maps.swapaxes(1, 2), []
+def convolve_by_rows(maps: Maps, kernel: Kernel, causal: bool) -> Maps:
+    """Convolves a row at a time. Causal maps go in bands of rows, each of which ends at the diagonal."""
+    by_row = maps.swapaxes(1, 2)
+    if not causal:
+        return _convolve_band(by_row, kernel)
+    overlap = len(kernel) - 1
+    outputs = len(maps) - overlap
+    bands = []
     for top in range(0, outputs, _BAND):
-        bottom = min(top + _BAND, outputs) + side - 1
-        band = _convolve(by_row[top:bottom, :, : bottom + side - 1], kernel)
+        bottom = min(top + _BAND, outputs) + overlap
+        band = _convolve_band(by_row[top:bottom, :, : bottom + overlap], kernel)
         bands.append(jnp.pad(band, ((0, 0), (0, outputs - band.shape[1]), (0, 0), (0, 0))))
-    return jnp.concatenate(bands)
+    return jnp.vstack(bands)
 
 
-def _convolve(maps: Float[Array, "y input x batch"], kernel: Kernel) -> Maps:
+def _convolve_band(maps: Float[Array, "y input x batch"], kernel: Kernel) -> Maps:
+    """Computes each output row as one product: the rows under the kernel are a contiguous matrix in this layout."""
     side, _, inputs, channels = kernel.shape
     height, _, width, batch = maps.shape
-    outputs = width - side + 1
-    # The rows under the kernel are one contiguous matrix. It meets all the kernel's columns at once, and the
-    # products are then shifted along x and added.
-    slabs = maps.reshape(height * inputs, width * batch)
-    columns = kernel.transpose(1, 3, 0, 2).reshape(side * channels, side * inputs)
+    slabs = maps.reshape(height * inputs, -1)
+    columns = kernel.transpose(1, 3, 0, 2).reshape(side * channels, -1)
 
     def row(y: Array) -> Array:
         slab = jax.lax.dynamic_slice_in_dim(slabs, y * inputs, side * inputs)
         products = jnp.matmul(columns, slab, precision="highest").reshape(side, channels, width, batch)
-        return sum((products[x, :, x : x + outputs] for x in range(1, side)), products[0, :, :outputs]).swapaxes(0, 1)
+        return _shift_and_add(products).swapaxes(0, 1)
 
     return jax.lax.map(row, jnp.arange(height - side + 1))
