@@ -10,7 +10,7 @@ from memojax.study.probe.kernels.pool import Keep, Maps
 from memojax.study.probe.triangle import as_images, window_length
 from memojax.study.probe.tuning import Kernels
 
-Cells = Float[Array, "batch pooling layer cell"]
+AttentionBatch = Float[Array, "batch pooling layer cell"]
 
 
 def dropout_masks(variant: Variant, key: Array | None, batch: int, length: int) -> tuple[Keep, Keep, Keep]:
@@ -27,7 +27,9 @@ def dropout_masks(variant: Variant, key: Array | None, batch: int, length: int) 
     return cells, cells[:second, :second] >> 4, masks[:DENSE_WIDTH]
 
 
-def logits(cnns: list[Cnn], cells: Cells, key: Array | None, kernels: Kernels) -> Float[Array, "variant batch class"]:
+def logits(
+    cnns: list[Cnn], cells: AttentionBatch, key: Array | None, kernels: Kernels
+) -> Float[Array, "variant batch class"]:
     """Returns every CNN's logits, with dropout if there is a key."""
     batch = len(cells)
     masks = {cnn.variant: dropout_masks(cnn.variant, key, batch, window_length(cells.shape[-1])) for cnn in cnns}

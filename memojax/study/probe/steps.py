@@ -51,7 +51,7 @@ def initial_state(pooling: str, layers: int, classes: int, seed: int, length: in
 
 
 def loss(
-    cnns: list[Cnn], cells: ensemble.Cells, labels: Int[Array, " batch"], key: Array | None, kernels: Kernels
+    cnns: list[Cnn], cells: ensemble.AttentionBatch, labels: Int[Array, " batch"], key: Array | None, kernels: Kernels
 ) -> Array:
     """Adds up each variant's mean cross-entropy, so that each gets the gradient that it would get alone."""
     logits = ensemble.logits(cnns, cells, key, kernels)
@@ -66,7 +66,7 @@ def _update(state: State, gradients: list[Cnn]) -> State:
 
 
 def step(
-    state: State, cells: ensemble.Cells, labels: Int[Array, "... batch"], key: Array | None, kernels: Kernels
+    state: State, cells: ensemble.AttentionBatch, labels: Int[Array, "... batch"], key: Array | None, kernels: Kernels
 ) -> State:
     """Takes one step of AdamW, for one taxonomy or for several along a leading axis of the first three arguments.
 
@@ -98,7 +98,7 @@ def training_program(mesh: Mesh, kernels: Kernels) -> Any:
     """
 
     def on_device(
-        states: State, data: ensemble.Cells, rows: Array, labels: Array, seed: Array, first: Array, count: Array
+        states: State, data: Array, rows: Array, labels: Array, seed: Array, first: Array, count: Array
     ) -> State:
         def train(state: State, rows: Array, labels: Array) -> State:
             def one_step(index: Array, state: State) -> State:
@@ -116,7 +116,7 @@ def training_program(mesh: Mesh, kernels: Kernels) -> Any:
 def evaluation_program(mesh: Mesh, kernels: Kernels) -> Any:
     """Returns the program (cnns, data, rows, count) -> log-probabilities [taxonomy, step, variant, batch, class]."""
 
-    def on_device(cnns: list[Cnn], data: ensemble.Cells, rows: Array, count: Array) -> Array:
+    def on_device(cnns: list[Cnn], data: Array, rows: Array, count: Array) -> Array:
         def evaluate(cnns: list[Cnn], rows: Int[Array, "step batch"]) -> Array:
             def one_batch(index: Array, results: Array) -> Array:
                 log_probabilities = jax.nn.log_softmax(ensemble.logits(cnns, data[rows[index]], None, kernels))
