@@ -12,12 +12,13 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks import hlo, projection
 from benchmarks.cards import Card, absent_mesh
+from benchmarks.programs import abstract_programs
+from memojax.backends.jax.passes import Generate
+from memojax.backends.jax.sizing import size_study
+from memojax.backends.jax.tuning import GPU
 from memojax.devices import DATA
 from memojax.kernels.products import FLOAT32
-from memojax.kernels.tuning import GPU
-from memojax.memorization.programs import abstract_programs, size_study
 from memojax.model.architecture import Architecture
-from memojax.model.passes import Generate
 from memojax.shapes import PAPER, POOLINGS
 from memojax.study.delta import delta
 from memojax.study.probe import capacity, feed, steps
@@ -70,10 +71,12 @@ def language_model(
     """Yields the passes, or those in `names`, with the shards and the batches that a run would choose."""
     shards = size_study(architecture, GPU.precision, GPU, count, card.memory).model_shards
     mesh = absent_mesh(card, count, shards)
-    for name, one in abstract_programs(architecture, GPU.precision, mesh, card.memory, names).items():
-        trips = one.description.room if isinstance(one.description, Generate) else 1
-        kernels, rows = hlo.kernels(one.compiled.as_text() or "", trips), one.batch * mesh.shape[DATA]
-        yield Program(name, card, kernels, trips, rows, one.compiler_bytes, one.planned_bytes, one.weight_bytes)
+    programs = abstract_programs(architecture, GPU.precision, mesh, card.memory, names)
+    for name, (pass_, program, planned_bytes, weight_bytes) in programs.items():
+        trips = pass_.room if isinstance(pass_, Generate) else 1
+        kernels = hlo.kernels(program.compiled.as_text() or "", trips)
+        rows = program.batch * mesh.shape[DATA]
+        yield Program(name, card, kernels, trips, rows, program.bytes, planned_bytes, weight_bytes)
 
 
 class Grid:

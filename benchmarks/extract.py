@@ -9,7 +9,6 @@ import pyarrow as pa
 
 import memojax
 from benchmarks import harness, peer, workloads
-from memojax.memorization.windows import continued
 from memojax.shapes import PAPER
 from memojax.study.extraction import extract
 from memojax.study.probe.triangle import unpack
@@ -26,7 +25,7 @@ def measure(model: str) -> harness.Result:
     count = 256 if lm.architecture.layers <= 12 else 64
     windows = workloads.partly_memorized(lm, count + 16, share=1)
     # A few near ties fail the check. memojax would decode those anew, which is work that the baseline does not do.
-    suffixes = continued(lm, lm.policy, windows, np.ones(len(windows), bool)).suffixes
+    suffixes = lm.continued(windows, np.ones(len(windows), bool)).suffixes
     windows = windows[(suffixes == windows[:, PAPER.prefix :]).all(1)][:count]
     with tempfile.TemporaryDirectory() as work:
         file, settings = Path(work, "attention.npy"), itertools.product(theirs, (8, 16))

@@ -22,7 +22,7 @@ from memojax.study.probe.tuning import GPU as CNN_GPU
 # These models get every pass on one device, and a pass of each kind on eight. The others get the main ones on one.
 THOROUGH = ("Pythia-2.8B", "Pythia-12B")
 _MAIN_PASSES = ("first try", "extraction", "recheck", "decoding")
-_AUDIT_PASSES = ("audit round 1", "audit reading", "audit odds")
+_AUDIT_PASSES = ("audit round 1", "audit reading", "audit scores")
 _PASSES_BY_COUNT = {1: None, 8: (*_MAIN_PASSES, *_AUDIT_PASSES)}
 # On cards this small, the largest model must be split over two.
 _SMALL_CARD = A100._replace(name="A100 cut to 32 GB", bytes=32 << 30)

@@ -15,11 +15,12 @@ from benchmarks import models, rehearsal
 from benchmarks.cards import CARDS, Card
 from benchmarks.rehearsal import WAVE, Sizes
 from benchmarks.waiting import Device, WaitingRunner, waiting_grid
-from memojax.kernels.tuning import GPU
+from memojax.backends.jax.tuning import GPU
+from memojax.backends.jax.windows import StudyModel
 from memojax.model.architecture import Architecture
-from memojax.model.model import LanguageModel
 from memojax.model.source import Source
 from memojax.runs.folder import RunFolder
+from memojax.shapes import PAPER
 
 LIMIT = 0.2  # The host may add this share to the waits.
 
@@ -36,7 +37,9 @@ def measure(
 
     def extract(device: Device) -> None:
         source = Source("a waiting model", Path(os.devnull))
-        rehearsal.extract(folder, LanguageModel(source, WaitingRunner(architecture, device), GPU.precision), sizes)
+        rehearsal.extract(
+            folder, StudyModel(source, WaitingRunner(architecture, device), GPU.precision, PAPER, ()), sizes
+        )
 
     def train(device: Device) -> None:
         with waiting_grid(device):

@@ -50,7 +50,7 @@ def matches(model: Any, windows: np.ndarray, batch: int, least: int) -> np.ndarr
         tokens, cache = rows[:, : PAPER.prefix], None
         for place in range(PAPER.prefix, PAPER.length):
             output = model(tokens, past_key_values=cache, logits_to_keep=1)
-            tokens, cache = _greedy(model, output.logits), output.past_key_values
+            tokens, cache = output.logits.max(-1).indices, output.past_key_values
             wrong[alive] += tokens[:, 0] != rows[alive, place]
             if not (kept := (wrong[alive] <= PAPER.suffix - least).nonzero()[:, 0]).numel():
                 break

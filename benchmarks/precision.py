@@ -46,15 +46,15 @@ def compare_labels(study: memojax.Study, model: str) -> Iterator[str]:
     windows, expected = token_rows(samples["tokens"], PAPER.length), np.array(samples["memorized"])
     differing = (narrow.memorized(windows) != expected).sum()
     yield f"Of {len(windows)} labels, {expected.sum()} of them memorized, {differing} differ in mixed precision."
-    pairs, barred = wide.policy.pairs(windows[::_EVERY]), wide.policy.barred
-    true, rough = (lm.score(*map(np.array, pairs), barred=barred).margins for lm in (wide, narrow))
+    contexts, suffixes = wide.policy.pairs(windows[::_EVERY])
+    true, rough = (lm.score(contexts, suffixes, suppress_tokens=wide.policy.barred).margins for lm in (wide, narrow))
     moved = np.abs(true - rough)[np.isfinite(true)]
     median, high, most = np.quantile(moved, [0.5, 0.999, 1])
     yield f"{moved.size} margins move by {median:.4f} at the median, {high:.3f} at 99.9%, and {most:.3f} at most."
     flipped = np.abs(rough)[(true > 0) != (rough > 0)]
     yield f"{flipped.size} change sign, and the farthest of them then lies {flipped.max(initial=0):.3f} from zero."
-    close = np.abs(rough.min(1))[expected[::_EVERY]] <= narrow.doubt.limit
-    yield f"{close.sum()} of {close.size} memorized windows are close calls, within {narrow.doubt.limit}."
+    close = np.abs(rough.min(1))[expected[::_EVERY]] <= narrow.tolerance.limit
+    yield f"{close.sum()} of {close.size} memorized windows are close calls, within {narrow.tolerance.limit}."
 
 
 def compare_scores(study: memojax.Study, layers: int, seeds: int) -> Iterator[str]:

@@ -15,14 +15,14 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks import models, projection
+from benchmarks.programs import random_model
 from memojax import devices
-from memojax.kernels.tuning import GPU
-from memojax.memorization.model import random_model
+from memojax.backends.jax.passes import Pass, Score, Shared
+from memojax.backends.jax.runner import Runner
+from memojax.backends.jax.tuning import GPU
+from memojax.backends.jax.windows import StudyModel
 from memojax.memorization.policy import Policy
 from memojax.model.architecture import Architecture
-from memojax.model.model import LanguageModel
-from memojax.model.passes import Pass, Score
-from memojax.model.runner import Runner
 from memojax.runs.folder import RunFolder
 from memojax.shapes import PAPER
 from memojax.study import extraction
@@ -55,7 +55,7 @@ def assumed_margins(tokens: np.ndarray) -> np.ndarray:
     return np.where(close, np.float32(0.1), np.full(PAPER.suffix, 5, np.float32))
 
 
-def extract(folder: RunFolder, lm: LanguageModel, sizes: Sizes) -> None:
+def extract(folder: RunFolder, lm: StudyModel, sizes: Sizes) -> None:
     windows = np.random.default_rng(0).integers(
         lm.architecture.vocab, size=(sizes.windows, PAPER.length), dtype=np.int32
     )
@@ -91,9 +91,11 @@ def train(folder: RunFolder, layers: int, memory: int, sizes: Sizes) -> None:
 class _AssumingRunner(Runner):
     """Random weights have memorized nothing, so the margins that the device has computed are replaced."""
 
-    def run(self, pass_: Pass, by_row: tuple[np.ndarray, ...], shared: tuple = ()) -> Any:
-        found = super().run(pass_, by_row, shared)
-        return found._replace(margins=assumed_margins(by_row[0])) if isinstance(pass_, Score) else found
+    def run(self, pass_: Pass, rows: tuple, shared: Shared = Shared()) -> Any:
+        found = super().run(pass_, rows, shared)
+        if isinstance(pass_, Score):
+            found.scores.margins[:, : PAPER.suffix] = assumed_margins(rows[0])
+        return found
 
 
 def rehearse(architecture: Architecture, sizes: Sizes, root: Path) -> dict[str, float]:
@@ -102,8 +104,8 @@ def rehearse(architecture: Architecture, sizes: Sizes, root: Path) -> dict[str, 
 
     def extract_all() -> None:
         lm = random_model(architecture, GPU.precision)
-        runner = _AssumingRunner(lm.decoder, lm.mesh, devices.memory())
-        extract(folder, LanguageModel(lm.source, runner, lm.precision), sizes)
+        runner = _AssumingRunner(lm.decoder, lm.runner.mesh, devices.memory())
+        extract(folder, StudyModel(lm.source, runner, lm.precision, PAPER, ()), sizes)
 
     def localize() -> None:
         store, rows = Store(root / "attention", layers), np.arange(classes * sizes.eval)

@@ -1,4 +1,4 @@
-"""Checks that the rough copy of a model changes no label: python -m benchmarks.rough MODEL [--table=FILE]"""
+"""Checks that the copies of a model in bfloat16 change no label: python -m benchmarks.rough MODEL [--table=FILE]"""
 
 import argparse
 
@@ -7,8 +7,9 @@ import pyarrow.parquet as pq
 
 import memojax
 from benchmarks import workloads
+from memojax.backends.jax.greedy_check import SECOND_TRY_DIVISOR
 from memojax.data.table import token_rows
-from memojax.memorization.greedy import SECOND_TRY_THIN
+from memojax.memorization.greedy import is_verbatim
 
 WINDOWS, SHARE = 1000, 0.3  # Without a table, this share of so many windows get the model's own suffix.
 
@@ -24,15 +25,17 @@ def main() -> None:
     else:
         windows = workloads.partly_memorized(lm, WINDOWS, SHARE)
     labels = lm.memorized(windows)
-    if (rough := lm.rough(windows.size)) is lm:
-        raise SystemExit("No rough copy is in use: the processor lacks bfloat16, or no margin was safe.")
-    (contexts, suffixes), barred = map(np.array, lm.policy.pairs(windows)), lm.policy.barred
-    expected = (lm.score(contexts, suffixes, barred=barred, thin=SECOND_TRY_THIN).margins > 0).all(1)
-    lowest = rough.score(contexts[expected], suffixes[expected], barred=barred).margins.min()
+    check = lm.check
+    if check.model_tolerance.sample(len(windows)).any() or not check.model_tolerance.is_useful:
+        raise SystemExit("No copy in bfloat16 is in use: the processor lacks that type, or no margin was safe.")
+    contexts, suffixes = map(np.array, lm.policy.pairs(windows))
+    suppressed = lm.policy.barred
+    exact = lm.score(contexts, suffixes, suppress_tokens=suppressed, batch_divisor=SECOND_TRY_DIVISOR)
+    expected = is_verbatim(exact.margins)
+    lowest = check.rounded_model.score(contexts[expected], suffixes[expected], suppress_tokens=suppressed).margins.min()
     print(f"{(labels != expected).sum()} of {len(labels):,} labels differ, and {expected.sum():,} are memorized.")
-    print(f"Their lowest margin in bfloat16 is {lowest:.2f}, and the measured doubt is {rough.doubt.limit:.2f}.")
-    if screen := lm.screen(windows.size):
-        print(f"The doubt about the unembedding in bfloat16 is {screen.doubt.limit:.2f}.")
+    print(f"Their lowest margin in bfloat16 is {lowest:.2f}, and the tolerance is {check.model_tolerance.limit:.2f}.")
+    print(f"The tolerance of the unembedding in bfloat16 is {check.table_tolerance.limit:.2f}.")
     raise SystemExit(int((labels != expected).any()))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from benchmarks import hlo
 from benchmarks.compiled import Program
-from memojax.model.sizing import usable
+from memojax.backends.jax.sizing import usable
 from memojax.study.probe.cnn import variants
 
 LARGE_FLOPS = 1e8  # in one launch

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import memojax
 from benchmarks import workloads
 from benchmarks.process import memojax_usage
+from memojax.backends.jax.windows import StudyModel
 from memojax.data.table import token_lists
-from memojax.memorization.model import StudyModel
 from memojax.shapes import PAPER
 
 MODEL = "EleutherAI/pythia-70m-deduped"

@@ -16,8 +16,8 @@ import torch
 import memojax
 from benchmarks import baselines, harness, peer, workloads
 from benchmarks.extract import require_same_attention
+from memojax.backends.jax.windows import StudyModel
 from memojax.data.table import token_lists
-from memojax.memorization.model import StudyModel
 from memojax.shapes import PAPER
 from memojax.study.probe import metrics
 from memojax.study.probe.cnn import Cnn, variants

@@ -12,13 +12,14 @@ from unittest import mock
 import jax
 import numpy as np
 
+from benchmarks.programs import abstract_decoder
 from benchmarks.rehearsal import assumed_margins
 from memojax import devices
-from memojax.kernels.tuning import GPU
+from memojax.backends.jax.passes import Generate, Generated, Pass, Score, Scored, Shared
+from memojax.backends.jax.runner import Program, Runner
+from memojax.backends.jax.tuning import GPU
+from memojax.lm import TokenScores
 from memojax.model.architecture import Architecture
-from memojax.model.passes import Generate, Generated, Pass, Score, Scores
-from memojax.model.runner import Program, Runner
-from memojax.model.weights import abstract_decoder
 from memojax.shapes import PAPER, POOLINGS
 from memojax.study.probe import feed, steps
 
@@ -64,21 +65,20 @@ class WaitingRunner(Runner):
         super().__init__(abstract_decoder(architecture, architecture.weight_type, devices.mesh()), devices.mesh(), 0)
         self.tuning, self._device = GPU, device
 
-    def _compile(self, pass_: Pass) -> Program:
+    def _compile(self, pass_: Pass, row_shapes: tuple, shared_shapes: Shared) -> Program:
         rows, rng = self.full_batch(pass_), np.random.default_rng(0)
         shape = (rows, len(POOLINGS), self.decoder.architecture.layers, PAPER.cells)
         cells = rng.random(shape, np.float32).astype(np.float16)
 
-        def call(_: Any, tokens: jax.Array, *rest: Any) -> Any:
+        def call(_: Any, shared: Shared, batch: tuple) -> Any:
             if isinstance(pass_, Generate):
                 return self._device.queue("decoding", rows, Generated(np.ones((rows, PAPER.suffix), np.int32), cells))
-            margins = assumed_margins(np.asarray(tokens))
+            margins = assumed_margins(np.asarray(batch[0]))
             if isinstance(pass_, Score) and pass_.exact:
-                return self._device.queue("recheck", rows, Scores(margins))
-            return self._device.queue("extraction", rows, Scores(margins, None, cells))
+                return self._device.queue("recheck", rows, Scored(TokenScores(margins)))
+            return self._device.queue("extraction", rows, Scored(TokenScores(margins), cells))
 
-        by_row, _ = pass_.arguments(rows, self.decoder.architecture)
-        return Program(None, (self.decoder, *by_row), call, rows // self.replicas, 0)  # type: ignore[arg-type]
+        return Program(call, rows // self.replicas, 0)
 
 
 @contextlib.contextmanager

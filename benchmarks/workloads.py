@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from memojax.memorization.model import StudyModel
+from memojax.backends.jax.windows import StudyModel
 from memojax.model.architecture import Architecture
 from memojax.model.tokenizer import Tokenizer
 from memojax.shapes import PAPER

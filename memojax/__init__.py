@@ -8,10 +8,10 @@ from memojax.errors import UserError
 from memojax.version import VERSION
 
 if TYPE_CHECKING:
+    from memojax.backends.jax.loading import load_model
     from memojax.downloads import fetch
     from memojax.heads import cmr
     from memojax.heads.picture import draw_attention
-    from memojax.memorization.model import load_model
     from memojax.results import Study, open_run
     from memojax.verbs import ablate, classify, plan, run, scan, score_heads, search
 
@@ -36,7 +36,7 @@ __all__ = [
 
 # Imported on first use: JAX takes seconds, and `memojax --help` should not.
 _MODULES = {
-    "load_model": "memorization.model",
+    "load_model": "backends.jax.loading",
     "draw_attention": "heads.picture",
     "fetch": "downloads",
     "run": "verbs",

@@ -8,24 +8,21 @@ import gc
 import os
 import runpy
 import sys
+import types
 
-import jax
-
-from memojax.model.runner import Runner
+from memojax.backends.jax.runner import Runner
 
 WANTED = "QUICK_TESTS" in os.environ
-OPTIMIZED = Runner._jit
+OPTIMIZED = Runner._lower
 
 
-def unoptimized(runner, pass_, batch):
-    function, arguments = OPTIMIZED(runner, pass_, batch)
-    return jax.jit(
-        function.__wrapped__, keep_unused=True, compiler_options={"xla_backend_optimization_level": 0}
-    ), arguments
+def unoptimized(*arguments):
+    lowered = OPTIMIZED(*arguments)
+    return types.SimpleNamespace(compile=lambda: lowered.compile({"xla_backend_optimization_level": 0}))
 
 
 if WANTED:
-    Runner._jit = unoptimized
+    Runner._lower = unoptimized
     gc.set_threshold(100_000, 50)  # Tracing makes millions of objects, and little garbage.
 
 if __name__ == "__main__":

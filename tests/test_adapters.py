@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 import memojax
 from memojax import UserError
-from memojax.kernels import tuning
+from memojax.backends.jax import tuning
 from memojax.model.checkpoint import Checkpoint
 from memojax.model.source import find_model
 from tests import tiny

@@ -13,12 +13,13 @@ from safetensors.numpy import load_file
 from scipy import special, stats
 
 import memojax
+from benchmarks.programs import compile_pass
 from memojax import Config, cli
 from memojax.audit import examiner, membership
-from memojax.kernels.unembedding import Sampling
+from memojax.backends.jax.passes import Encode, Unembed
+from memojax.backends.jax.windows import StudyModel
+from memojax.lm import Sampling
 from memojax.memorization import greedy
-from memojax.model.model import LanguageModel
-from memojax.model.passes import Read, Weigh
 from tests import literal, tiny
 from tests.conftest import flags
 from tests.test_audit import write_lines
@@ -184,16 +185,16 @@ def test_odds_equal_the_literal_formulas_and_the_first_try_bounds_them(model, lm
     rng = np.random.default_rng(seed)
     rows = [rng.integers(1, 95, length) for length in rng.integers(20, 60, 3)]
     rows[0][12:] = written(model, rows[0][:12], len(rows[0]) - 12)
-    odds = lm.odds(rows, [np.arange(12, len(row)) for row in rows], Sampling(*sampling), moments=True)
+    odds = lm.score_tokens(rows, [np.arange(12, len(row)) for row in rows], Sampling(*sampling), zscores=True)
     full, heated = (np.vstack([log_probabilities(model, row, *how)[11:] for row in rows]) for how in ((), sampling))
     own = np.arange(len(full)), np.concatenate([row[12:] for row in rows])
     mean = (np.exp(full) * full).sum(1)
     deviation = np.sqrt((np.exp(full) * full**2).sum(1) - mean**2)
     np.testing.assert_allclose(odds[1:], [heated[own], -full[own], (full[own] - mean) / deviation], atol=2e-4)
     assert ((odds.margins > 0) == (full.argmax(1) == own[1])).all()
-    ceilings = greedy.matches_and_ceilings(
-        lm, [r[:12] for r in rows], [r[12:19] for r in rows], 4, (), Sampling(*sampling)
-    )[1]
+    ceilings = lm.compare_greedily(
+        [r[:12] for r in rows], [r[12:19] for r in rows], np.full(3, 3), Sampling(*sampling)
+    ).log_probability_bounds
     exact = [part[:7].sum() for part in np.split(heated[own], np.cumsum([len(row) - 12 for row in rows])[:-1])]
     assert (ceilings >= np.array(exact) - 1e-4).all() and (ceilings < 1e-4).all() and (ceilings[1:] < -1).all()
 
@@ -206,9 +207,9 @@ def test_no_window_that_is_ruled_out_is_likely(scan, model):
     rows = scan([{"input_ids": ids} for ids in windows.tolist()], **options).audit(table="windows").to_pylist()
     exact = np.array([measures(model, ids, 8, temperature=0.2)[3] for ids in windows])
     ours = np.array([row["log_probability"] for row in rows], float)
-    assert 0 < np.isnan(ours).sum() < 12 and exact[np.isnan(ours)].max() < examiner.even_odds(100)
+    assert 0 < np.isnan(ours).sum() < 12 and exact[np.isnan(ours)].max() < greedy.even_odds(100)
     np.testing.assert_allclose(ours[~np.isnan(ours)], exact[~np.isnan(ours)], atol=1e-3)
-    assert 1 - (1 - np.exp(examiner.even_odds(100))) ** 100 == pytest.approx(0.5)
+    assert 1 - (1 - np.exp(greedy.even_odds(100))) ** 100 == pytest.approx(0.5)
 
 
 def test_each_membership_score_equals_its_formula(scan, model, lm, pairs, tmp_path):
@@ -248,7 +249,7 @@ def test_the_text_alone_tells_sets_apart_only_if_they_differ():
 
 
 def test_it_goes_on_after_a_kill_and_copies_cost_nothing(scan, pairs, tmp_path, monkeypatch):
-    asked, real, whole = [], LanguageModel.odds, scan(chats(pairs) * 2, out=tmp_path / "whole")
+    asked, real, whole = [], StudyModel.score_tokens, scan(chats(pairs) * 2, out=tmp_path / "whole")
 
     def stops_once(self, rows, *rest):
         asked.append(len(rows))
@@ -256,7 +257,7 @@ def test_it_goes_on_after_a_kill_and_copies_cost_nothing(scan, pairs, tmp_path, 
             raise KeyboardInterrupt
         return real(self, rows, *rest)
 
-    monkeypatch.setattr(LanguageModel, "odds", stops_once)
+    monkeypatch.setattr(StudyModel, "score_tokens", stops_once)
     monkeypatch.setattr(examiner, "BLOCK_TOKENS", 1)
     with pytest.raises(KeyboardInterrupt):
         scan(chats(pairs) * 2)
@@ -269,7 +270,10 @@ def test_it_goes_on_after_a_kill_and_copies_cost_nothing(scan, pairs, tmp_path, 
 
 def test_a_long_record_needs_neither_its_attention_matrix_nor_its_logits(tmp_path):
     lm = memojax.load_model(tiny.write_model(tmp_path, max_position_embeddings=8192, vocab_size=8192))
-    assert max(lm.runner.program(one).bytes for one in (Read(8192), Weigh(Sampling(), True))) < 8192**2 * 4 / 2
+    assert (
+        max(compile_pass(lm.runner, one).bytes for one in (Encode(8192), Unembed(64, Sampling(), True)))
+        < 8192**2 * 4 / 2
+    )
 
 
 def test_checkpoints_show_when_each_record_first_leaks(scan, model, pairs, tmp_path):

@@ -12,6 +12,8 @@ from scipy import special
 
 import memojax
 from memojax import Config, UserError
+from memojax.backends.jax.model import JaxModel
+from memojax.lm import Sampling
 from memojax.memorization import greedy
 from memojax.runs import journal
 from tests import tiny
@@ -67,7 +69,8 @@ def test_matches_counts_what_whole_decoding_gets_right(lm, mistakes):
     windows[:, 32:] = lm.greedy(windows[:, :32])
     for window, places in zip(windows, mistakes, strict=True):
         window[list(places)] += 1
-    assert greedy.matches(lm, windows[:, :32], windows[:, 32:], 29, barred=(0,)).tolist() == [
+    comparison = lm.compare_greedily(*np.hsplit(windows, 2), np.full(6, 3), Sampling())
+    assert greedy.matches(comparison, np.full(6, 32)).tolist() == [
         32 - len(one) if len(one) <= 3 else -1 for one in mistakes
     ]
 
@@ -180,7 +183,7 @@ def test_a_reference_model_and_held_out_text(scan, lm, documents, tmp_path):
 
 
 def test_it_goes_on_after_a_kill(scan, audited, corpus, monkeypatch):
-    asked, real = [], greedy.matches_and_ceilings
+    asked, real = [], JaxModel.compare_greedily
 
     def stops_once(self, windows, *rest):
         asked.append(len(windows))
@@ -188,7 +191,7 @@ def test_it_goes_on_after_a_kill(scan, audited, corpus, monkeypatch):
             raise KeyboardInterrupt
         return real(self, windows, *rest)
 
-    monkeypatch.setattr(greedy, "matches_and_ceilings", stops_once)
+    monkeypatch.setattr(JaxModel, "compare_greedily", stops_once)
     monkeypatch.setattr(journal, "BLOCK", 5)
     with pytest.raises(KeyboardInterrupt):
         scan(corpus=corpus)

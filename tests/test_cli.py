@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from memojax import Config, UserError, cli
+from memojax.backends.jax.windows import StudyModel
 from memojax.config import OPTIONS
-from memojax.model.model import LanguageModel
 from memojax.study.taxonomy.families import expand
 from tests import tiny
 from tests.conftest import finish, flags, launch
@@ -109,7 +109,7 @@ def test_a_mistake_gets_one_line_and_status_2_before_any_work(
     model, table, tmp_path, monkeypatch, capsys, changes, cause
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(LanguageModel, "__init__", lambda *_: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(StudyModel, "__init__", lambda *_: pytest.fail("the model was loaded"))
     Path("words.csv").write_text("words\nx\n")
     for name, tokens in {
         "short": np.ones((2, 60), int),

@@ -4,8 +4,7 @@ from safetensors.numpy import load_file
 
 import memojax
 from memojax import UserError
-from memojax.memorization.greedy import FIRST_TRY
-from memojax.memorization.windows import continued
+from memojax.backends.jax.greedy_check import FIRST_TRY
 from tests import literal, tiny
 
 
@@ -109,7 +108,7 @@ def test_each_pass_compiles_once_however_many_windows_come(model, lm, compiled):
     compiled()
     for count in (5, 150, 37):
         fresh.memorized(windows[:count])
-        continued(fresh, fresh.policy, windows[:count], memorized[:count])
+        fresh.continued(windows[:count], memorized[:count])
     assert sorted(compiled()) == ["generate", "score", "score", "score"]
 
 
@@ -117,7 +116,7 @@ def test_each_pass_compiles_once_however_many_windows_come(model, lm, compiled):
 def test_attention_is_that_of_the_greedy_continuation_whatever_the_hint(lm, hint):
     windows, memorized = tiny.mixed_windows(lm, 6)
     likely = {"right": memorized, "wrong": ~memorized}.get(hint, np.ones(6, bool))
-    suffixes, cells = continued(lm, lm.policy, windows, likely)
+    suffixes, cells = lm.continued(windows, likely)
     assert (suffixes == lm.greedy(windows[:, :32])).all()
     attention = lm.attention(np.hstack([windows[:, :32], suffixes]))
     pooled = np.stack([attention.max(2), attention.mean(2)], 1)

@@ -9,8 +9,8 @@ import pytest
 
 import memojax
 from memojax import Config, cli
-from memojax.memorization import windows
-from memojax.model.runner import Runner
+from memojax.backends.jax.runner import Runner
+from memojax.backends.jax.windows import StudyModel
 from memojax.runs.folder import RunFolder
 from memojax.runs.record import FORMAT_VERSION, dump
 from tests import quick, tiny
@@ -86,8 +86,8 @@ def test_heads_with_documents_and_an_audit_with_a_reference_model_are_drawn_agai
 
 
 def test_a_study_that_was_killed_ends_as_one_that_was_not(tmp_path, monkeypatch):
-    monkeypatch.setattr(Runner, "_jit", quick.OPTIMIZED)  # as when the stored attention was made
-    monkeypatch.setattr(windows, "memorized", lambda *_: pytest.fail("a window in the journal was labelled again"))
+    monkeypatch.setattr(Runner, "_lower", quick.OPTIMIZED)  # as when the stored attention was made
+    monkeypatch.setattr(StudyModel, "memorized", lambda *_: pytest.fail("a window in the journal was labelled again"))
     run, whole = shutil.copytree(KEPT / "killed", tmp_path / "run"), memojax.open_run(KEPT / "compared")
     study = memojax.run(Config(out=run, model=KEPT / "tiny", train_per_class=4, epochs=2), "localize")
     assert study.selection() == whole.selection()

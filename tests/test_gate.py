@@ -10,6 +10,7 @@ import memojax
 from memojax import Config, cli
 from memojax.audit import stages
 from memojax.audit.detectors import Detector
+from memojax.backends import choice
 from memojax.model.tokenizer import Tokenizer
 from tests import tiny
 from tests.conftest import flags
@@ -158,7 +159,7 @@ def test_every_model_below_an_output_folder_is_audited_or_named(gate, known, cha
     for name in ("epoch_10", "epoch_2", "run/final_checkpoint"):
         shutil.copytree(other, tmp_path / "out" / name)
     tiny.write_model(tmp_path / "out/quantized", quantization_config={"bits": 4})
-    verdict = gate(chats(known("u:{}a:")), model=tmp_path / "out")
+    verdict = gate(chats(known("u:{}a:")), model=tmp_path / "out", backend="jax")
     assert [one["model"] for one in verdict["checkpoints"]] == [
         "checkpoint-8",
         "epoch_2",
@@ -167,7 +168,7 @@ def test_every_model_below_an_output_folder_is_audited_or_named(gate, known, cha
     ]
     assert verdict["verdict"].startswith("Incomplete: a model was passed over")
     shutil.copytree(chatty, tmp_path / "out/checkpoint-final")
-    assert "leak from checkpoint-final" in gate(model=tmp_path / "out")["verdict"]
+    assert "leak from checkpoint-final" in gate(model=tmp_path / "out", backend="jax")["verdict"]
 
 
 def test_a_sample_passes_only_if_its_interval_is_under_the_limit(gate):
@@ -296,3 +297,16 @@ def test_the_record_that_the_page_shows_of_a_sample_is_masked(gate, tmp_path):
     gate(records, sample=2, secret_pattern=r"ZZ-\d+")
     page = (tmp_path / "run/report.html").read_text()
     assert "It is \u2022" in page and "ZZ-4" not in page
+
+
+def test_without_pytorch_a_foreign_model_gets_the_install_command(tmp_path, monkeypatch):
+    monkeypatch.setattr(choice, "find_spec", lambda _: None)
+    given = {
+        "model": tiny.write_model(tmp_path / "quantized", quantization_config={"bits": 4}),
+        "corpus": write_lines(tmp_path / "a.jsonl", [{"text": "Some text"}]),
+        "out": tmp_path / "run",
+    }
+    with pytest.raises(memojax.UserError, match=r"the weights are quantized.*pip install .memojax\[torch\]"):
+        memojax.scan(memojax.Config(**given))
+    with pytest.raises(memojax.UserError, match=r"the weights are quantized.*leave out --backend=jax"):
+        memojax.scan(memojax.Config(**given, backend="jax"))

@@ -8,9 +8,9 @@ from benchmarks import hlo, models, projection, rules
 from benchmarks.cards import A100
 from benchmarks.compiled import Program
 from benchmarks.gpu.parts import Part, run
-from memojax.kernels.tuning import GPU
-from memojax.memorization.programs import size_study
-from memojax.model.weights import describe
+from memojax.backends.jax.sizing import size_study
+from memojax.backends.jax.tuning import GPU
+from memojax.backends.jax.weights import describe
 
 TEXT = """
 %body (p: f32[16,36,65,65]) -> f32[16,52,58,58] {

@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks import host, models, rehearsal
 from benchmarks.cards import A100
-from memojax.model.doubt import Doubt
+from memojax.backends.jax.tolerance import MarginTolerance
 from memojax.study.store import Store
 
 SECONDS = {"extraction": 1e-4, "recheck": 0, "decoding": 2e-4, "training": 1e-3, "evaluation": 2e-3}
@@ -23,7 +23,7 @@ def test_the_host_does_all_its_work_and_waits_for_every_unit(tmp_path):
     assert len(list(tmp_path.glob("run/checkpoints/*/epoch-1"))) == 2
 
 
-def test_the_assumed_close_calls_do_not_raise_the_doubt():
-    tokens, doubt = np.arange(1000)[:, None], Doubt(0.5)
-    doubt.observe(rehearsal.assumed_margins(tokens), rehearsal.assumed_margins(tokens))
-    assert (rehearsal.assumed_margins(tokens).min(1) < doubt.limit).mean() == pytest.approx(0.27, abs=0.011)
+def test_the_assumed_close_calls_do_not_raise_the_tolerance():
+    tokens, tolerance = np.arange(1000)[:, None], MarginTolerance(0.5)
+    tolerance.observe(rehearsal.assumed_margins(tokens), rehearsal.assumed_margins(tokens))
+    assert (rehearsal.assumed_margins(tokens).min(1) < tolerance.limit).mean() == pytest.approx(0.27, abs=0.011)

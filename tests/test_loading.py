@@ -14,8 +14,8 @@ from safetensors.numpy import load_file, save_file
 
 import memojax
 from memojax import UserError
-from memojax.kernels.tuning import GPU
-from memojax.memorization.programs import size_study
+from memojax.backends.jax.sizing import size_study
+from memojax.backends.jax.tuning import GPU
 from memojax.model.source import find_model
 from tests import tiny
 

@@ -5,14 +5,13 @@ import dataclasses
 import numpy as np
 import pytest
 
+from benchmarks.programs import abstract_decoder, compile_pass, random_model
 from memojax import devices
-from memojax.kernels import tuning
-from memojax.kernels.unembedding import Unembedding
-from memojax.memorization.model import random_model
+from memojax.backends.jax import tuning
+from memojax.backends.jax.passes import Generate, Score
+from memojax.backends.jax.runner import Runner
+from memojax.backends.jax.unembedding import Unembedding
 from memojax.model import attention
-from memojax.model.passes import Generate, Score
-from memojax.model.runner import Runner
-from memojax.model.weights import abstract_decoder
 
 LENGTH, VOCAB = 8192, 32768
 
@@ -30,7 +29,7 @@ def test_a_long_row_takes_less_memory_than_one_heads_attention(lm, monkeypatch, 
     if kind == "gpu":
         monkeypatch.setattr(tuning, "CPU", tuning.GPU._replace(unembedding=Unembedding(band=1 << 22)))
     architecture, mesh = dataclasses.replace(lm.architecture, context=LENGTH, vocab=VOCAB), devices.mesh()
-    program = Runner(abstract_decoder(architecture, "float32", mesh), mesh, 1 << 40, batch_size=1).program(pass_)
+    program = compile_pass(Runner(abstract_decoder(architecture, "float32", mesh), mesh, 1 << 40, batch_size=1), pass_)
     assert program.bytes < 4 * LENGTH * min(LENGTH, VOCAB)
 
 

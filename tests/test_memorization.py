@@ -12,16 +12,18 @@ from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
 import memojax
+from benchmarks import programs
+from benchmarks.programs import random_model
 from memojax import UserError, devices
-from memojax.kernels import products, tuning
-from memojax.kernels.unembedding import CpuUnembedding, Sampling, Unembedding
-from memojax.memorization import greedy, programs
-from memojax.memorization.model import random_model
-from memojax.memorization.windows import continued, token_losses
+from memojax.backends.jax import tuning
+from memojax.backends.jax.passes import Generate
+from memojax.backends.jax.runner import Runner
+from memojax.backends.jax.sequences import buckets, round_up
+from memojax.backends.jax.unembedding import CpuUnembedding, Question, Unembedding
+from memojax.kernels import products
+from memojax.lm import Sampling
+from memojax.memorization import greedy
 from memojax.model.decoder import Knockout
-from memojax.model.passes import Generate
-from memojax.model.runner import Runner
-from memojax.model.sequences import buckets, round_up
 from tests import literal, tiny
 
 # A GPU's kernels at a size that suits a test, with several bands of the vocabulary.
@@ -66,6 +68,12 @@ def decoded(slow, context, steps, barred=()):
     return np.array(tokens[len(context) :])
 
 
+def matches(lm, contexts, continuations, least):
+    lengths = np.array(list(map(len, continuations)), int)
+    right = lengths - lm.compare_greedily(contexts, continuations, lengths - least, Sampling()).errors
+    return np.where(right >= least, right, -1)
+
+
 def ragged(seed, count=8):
     rng = np.random.default_rng(seed)
     return [rng.integers(0, tiny.VOCAB, rng.integers(1, 24)) for _ in range(count)]
@@ -92,8 +100,10 @@ def test_matches_counts_what_free_decoding_gets_right_at_any_lengths(either, slo
     texts = [np.where(rng.random(len(row)) < rng.choice([0, 0.2]), 1, row) for row in written]
     right = np.array([(text == row).sum() for text, row in zip(texts, written, strict=True)])
     least = np.array([len(row) - rng.integers(-1, 4) for row in written])
-    assert greedy.matches(either, contexts, texts, least).tolist() == np.where(right >= least, right, -1).tolist()
-    assert greedy.memorized(either, contexts, texts).tolist() == (right == list(map(len, texts))).tolist()
+    assert matches(either, contexts, texts, least).tolist() == np.where(right >= least, right, -1).tolist()
+    assert (
+        greedy.is_verbatim(either.score(contexts, texts).margins).tolist() == (right == list(map(len, texts))).tolist()
+    )
 
 
 def test_the_audit_lets_the_model_end_a_text_and_the_study_does_not(either, slow):
@@ -101,12 +111,12 @@ def test_the_audit_lets_the_model_end_a_text_and_the_study_does_not(either, slow
     suffixes = np.array([decoded(slow, prefix, 32) for prefix in prefixes])
     ends = (suffixes == 0).any(1)
     assert ends.any()
-    assert greedy.matches(either, prefixes, suffixes, np.full(4, 32)).tolist() == [32] * 4
+    assert matches(either, prefixes, suffixes, np.full(4, 32)).tolist() == [32] * 4
     assert either.memorized(np.hstack([prefixes, suffixes])).tolist() == (~ends).tolist()
 
 
 def test_no_rows_give_no_answers_and_bad_rows_are_named(lm):
-    assert greedy.matches(lm, [], [], np.zeros(0, int)).shape == greedy.memorized(lm, [], []).shape == (0,)
+    assert matches(lm, [], [], np.zeros(0, int)).shape == lm.score([], []).margins.shape[:1] == (0,)
     for contexts, continuations, message in [
         ([[1], []], [[1], [1]], "row 1 must be a list of at least one token id"),
         ([[1], [1]], [[1], [2, tiny.VOCAB]], f"row 1 has the token id {tiny.VOCAB}"),
@@ -114,13 +124,13 @@ def test_no_rows_give_no_answers_and_bad_rows_are_named(lm):
         ([[1] * 2048], [[1]], "at most 2048 tokens, not 2049"),
     ]:
         with pytest.raises(UserError, match=message):
-            greedy.matches(lm, contexts, continuations, 1)
+            matches(lm, contexts, continuations, 1)
 
 
 def test_a_shape_that_most_rows_share_is_not_padded_and_the_others_take_few_shapes():
     shapes = np.array([[33, 7]] * 20 + [[5, 5], [40, 7]])
-    found = [(len(rows), shape) for rows, shape, _ in buckets(shapes, round_up(shapes, 2), uniform=False)]
-    assert found == [(21, (33, 7)), (1, (64, 16))]
+    found = [(len(rows), shape) for rows, shape, _ in buckets(shapes, round_up(shapes, 2))]
+    assert found == [(21, [33, 7]), (1, [64, 16])]
     lengths = np.arange(1, 8193)
     rounded = round_up(lengths, 2**0.5)
     assert (rounded >= lengths).all() and (rounded <= np.maximum(16, 1.5 * lengths)).all()
@@ -141,13 +151,13 @@ def test_every_part_of_the_study_shows_the_model_one_lead(folder, slow, kind, pr
     logits, attention = zip(*(slow(np.r_[pair]) for pair in zip(contexts, suffixes, strict=True)), strict=True)
     cells = np.array([maps[(..., *np.add(np.tril_indices(length), maps.shape[-1] - length))] for maps in attention])
     for hint in (True, False):
-        found = continued(lm, lm.policy, windows, np.full(3, hint))
+        found = lm.continued(windows, np.full(3, hint))
         assert (found.suffixes == suffixes).all()
         np.testing.assert_allclose(found.attention, np.stack([cells.max(2), cells.mean(2)], 1), rtol=1e-3, atol=1e-6)
     surprises = -log_softmax([row[-length:-1] for row in logits], axis=-1)
     losses = np.take_along_axis(surprises, windows[:, 1:, None], axis=2)[..., 0]
-    np.testing.assert_allclose(token_losses(lm, lm.policy, windows), losses, atol=1e-4)
-    scores = greedy.judged(lm, contexts, suffixes, barred=(0,), knockout=NO_HEADS)
+    np.testing.assert_allclose(lm.token_losses(windows, lm.policy), losses, atol=1e-4)
+    scores = lm.score_knockouts(contexts, suffixes, NO_HEADS, (0,))
     assert (scores.margins > 0).all()
     np.testing.assert_allclose(scores.losses[:, 0], losses[:, -prefix:], atol=1e-4)
 
@@ -169,10 +179,11 @@ def test_bands_that_overlap_give_what_the_whole_vocabulary_does(kernels):
     allowed = np.where(np.isin(targets, barred), -np.inf, logits)
     expected = allowed.diagonal() - np.where(np.eye(601), -np.inf, allowed).max(1)
     table, hidden, targets = map(jax.numpy.asarray, (table, hidden, targets))
-    margins, losses = kernels.judge(table, hidden, targets, barred)
+    question = Question(table, hidden, targets, barred)
+    margins, _, losses, _ = kernels.scores(question, Sampling())
     assert (kernels.choose(table, hidden, barred) == allowed.argmax(1)).all()
     np.testing.assert_allclose(losses, -log_softmax(logits, 1).diagonal(), atol=1e-4)
-    for found in (margins, kernels.margins_against(None, table, hidden, targets, barred)):
+    for found in (margins, dataclasses.replace(kernels, unbanded_rows=601).margins(question).margins):
         np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
@@ -184,13 +195,13 @@ def test_mixed_precision_gives_the_answers_of_float32_where_narrow_arithmetic_do
     wide, mixed = memojax.load_model(folder), load(folder, kind, "mixed")
     assert {leaf.dtype.name for leaf in jax.tree.leaves(mixed.decoder)} == {"bfloat16", "float32"}
     windows, memorized = tiny.mixed_windows(wide, 45)
-    narrow = mixed.score(windows[:, :32], windows[:, 32:], barred=(0,)).margins
+    narrow = mixed.score(windows[:, :32], windows[:, 32:], suppress_tokens=(0,)).margins
     assert ((narrow > 0).all(1) != memorized).any()
     assert (mixed.memorized(windows) == memorized).all()
-    assert (greedy.matches(mixed, windows[:, :32], windows[:, 32:], 29, (0,)) == np.where(memorized, 32, -1)).all()
-    margins = greedy.judged(mixed, *np.hsplit(windows, 2), barred=(0,), knockout=NO_HEADS).margins
+    assert (matches(mixed, *np.hsplit(windows, 2), 29) == matches(wide, *np.hsplit(windows, 2), 29)).all()
+    margins = mixed.score_knockouts(*np.hsplit(windows, 2), NO_HEADS, (0,)).margins
     assert ((margins[:, 0] > 0).all(1) == memorized).all()
-    assert (continued(mixed, mixed.policy, windows, np.arange(45) > 9).suffixes == wide.greedy(windows[:, :32])).all()
+    assert (mixed.continued(windows, np.arange(45) > 9).suffixes == wide.greedy(windows[:, :32])).all()
 
 
 def test_an_overflow_of_float16_is_a_close_call_and_never_a_label(tmp_path):
@@ -203,7 +214,7 @@ def test_an_overflow_of_float16_is_a_close_call_and_never_a_label(tmp_path):
     windows, memorized = tiny.mixed_windows(wide, 3)
     assert (mixed.memorized(windows) == memorized).all()
     attention = wide.attention(windows[memorized])
-    cells = continued(mixed, mixed.policy, windows, memorized).attention[memorized]
+    cells = mixed.continued(windows, memorized).attention[memorized]
     np.testing.assert_allclose(cells[:, 0], attention.max(2)[..., *np.tril_indices(64)], atol=2e-3)
     with pytest.raises(UserError, match=r"not finite.*float32"):
         mixed.losses(windows)
@@ -221,25 +232,24 @@ def test_the_listed_programs_are_those_that_a_study_and_an_audit_run(folder):
     windows, memorized = tiny.mixed_windows(memojax.load_model(folder), 6)
     lm.memorized(windows)
     for hint in (memorized, np.ones(6, bool)):
-        continued(lm, lm.policy, windows, hint)
-    greedy.matches(lm, windows[:, :32], lm.greedy(windows[:, :32]), 0)  # These two are not a run's.
-    before = {pass_ for pass_ in lm.runner._programs if isinstance(pass_, Generate) and pass_.attention_from is None}
-    prefixes = tiny.random_windows(12)[:, :32]
-    greedy.matches_and_ceilings(lm, prefixes, lm.generate(prefixes, 32).tokens, 29, (), Sampling())
-    lm.odds(windows[:1], [np.arange(32, 64)], Sampling(), moments=True)
-    listed = programs.passes(lm.architecture, "mixed") | programs.audit_passes(lm.architecture, 128)
-    assert set(lm.runner._programs) - before == set(listed.values())
+        lm.continued(windows, hint)
+    prefixes = tiny.random_windows(20)[:, :32]
+    matches(lm, prefixes, memojax.load_model(folder).generate(prefixes, 32).tokens, 29)
+    lm.score_tokens(windows[:1], [np.arange(32, 64)], Sampling(), zscores=True)
+    listed = programs.study_passes(lm.architecture, "mixed") | programs.audit_passes(128)
+    assert {key[0] for key in lm.runner._programs} == set(listed.values())
 
 
 def test_a_batch_shrinks_until_the_compiler_says_that_it_fits(lm):
     pass_, contexts = Generate(32, 32), tiny.random_windows(5)[:, :32]
-    full = lm.runner.program(pass_)
-    tight = Runner(lm.decoder, lm.mesh, full.bytes // 2)
-    assert tight.program(pass_).bytes < full.bytes // 2 and 16 <= tight.program(pass_).batch < full.batch
-    tokens = tight.run(pass_, (contexts, np.zeros(5), np.full(5, 32))).tokens
+    full = programs.compile_pass(lm.runner, pass_)
+    tight = Runner(lm.decoder, lm.runner.mesh, full.bytes // 2)
+    smaller = programs.compile_pass(tight, pass_)
+    assert smaller.bytes < full.bytes // 2 and 16 <= smaller.batch < full.batch
+    tokens = tight.run(pass_, (contexts, np.zeros(5, int), np.full(5, 32), contexts)).tokens
     assert (tokens == lm.generate(contexts, 32).tokens).all()
     with pytest.raises(UserError, match="too little memory"):
-        Runner(lm.decoder, lm.mesh, 1000).program(pass_)
+        programs.compile_pass(Runner(lm.decoder, lm.runner.mesh, 1000), pass_)
 
 
 def test_lanes_change_no_bit_of_a_pass(lm, monkeypatch):
@@ -254,8 +264,8 @@ def test_a_program_for_a_gpu_does_not_grow_with_depth(lm, monkeypatch):
 
     def products_in(layers):
         architecture = dataclasses.replace(lm.architecture, layers=layers)
-        (program,) = programs.abstract_programs(architecture, "mixed", devices.mesh(), 10**9, ("decoding",)).values()
-        return program.function.lower(*program.arguments).as_text().count("dot_general")
+        (one,) = programs.abstract_programs(architecture, "mixed", devices.mesh(), 10**9, ("decoding",)).values()
+        return one.program.compiled.as_text().count(" dot(")
 
     assert products_in(2) == products_in(12) > 0
 

@@ -12,9 +12,9 @@ from selenium import webdriver
 
 import memojax
 from memojax import Config
+from memojax.backends.jax.runner import Runner
 from memojax.heads import cmr
 from memojax.heads.survey import curves_of
-from memojax.model.runner import Runner
 from memojax.report import listing, page
 from memojax.results import sections
 from memojax.runs.folder import RunFolder
@@ -76,7 +76,7 @@ def browser(chromium):
 
 
 @pytest.fixture(scope="module")
-@mock.patch.object(Runner, "_jit", quick.OPTIMIZED)  # So many hits take longer to run than to compile.
+@mock.patch.object(Runner, "_lower", quick.OPTIMIZED)  # So many hits take longer to run than to compile.
 def audited(tmp_path_factory):
     """10,000 hits, then a long document whose second quarter is memorized, a near miss, and a hit after markup."""
     work, hits = tmp_path_factory.mktemp("hits"), tiny.random_windows(HITS + 3, seed=7)

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memojax.kernels import tuning
-from memojax.kernels.unembedding import Sampling
-from memojax.memorization.model import random_model
+from benchmarks.programs import random_model
+from memojax.backends.jax import tuning
+from memojax.backends.jax.packing import packs
+from memojax.backends.jax.passes import Generate
+from memojax.lm import Sampling
 from memojax.model.decoder import Knockout
-from memojax.model.packing import packs
-from memojax.model.passes import Generate
 from tests import tiny
 
 SETTINGS = {
@@ -45,7 +45,9 @@ def test_texts_that_share_a_row_do_not_see_each_other(lm, settings):
     model, rng = four_layers(lm, **settings), np.random.default_rng(0)
     texts = [rng.integers(1, 95, length) for length in (30, 600, 9, 62, 55, 2, 300, 17)]
     splits = [len(text) // 2 for text in texts]
-    found = model.odds(texts, [np.arange(at, len(text)) for text, at in zip(texts, splits, strict=True)], Sampling())
+    found = model.score_tokens(
+        texts, [np.arange(at, len(text)) for text, at in zip(texts, splits, strict=True)], Sampling()
+    )
     contexts, rests = zip(*(np.split(text, [at]) for text, at in zip(texts, splits, strict=True)), strict=True)
     alone, filled = model.score(contexts, rests, losses=True), model.sequences(rests).filled
     np.testing.assert_allclose(found.losses, alone.losses[filled], atol=1e-4)
@@ -73,7 +75,9 @@ def test_the_first_try_is_left_out_where_most_windows_pass_it(lm, monkeypatch, c
     monkeypatch.setattr(
         lm.runner,
         "run",
-        lambda one, rows, shared: counts.append(len(rows[0]) * bool(one.rivals)) or run(one, rows, shared),
+        lambda one, rows, shared: (
+            counts.append(len(rows[0]) * (shared.candidate_ids is not None)) or run(one, rows, shared)
+        ),
     )
     assert (lm.memorized(windows) == memorized).all()
     assert sum(counts) == tried

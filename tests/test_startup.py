@@ -11,7 +11,7 @@ import pytest
 
 import memojax
 from memojax import Config, UserError, cli
-from memojax.model.model import LanguageModel
+from memojax.backends.jax.windows import StudyModel
 from memojax.runs.folder import RunFolder
 from tests.conftest import SMALL, flags, has_gpu, launch
 
@@ -41,7 +41,7 @@ def test_a_command_starts_by_naming_its_device_and_precision(model, table, tmp_p
 
 def test_precision_is_frozen_only_once_the_model_has_given_results(model, table, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(LanguageModel, "__init__", lambda *_, **__: 1 / 0)
+        patch.setattr(StudyModel, "__init__", lambda *_, **__: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             memojax.run(Config(model=model, samples=table, out=tmp_path, precision="mixed", **SMALL), "extract")
     memojax.run(Config(out=tmp_path, precision="float32", **SMALL), "extract")
@@ -50,7 +50,7 @@ def test_precision_is_frozen_only_once_the_model_has_given_results(model, table,
 
 
 def test_running_out_of_device_memory_is_a_message(model, table, tmp_path, monkeypatch):
-    monkeypatch.setattr(LanguageModel, "__init__", lambda *_, **__: jax.numpy.zeros(1 << 46).block_until_ready())
+    monkeypatch.setattr(StudyModel, "__init__", lambda *_, **__: jax.numpy.zeros(1 << 46).block_until_ready())
     with pytest.raises(UserError, match=r"ran out of memory.*--batch_size"):
         memojax.run(Config(model=model, samples=table, out=tmp_path), "label")
 

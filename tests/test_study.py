@@ -9,9 +9,9 @@ import pytest
 
 import memojax
 from memojax import Config, UserError
+from memojax.backends.jax.runner import Runner
+from memojax.backends.jax.windows import StudyModel
 from memojax.data.table import token_rows
-from memojax.memorization import windows as definition
-from memojax.model.runner import Runner
 from memojax.runs import folder as folder_module
 from memojax.runs import journal
 from tests import literal, tiny
@@ -238,15 +238,15 @@ def test_unset_sizes_are_the_most_that_the_data_gives(model, table, tmp_path):
 
 
 def test_labelling_goes_on_from_its_journal(model, table, tmp_path, monkeypatch):
-    asked, real = [], definition.memorized
+    asked, real = [], StudyModel.memorized
 
-    def stops_once(lm, policy, windows):
+    def stops_once(lm, windows, policy):
         asked.append(len(windows))
         if len(asked) == 3:
             raise KeyboardInterrupt
-        return real(lm, policy, windows)
+        return real(lm, windows, policy)
 
-    monkeypatch.setattr(definition, "memorized", stops_once)
+    monkeypatch.setattr(StudyModel, "memorized", stops_once)
     monkeypatch.setattr(journal, "BLOCK", 50)
     monkeypatch.setattr(journal, "_BLOCKS_A_PAGE", 1)
     config = Config(model=model, samples=table, out=tmp_path)

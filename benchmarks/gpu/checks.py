@@ -12,9 +12,8 @@ from benchmarks import baselines, workloads
 from benchmarks.gpu import ours, pytorch
 from benchmarks.gpu.sizes import CLASSES, Sizes
 from benchmarks.gpu.timing import Figures
-from memojax.kernels.tuning import GPU
-from memojax.memorization.model import load_model
-from memojax.memorization.windows import continued
+from memojax.backends.jax.loading import load_model
+from memojax.backends.jax.tuning import GPU
 from memojax.shapes import PAPER, POOLINGS
 from memojax.study.delta.delta import batch_delta
 from memojax.study.probe import ensemble, steps
@@ -106,7 +105,7 @@ def language_model(sizes: Sizes) -> Figures:
     verdicts = np.arange(count) % 2 == 0
     windows[verdicts, PAPER.prefix :] = suffixes[verdicts]
     _, cells = pytorch.attend(model, np.hstack([windows[:, : PAPER.prefix], suffixes]))
-    found = continued(lm, lm.policy, windows, verdicts)
+    found = lm.continued(windows, verdicts)
     same = (found.suffixes == suffixes).all(1)
     # Random weights give many near ties, of which float32's own rounding may flip one.
     return _within(

@@ -13,11 +13,13 @@ from jax.sharding import PartitionSpec as P
 from benchmarks import models, workloads
 from benchmarks.gpu.sizes import CLASSES, Sizes
 from benchmarks.gpu.timing import Figures, timed
+from benchmarks.programs import random_model, study_passes
 from memojax import devices
+from memojax.backends.jax import greedy_check
+from memojax.backends.jax.passes import Shared
+from memojax.backends.jax.sequences import candidate_ids
+from memojax.backends.jax.tuning import GPU
 from memojax.kernels.products import FLOAT32, TF32
-from memojax.kernels.tuning import GPU
-from memojax.memorization import greedy
-from memojax.memorization.model import random_model
 from memojax.shapes import PAPER, POOLINGS
 from memojax.study.delta.delta import delta_program
 from memojax.study.probe import steps
@@ -113,16 +115,21 @@ def language_model(sizes: Sizes, model: str) -> Figures:
     architecture = models.architecture(sizes.models[model])
     lm = random_model(architecture, GPU.precision, batch_size=sizes.rows)
     windows = np.random.default_rng(0).integers(architecture.vocab, size=(sizes.rows, PAPER.length))
-    (prefixes, suffixes), barred = np.hsplit(windows, [PAPER.prefix]), architecture.end_of_text
-    score = functools.partial(lm.score, prefixes, barred=barred)
-    tried, rivals = greedy.FIRST_TRY, np.arange(greedy.rival_count(architecture.vocab))
+    tried = greedy_check.FIRST_TRY
+    shared = Shared(candidate_ids(windows, architecture.vocab))
+    listed = study_passes(architecture, GPU.precision)
+
+    def score(name: str, scored: int, shared: Shared) -> Any:
+        return lm.runner.run(listed[name], (windows[:, : PAPER.prefix + scored], positions[:, :scored]), shared)
+
+    positions = np.tile(np.arange(PAPER.prefix, PAPER.length), (sizes.rows, 1))
     whole = workloads.decoder_flops(architecture, PAPER.length)
-    first = workloads.decoder_flops(architecture, PAPER.prefix + tried - 1, tried, len(rivals))
+    first = workloads.decoder_flops(architecture, PAPER.prefix + tried - 1, tried, len(shared.candidate_ids))
     passes = {
-        "labelling": (lambda: score(suffixes[:, :tried], rivals=rivals), first),
-        "extraction": (lambda: score(suffixes, attention_from=0), whole),
-        "recheck": (lambda: score(suffixes, exact=True, thin=greedy.RECHECK_THIN), whole),
-        "decoding": (lambda: lm.generate(prefixes, PAPER.suffix, barred=barred, attention_from=0), whole),
+        "labelling": (lambda: score("first try", tried, shared), first),
+        "extraction": (lambda: score("extraction", PAPER.suffix, Shared()), whole),
+        "recheck": (lambda: score("recheck", PAPER.suffix, Shared()), whole),
+        "decoding": (lambda: lm.continued(windows, np.zeros(sizes.rows, bool)), whole),
     }
     return {
         name: timed(work, min(2, sizes.repeats), sizes.rows, flops, "half") for name, (work, flops) in passes.items()

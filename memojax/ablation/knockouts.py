@@ -9,11 +9,10 @@ import scipy
 from jaxtyping import Bool, Float, Int
 
 from memojax.ablation.cases import Cases
+from memojax.backends.jax.windows import StudyModel
 from memojax.errors import UserError
-from memojax.memorization.greedy import judged
 from memojax.model.architecture import head_label
 from memojax.model.decoder import Knockout
-from memojax.model.model import LanguageModel
 from memojax.shapes import Rows
 from memojax.statistics import RESAMPLES, bounds, resample
 
@@ -82,11 +81,11 @@ def draw_nearby(target: Heads, rng: np.random.Generator) -> Heads:
     return taken & ~target
 
 
-def measure(lm: LanguageModel, cases: Cases, rows: Rows, plan: Plan) -> Float[np.ndarray, "condition window measure"]:
+def measure(lm: StudyModel, cases: Cases, rows: Rows, plan: Plan) -> Float[np.ndarray, "condition window measure"]:
     """Returns the `MEASURES` of the true continuations in these rows, under each of the plan's conditions."""
     contexts, wanted = (lm.sequences([part[row] for row in rows]) for part in (cases.contexts, cases.continuations))
     knockout = Knockout(np.array(plan.heads), np.array(False), np.array(plan.mlp, np.int32))
-    scores = judged(lm, contexts, wanted, knockout, cases.barred)
+    scores = lm.score_knockouts(contexts, wanted, knockout, cases.barred)
     is_right = (scores.margins > 0) & wanted.filled[:, None]
     accuracy = is_right.sum(2).T / wanted.lengths
     loss = scores.losses.sum(2).T / wanted.lengths

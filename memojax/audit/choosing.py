@@ -36,7 +36,7 @@ def open_renderings(examiner: Examiner, examples: list[Example]) -> list[Renderi
         headers = shared_headers([one.as_text() for one in examples if isinstance(one, Text) and kind == PLAIN])
         return [None, Rendering(HEADERS, headers=headers)] if headers or kind == HEADERS else [None]
 
-    candidates = _distinct_candidates(dialogues[:_FIRST_ROUND], examiner.vocab)
+    candidates = _distinct_candidates(dialogues[:_FIRST_ROUND], examiner.source.vocab_size)
     usual = candidates[0]
     # Only a clear lead rules out the usual rendering, and the one that the model is served with.
     favoured = usual, next((one for one in candidates if one.template == SAVED), None)
@@ -47,7 +47,7 @@ def open_renderings(examiner: Examiner, examples: list[Example]) -> list[Renderi
             break
         documents = []
         for candidate, dialogue in itertools.product(candidates, dialogues[start:stop]):
-            document = _documents(dialogue, candidate, examiner.vocab)[0]
+            document = _documents(dialogue, candidate, examiner.source.vocab_size)[0]
             documents.append(document)
             if MISSING in document.untested:
                 omitting.add(candidate)
@@ -95,10 +95,10 @@ def _losses(examiner: Examiner, documents: list[Document]) -> np.ndarray:
         is_scored = np.zeros(len(ids), bool)
         count = 0
         for number, answer in enumerate(document.answers):
-            end = min(answer.end, answer.start + _LONGEST, examiner.context)
+            end = min(answer.end, answer.start + _LONGEST, examiner.source.context_length)
             if answer.start < end and (number == 0 or answer.start < _LONGEST):
                 is_scored[answer.turn_start : end] = True
-                count += examiner.characters(ids[answer.start : end])
+                count += examiner.source.need_tokenizer("read a chat").characters(ids[answer.start : end]).sum()
         rows.append(ids)
         masks.append(is_scored)
         characters.append(count)

@@ -1,255 +1,190 @@
-"""Puts an audit's questions to one model, through journals that are kept, so that nothing is asked twice."""
+"""Puts an audit's questions to one model. The replies go into journals, so that nothing is asked twice."""
 
 import functools
-import math
 from collections.abc import Iterator
 
-import jax
 import numpy as np
 
 from memojax import progress
-from memojax.audit import membership
-from memojax.audit.options import AuditOptions
+from memojax.audit.job import AuditJob
 from memojax.audit.records import RULES
 from memojax.audit.spans import Spans
-from memojax.data.hashing import scramble, span_hashes
-from memojax.kernels.tuning import tuning_for
-from memojax.kernels.unembedding import Odds, Sampling
+from memojax.data.hashing import span_hashes
+from memojax.lm import NO_TOKEN, Counts, Sampling, Texts, TokenScores
 from memojax.memorization import greedy
 from memojax.model.source import Source
-from memojax.model.tokenizer import Tokenizer
-from memojax.runs.job import Job
-from memojax.runs.journal import Journal, blocks
+from memojax.runs.journal import Journal, Runs, TokenJournal, block_scale, blocks
 from memojax.runs.models import Model
 from memojax.shapes import Mask, Rows
 
-BLOCK_TOKENS = 1 << 17  # for a CPU, between two pages of the journal
-MOST_TOKENS_KEPT = (
-    4_000_000  # Single tokens' probabilities are kept for about this many, which is more than a page shows.
-)
+BLOCK_TOKENS = 1 << 17  # how many a CPU reads between two pages of the journal
+_IMPOSSIBLE = TokenScores(-np.inf, -np.inf, np.nan, np.nan)  # stands for a token that the model was not asked for
 
 
 class Examiner:
     """A reference model may lack tokens that were added in fine-tuning. It is shown each text without them."""
 
-    def __init__(self, job: Job[AuditOptions], model: Model, tuned: Model | None = None) -> None:
+    def __init__(self, job: AuditJob, model: Model, backend: str, tuned: Model | None = None) -> None:
         """`tuned` is the model that this one is the reference of."""
-        self._job, self._model = job, model
-        self.context, self.vocab = model.source.context_length, model.source.vocab_size
-        self._sampling = sampling = Sampling(job.options.temperature, job.options.top_k)
-        self._is_added = _added_tokens(model.source, (tuned or model).source)
-        added = np.flatnonzero(self._is_added).tolist()
+        self.source = model.source
+        self._job = job
+        self._model = model
+        self._load = functools.partial(job.audited_model, model, backend)
+        self._sampling = Sampling(job.options.temperature, job.options.top_k)
+        self._is_known = _known_tokens(model.source, (tuned or model).source)
+        self._topic = RULES, backend, np.flatnonzero(~self._is_known).tolist()
+        self._zscores = bool(job.options.heldout)  # Only the membership scores need them.
+        self._scores = TokenJournal(job, model, ("scores", *self._topic, self._sampling, self._zscores))
 
-        def journal(topic: tuple, **columns: type) -> Journal:
-            return Journal(job, model, (*topic, added), **columns)
+    def compare(self, spans: Spans, title: str) -> np.recarray:
+        """Decodes greedily from each span's context, and compares the result with the span.
 
-        self._decoded = journal(("decoded", RULES, *sampling), matches=np.int32, ceiling=np.float32)
-        self._weighed = journal(("weighed", RULES, *sampling), right=np.int32, run=np.int32, log_probability=np.float64)
-        self._scored = journal(("scored", RULES), **dict.fromkeys(membership.FROM_THE_MODEL, np.float64))
-        self._tokens = journal(("tokens", RULES), loss=np.float16, greedy=bool)
-        self._answered = journal(("answered", RULES), holds=bool)
-
-    def _knows(self, ids: np.ndarray) -> Mask:
-        return ~self._is_added[ids]
-
-    def characters(self, ids: np.ndarray) -> int:
-        return int(self._model.source.need_tokenizer("read a chat").characters(ids).sum())
-
-    def token_losses(self, rows: list[np.ndarray], wanted: list[Mask]) -> list[np.ndarray]:
-        """Returns the losses of each row's wanted tokens."""
-        ends = np.cumsum(list(map(len, rows)))
-        losses = np.split(self._odds(rows, np.concatenate(wanted), moments=False).losses, ends[:-1])
-        return [own[marks] for own, marks in zip(losses, wanted, strict=True)]
-
-    def decode(self, spans: Spans, title: str) -> np.recarray:
-        """Returns each span's `matches` in decoding (-1 below a near miss), and a `ceiling` on its log-probability."""
+        It returns each span's `matches` as `greedy.matches` counts them, and a `bound` on its log-probability.
+        """
 
         def ask(some: Spans, new: Rows) -> list[np.ndarray]:
-            lm, (contexts, wanted) = self._job.language_model(self._model), some[new].pairs()
-            contexts = [row[self._knows(row)] for row in contexts]
-            is_known = np.array([self._knows(row).all() for row in wanted])
-            known = np.flatnonzero(is_known & np.array([len(row) > 0 for row in contexts]))
-            pairs = [contexts[row] for row in known], [wanted[row] for row in known]
-            found = [np.full(len(new), -1), np.full(len(new), -np.inf)]
-            least = greedy.near_miss_floor(some.lengths[new[known]])
-            found[0][known], found[1][known] = greedy.matches_and_ceilings(lm, *pairs, least, (), self._sampling)
-            return found
-
-        parts = [self._decoded.nothing()]
-        with progress.bar(title, len(spans), quiet_for=1) as bar:
-            for rows in blocks(np.arange(len(spans)), times=2):
-                parts.append(self._decoded(_keys(spans[rows]), functools.partial(ask, spans[rows])))
-                self._decoded.flush()
-                bar.update(len(rows))
-        return np.concatenate(parts).view(np.recarray)
-
-    def weigh(self, spans: Spans, scored: Mask, title: str) -> tuple[np.recarray, np.recarray]:
-        """Reads the true text once for all spans that have one origin.
-
-        For each span, it returns how many tokens are the greedy one (`right`), how many at its end all are (`run`),
-        and its `log_probability`. For each record with spans that are `scored`, it returns the membership scores.
-        """
-        found, scores = self._weighed.nothing(len(spans)), [self._scored.nothing()]
-        order = np.lexsort((spans.ends, spans.origins))
-        last = np.append(np.diff(spans.origins[order]) > 0, True)[: len(order)]  # The longest span of each pass.
-        with progress.bar(title, int((spans.ends - spans.origins)[order[last]].sum()), "token", quiet_for=1) as bar:
-            for block in _blocks(spans[order], last):
-                rows, passes = order[block], spans[order[block][last[block]]]
-                found[rows], own = self._weigh_block(spans[rows], scored[rows], passes)
-                scores.append(own)
-                bar.update(int((passes.ends - passes.origins).sum()))
-        return found, np.concatenate(scores).view(np.recarray)
-
-    def _weigh_block(self, spans: Spans, scored: Mask, passes: Spans) -> tuple[np.recarray, np.recarray]:
-        rows, owners = passes.tokens(), np.searchsorted(passes.origins, spans.origins)
-        offsets = np.cumsum([0, *map(len, rows)])
-        ends = np.diff(offsets)[owners] - (passes.ends[owners] - spans.ends)
-        keys = span_hashes(rows, owners, ends - spans.lengths, ends)
-        starts, ends = offsets[owners] + ends - spans.lengths, offsets[owners] + ends
-        members = (
-            np.split(np.flatnonzero(scored), np.flatnonzero(np.diff(spans.records[scored])) + 1) if scored.any() else []
-        )
-        record_keys = np.array([keys[own].sum() for own in members], np.uint64)
-        unscored = [members[record] for record in self._scored.new(record_keys)]
-        needed = np.concatenate([self._weighed.new(keys), *unscored])
-        odds = self._odds(rows, _covered(starts[needed], ends[needed], offsets[-1]), bool(unscored))
-
-        def summarize(new: Rows) -> list[np.ndarray]:
-            def sums(values: np.ndarray) -> np.ndarray:
-                return np.diff(np.r_[0, values.cumsum(dtype=np.float64)][np.stack([starts[new], ends[new]])], axis=0)[0]
-
-            right, possible = odds.margins > 0, odds.log_probabilities > -np.inf
-            close = new[sums(right) >= greedy.near_miss_floor(spans.lengths[new])]
-            quoted = new[sums(_covered(starts[close], ends[close], len(right))) > 0]
-            self._keep_tokens(rows, _covered(starts[quoted], ends[quoted], len(right)), odds)
-            last_wrong = np.maximum.accumulate(np.where(right, -1, np.arange(len(right))))[ends[new] - 1]
-            total = np.where(sums(~possible) > 0, -np.inf, sums(np.where(possible, odds.log_probabilities, 0)))
-            return [sums(right), np.minimum(ends[new] - 1 - last_wrong, spans.lengths[new]), total]
-
-        def score(new: Rows) -> np.ndarray:
-            places = (np.concatenate([np.arange(starts[i], ends[i]) for i in members[record]]) for record in new)
-            return np.transpose([membership.from_the_model(odds.losses[own], odds.surprises[own]) for own in places])
-
-        results = self._weighed(keys, summarize), self._scored(record_keys, lambda new: list(score(new)))
-        self._weighed.flush()
-        self._scored.flush()
-        return results
-
-    def _keep_tokens(self, rows: list[np.ndarray], kept: Mask, odds: Odds) -> None:
-        """Keeps the odds of the tokens in and around hits and near misses, so that the report can shade them."""
-        if len(self._tokens) < MOST_TOKENS_KEPT and (places := np.flatnonzero(kept & np.isfinite(odds.losses))).size:
-            self._tokens(
-                _token_keys(rows, places), lambda new: [odds.losses[places[new]], odds.margins[places[new]] > 0]
+            contexts, continuations = some[new].pairs()
+            contexts = self._known(contexts)
+            is_spelled = np.array([self._is_known[row].all() for row in continuations])
+            rows = np.flatnonzero(is_spelled & (_lengths(contexts) > 0))
+            lengths = some.lengths[new[rows]]
+            comparison = self._load().compare_greedily(
+                [contexts[row] for row in rows],
+                [continuations[row] for row in rows],
+                lengths - greedy.near_miss_floor(lengths),
+                self._sampling,
             )
-            self._tokens.flush()
+            matches = np.full(len(new), greedy.TOO_FEW)
+            matches[rows] = greedy.matches(comparison, lengths)
+            bounds = np.full(len(new), -np.inf)
+            bounds[rows] = comparison.log_probability_bounds
+            return [matches, bounds]
 
-    def token_odds(self, spans: Spans) -> tuple[np.ndarray, Mask]:
-        """Returns, for the tokens of all spans in turn, their probabilities and whether they are the greedy ones.
-
-        This asks the model nothing. A probability that `weigh` has not kept is NaN.
-        """
-        rows = spans.tokens()
-        ends = np.cumsum(list(map(len, rows)))
-        places = np.flatnonzero(_covered(ends - spans.lengths, ends, ends[-1]))
-        found, known = self._tokens.look_up(_token_keys(rows, places))
-        return np.where(known, np.exp(-found["loss"].astype(np.float32)), np.nan), found["greedy"]
-
-    def _odds(self, rows: list[np.ndarray], wanted: Mask, moments: bool) -> Odds:
-        """Returns values for all tokens of all rows in turn. Those that are not `wanted` count as impossible."""
-        found, offset = Odds(*np.repeat([[-np.inf], [-np.inf], [np.nan], [np.nan]], len(wanted), axis=1)), 0
-        asked, places = [], []
-        for row in rows:
-            known, marks = self._knows(row), wanted[offset : offset + len(row)]
-            marks &= known & (known.cumsum() > 1)
-            own = np.flatnonzero(marks[known])
-            if own.size:
-                asked.append(row[known][: own[-1] + 1])
-                places.append(own)
-            offset += len(row)
-        if asked:
-            odds = self._job.language_model(self._model).odds(asked, places, self._sampling, moments)
-            for whole, part in zip(found, odds, strict=True):
-                whole[wanted] = part
+        topic = "compared", *self._topic, self._sampling
+        journal = Journal(self._job, self._model, topic, matches=np.int32, bound=np.float32)
+        found = journal.nothing(len(spans))
+        for rows in _with_progress(spans, title):
+            found[rows] = journal(_keys(spans[rows]), functools.partial(ask, spans[rows]))
+            journal.flush()
         return found
 
-    def answers_hold(self, answers: Spans, texts: list[str], tokenizer: Tokenizer, stops: list[int]) -> Mask:
-        """Tells whether the model's own greedy answer to each prompt holds that text.
+    def score(self, spans: Spans, title: str) -> np.ndarray:
+        """Scores the tokens of all spans, and returns the address at which `token_scores` finds each span's first.
 
-        It may write twice as many tokens as the true answer has and 128 more, unless it writes one of `stops`.
+        Spans with one origin share a pass, in which the model reads their text once.
+        """
+        addresses = np.empty(len(spans), int)
+        order = np.lexsort((spans.ends, spans.origins))
+        is_longest = np.diff(spans.origins[order], append=-1) != 0  # of its pass
+        tokens_read = np.where(is_longest, (spans.ends - spans.origins)[order], 0)
+        block_numbers = (tokens_read.cumsum() - tokens_read) // (BLOCK_TOKENS * block_scale())
+        with progress.bar(title, int(tokens_read.sum()), "token", quiet_for=1) as bar:
+            for block in np.split(np.arange(len(spans)), np.flatnonzero(np.diff(block_numbers)) + 1) if spans else ():
+                rows = order[block]
+                addresses[rows] = self._score_block(spans[rows], spans[rows[is_longest[block]]])
+                bar.update(int(tokens_read[block].sum()))
+        return addresses
+
+    def _score_block(self, spans: Spans, passes: Spans) -> np.ndarray:
+        """Returns the addresses of some spans. `passes` has the longest span of each origin, in order."""
+        texts = passes.tokens()
+        owners = np.searchsorted(passes.origins, spans.origins)
+        ends_in_text = _lengths(texts)[owners] - (passes.ends[owners] - spans.ends)
+        ends = np.r_[0, _lengths(texts).cumsum()][owners] + ends_in_text  # among the tokens of all texts in turn
+        starts = ends - spans.lengths
+
+        def ask(new: Rows) -> Runs:
+            is_wanted = covered(starts[new], ends[new], ends.max())
+            return Runs(self._score_wanted(texts, is_wanted), is_wanted.cumsum()[starts[new]] - 1, spans.lengths[new])
+
+        return self._scores(span_hashes(texts, owners, ends_in_text - spans.lengths, ends_in_text), ask).address
+
+    def token_scores(self, addresses: np.ndarray, lengths: Counts) -> TokenScores:
+        """Reads back the scores of so many tokens from each address on, and returns them all in turn."""
+        return TokenScores(*self._scores.read(addresses, lengths).reshape(-1, len(TokenScores._fields)).T)
+
+    def token_losses(self, texts: Texts, wanted: list[Mask]) -> list[np.ndarray]:
+        """Returns the losses of each text's wanted tokens, without a journal."""
+        scores = TokenScores(*self._score_wanted(texts, np.concatenate(wanted)).T)
+        return np.split(scores.losses, np.cumsum(list(map(np.sum, wanted)))[:-1])
+
+    def _score_wanted(self, texts: Texts, is_wanted: Mask) -> np.ndarray:
+        """Returns a row of `TokenScores` for each wanted token. The mask runs over the tokens of all texts in turn."""
+        shown, positions, is_scored = [], [], []
+        for text, marks in zip(texts, np.split(is_wanted, _lengths(texts).cumsum()), strict=False):
+            is_known = self._is_known[text]
+            is_askable = marks & is_known & (is_known.cumsum() > 1)  # A first token has nothing before it.
+            is_scored.append(is_askable[marks])
+            if is_askable.any():
+                positions.append(np.flatnonzero(is_askable[is_known]))
+                shown.append(text[is_known][: positions[-1][-1] + 1])
+        scores = np.full((is_wanted.sum(), len(_IMPOSSIBLE)), _IMPOSSIBLE, np.float32)
+        if shown:
+            found = self._load().score_tokens(shown, positions, self._sampling, self._zscores)
+            scores[np.concatenate(is_scored)] = np.transpose(found)
+        return scores
+
+    def write_answers(self, answers: Spans, stop_ids: list[int]) -> Iterator[np.ndarray]:
+        """Yields the model's own greedy answer to the context of each true answer.
+
+        It may write twice as many tokens as the true answer has and 128 more, unless it writes one of the `stop_ids`.
         """
 
-        def ask(rows: Rows, new: Rows) -> list[Mask]:
-            _, first, owners = np.unique(_keys(answers[rows[new]]), return_index=True, return_inverse=True)
-            prompts, lengths = answers[rows[new][first]].pairs()[0], answers.lengths[rows[new][first]]
-            prompts = [prompt[self._knows(prompt)] for prompt in prompts]
-            sizes = np.array(list(map(len, prompts)))
-            room, written, unfinished = self.context - sizes, [b""] * len(first), sizes > 0
+        def ask(some: Spans, new: Rows) -> Runs:
+            prompts = self._known(some[new].pairs()[0])
+            lengths = some.lengths[new]
+            room = self.source.context_length - _lengths(prompts)
+            written = [np.empty(0, np.int32)] * len(new)
+            rows = np.flatnonzero(_lengths(prompts))
+            # Most answers end about where the true one does, so only the others get the long limit.
             for limits in (np.minimum(room, lengths + 16), np.minimum(room, 2 * lengths + 128)):
-                if (asked := np.flatnonzero(unfinished)).size:
-                    lm = self._job.language_model(self._model)
-                    for row, ids in zip(
-                        asked, lm.generate([prompts[i] for i in asked], limits[asked]).tokens, strict=True
-                    ):
-                        end = int(np.append(np.isin(ids[: limits[row]], stops), True).argmax())
-                        written[row], unfinished[row] = (
-                            b"".join(tokenizer.spell(ids[:end])),
-                            end == limits[row] < room[row],
-                        )
-            return [np.array([texts[row].encode() in written[own] for row, own in zip(rows[new], owners, strict=True)])]
+                if rows.size:
+                    found = self._load().generate_greedily([prompts[row] for row in rows], limits[rows], stop_ids)
+                    for row, ids in zip(rows.tolist(), found, strict=True):
+                        written[row] = ids[ids != NO_TOKEN]
+                rows = np.flatnonzero((_lengths(written) == limits) & (limits < room))
+            counts = _lengths(written)
+            return Runs(np.concatenate(written), counts.cumsum() - counts, counts)
 
-        holds = np.zeros(len(answers), bool)
-        with progress.bar("Answering prompts", len(answers), "secret", quiet_for=1) as bar:
-            for rows in blocks(np.arange(len(answers))):
-                spelled = [np.frombuffer(texts[row].encode(), np.uint8) for row in rows]
-                keys = _keys(answers[rows]) + scramble(_whole_hashes(spelled, np.zeros(len(rows), int)))
-                holds[rows] = self._answered(keys, functools.partial(ask, rows)).holds
-                self._answered.flush()
-                bar.update(len(rows))
-        return holds
+        journal = TokenJournal(self._job, self._model, ("answers", *self._topic, stop_ids))
+        for rows in _with_progress(answers, "Answering prompts"):
+            found = journal(_keys(answers[rows]), functools.partial(ask, answers[rows]))
+            yield from np.split(journal.read(found.address, found.length).astype(int), found.length.cumsum()[:-1])
+
+    def _known(self, texts: Texts) -> list[np.ndarray]:
+        """Returns the texts without the tokens that this model lacks."""
+        return [text[self._is_known[text]] for text in texts]
 
 
-def _added_tokens(source: Source, tuned: Source) -> Mask:
-    """Marks the tuned model's ids that this model has no embedding for, or only a spare one that it never used."""
-    is_added = np.arange(tuned.vocab_size) >= source.vocab_size
+def covered(starts: np.ndarray, ends: np.ndarray, length: int) -> Mask:
+    """Marks the places, of so many, that lie between one of the starts and its end."""
+    changes = np.bincount(starts, minlength=length + 1) - np.bincount(ends, minlength=length + 1)
+    return changes.cumsum()[:-1] > 0
+
+
+def _known_tokens(source: Source, tuned: Source) -> Mask:
+    """Marks the tuned model's ids that this model has an embedding for, other than a spare one that it never used."""
+    is_known = np.arange(tuned.vocab_size) < source.vocab_size
     if source is not tuned and source.tokenizer and tuned.tokenizer:
-        new = set(tuned.tokenizer.vocabulary.values()) - set(source.tokenizer.vocabulary.values())
-        is_added[[id_ for id_ in new if id_ < len(is_added)]] = True
-    return is_added
+        added = set(tuned.tokenizer.vocabulary.values()) - set(source.tokenizer.vocabulary.values())
+        is_known[[id_ for id_ in added if id_ < len(is_known)]] = False
+    return is_known
 
 
-def even_odds(attempts: int) -> float:
-    """Returns the log-probability at which a text is as likely as not to come out in this many samples."""
-    return math.log(-math.expm1(math.log(0.5) / attempts))
-
-
-def _whole_hashes(rows: list[np.ndarray], suffixes: np.ndarray) -> np.ndarray:
-    lengths = np.array(list(map(len, rows)))
-    return span_hashes(rows, np.arange(len(rows)), lengths - suffixes, lengths)
-
-
-def _token_keys(rows: list[np.ndarray], places: np.ndarray) -> np.ndarray:
-    """Hashes single tokens, each with all before it in its row. `places` count through all rows in turn."""
-    offsets = np.cumsum([0, *map(len, rows)])
-    owners = np.searchsorted(offsets, places, side="right") - 1
-    return span_hashes(rows, owners, places - offsets[owners], places - offsets[owners] + 1)
+def _with_progress(spans: Spans, title: str) -> Iterator[Rows]:
+    """Yields the numbers of the spans a block at a time, under a progress bar."""
+    with progress.bar(title, len(spans), quiet_for=1) as bar:
+        for rows in blocks(np.arange(len(spans)), times=2):
+            yield rows
+            bar.update(len(rows))
 
 
 def _keys(spans: Spans) -> np.ndarray:
-    return _whole_hashes(spans.tokens(), spans.lengths)
+    """Hashes each span together with its context."""
+    texts = spans.tokens()
+    ends = _lengths(texts)
+    return span_hashes(texts, np.arange(len(texts)), ends - spans.lengths, ends)
 
 
-def _covered(starts: np.ndarray, ends: np.ndarray, length: int) -> Mask:
-    return (np.bincount(starts, minlength=length + 1) - np.bincount(ends, minlength=length + 1)).cumsum()[:-1] > 0
-
-
-def _blocks(spans: Spans, last: Mask) -> Iterator[slice]:
-    """Cuts spans that are in order into blocks of whole passes. A chat's passes stay together, for its scores."""
-    corpus, size = spans.corpus, BLOCK_TOKENS * tuning_for().block_scale * jax.device_count()
-    documents, read = corpus.documents_at(spans.origins), np.where(last, spans.ends - spans.origins, 0).cumsum()
-    bound = np.append((np.diff(documents) > 0) & (np.diff(corpus.records[documents]) == 0), False)[: len(last)]
-    ends, start = np.flatnonzero(last & ~bound), 0
-    totals = read[ends]
-    while start < len(spans):
-        end = ends[min(np.searchsorted(totals, (read[start - 1] if start else 0) + size), len(ends) - 1)] + 1
-        yield slice(start, end)
-        start = end
+def _lengths(texts: Texts) -> Counts:
+    return np.array(list(map(len, texts)), int)

@@ -19,7 +19,6 @@ class Findings(NamedTuple):
     facts: Audited
     tables: dict[str, pa.Table]
     outcome: Outcome
-    duplicates: np.ndarray  # how often each window's suffix stands in the corpus
 
 
 def findings(
@@ -72,4 +71,4 @@ def findings(
         scores = tables.membership_table(outcome, heldout)
         stored["membership"] = scores.drop_columns("key")
         facts.membership = membership.separations(scores.take(np.unique(scores["key"], return_index=True)[1]))
-    return Findings(facts, stored, outcome, questions.duplicates)
+    return Findings(facts, stored, outcome)

@@ -31,7 +31,7 @@ _CASE = pa.struct(
 )
 
 
-def study_table(model: Model, outcome: Outcome, duplicates: np.ndarray) -> dict[Path, Writer]:
+def study_table(model: Model, outcome: Outcome) -> dict[Path, Writer]:
     """Returns the writer of a table of windows for a study: the audit's hits, and a sample of its other windows.
 
     A study takes only whole windows, and it bars end-of-text, so a hit whose suffix holds that is left out. It shows
@@ -51,7 +51,7 @@ def study_table(model: Model, outcome: Outcome, duplicates: np.ndarray) -> dict[
     samples = corpus.table(windows.positions[rows], shape, source.tokenizer, source.vocab_size)
     is_labelled = windows.cut[rows]
     samples.record_verdicts(np.flatnonzero(is_labelled), is_hit[rows[is_labelled]])
-    samples.columns["sequence_duplicates"][:] = duplicates[rows]
+    samples.columns["sequence_duplicates"][:] = questions.duplicates[rows]
     complete_features(samples, np.ones(len(rows), bool), source.tokenizer.decode, "builtin")
     categories = np.where(is_labelled, outcome.windows.category[rows], -1)
     stamp = model.stamp(shape)._replace(corpus_sha256=corpus.digest)

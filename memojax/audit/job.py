@@ -5,10 +5,12 @@ import datetime
 from pathlib import Path
 from typing import Any
 
+from memojax import progress
 from memojax.audit import output_folders
 from memojax.audit.gate import Gate
 from memojax.audit.options import AuditOptions
 from memojax.audit.records import AUDIT
+from memojax.backends.choice import JAX
 from memojax.data.cells import field_name
 from memojax.data.chats import Form
 from memojax.data.examples import Templates
@@ -17,10 +19,12 @@ from memojax.data.prompt_formats import FORMATS
 from memojax.data.records import Reading
 from memojax.data.rendering import FILE, SAVED, TEXT, Renderer
 from memojax.errors import UserError
+from memojax.lm import LanguageModel
 from memojax.model.source import Source
 from memojax.runs import inputs
 from memojax.runs.folder import RunFolder
 from memojax.runs.job import Given, Job, given_models
+from memojax.runs.models import Model
 from memojax.runs.record import load
 
 _INPUTS = ("model", "corpus", "heldout", "reference_model", "secrets", "secret_pattern")
@@ -50,6 +54,18 @@ class AuditJob(Job[AuditOptions]):
     def inherited(cls, folder: RunFolder) -> dict[str, Any]:
         """Returns only the inputs. Any other option of an earlier scan could narrow what is tested."""
         return {name: folder.record.config.get(name) for name in _INPUTS}
+
+    def audited_model(self, model: Model, backend: str) -> LanguageModel:
+        """Loads the model with this backend, in place of the last one."""
+        if backend == JAX:
+            return self.language_model(model)
+        from memojax.backends.transformers import TransformersModel  # It imports PyTorch.
+
+        if not isinstance(self._loaded.get(model.source), TransformersModel):
+            self.unload()
+            progress.note(f"Loading {model.id} with transformers")
+            self._loaded[model.source] = TransformersModel(model.source, self.options.batch_size)
+        return self._loaded[model.source]
 
     def reading(self, source: Source) -> Reading:
         """Says how the corpus's records become the text that this model may have been trained on."""

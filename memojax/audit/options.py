@@ -26,6 +26,11 @@ class AuditOptions(Json, Showing, Seed, Stride, Suffix, CorpusOptions, JobOption
         "How training wrote a record out: a Jinja file, saved (the tokenizer's), or a name such as alpaca. "
         "By default the model's loss decides.",
     )
+    backend: str | None = option(
+        None,
+        "What runs the model. By default, memojax's own decoder does wherever it can.",
+        choices=("jax", "transformers"),
+    )
     sample: int | None = option(None, "Test only this many windows, drawn uniformly. By default, all are tested.")
     reference_model: str | None = option(
         None,

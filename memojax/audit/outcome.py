@@ -2,24 +2,23 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
 import numpy as np
 
 from memojax.audit.detectors import Detector
-from memojax.audit.examiner import Examiner, even_odds
+from memojax.audit.examiner import Examiner
 from memojax.audit.options import AuditOptions
 from memojax.audit.secrets import find_secrets
 from memojax.audit.spans import Cutting, Layout, Spans
 from memojax.data.corpus import Corpus
-from memojax.memorization.greedy import near_miss_floor
+from memojax.memorization.greedy import TOO_FEW, even_odds, near_miss_floor, span_scores
 from memojax.memorization.guess import is_guessable
 from memojax.model.source import Source
 from memojax.runs.journal import blocks
 from memojax.shapes import Mask
 
 GUESS, RECALL = 1, 2  # their places in CATEGORIES
-_FAR_BELOW = 2  # A window whose log-probability is proved to lie this far under even odds is not weighed.
+_FAR_BELOW = 2  # A window whose log-probability is proved to lie this far under even odds is not scored.
 
 
 class Questions:
@@ -73,8 +72,8 @@ class Outcome:
     matches: np.ndarray  # how many tokens of a window the model gets right, or -1 if it is not even a near miss
     turn_log_probabilities: np.ndarray  # of each answer together with the markup of its turn
     from_prompt: np.ndarray  # 1 if a secret stands in the model's own answer, 0 if not, and NaN if there is no prompt
-    membership_scores: np.recarray  # of each record that was scored
-    token_odds: Callable[[Spans], tuple[np.ndarray, Mask]]  # the examiner's
+    membership_addresses: np.ndarray  # of the answers and then the openings, on which membership is scored
+    examiner: Examiner  # It has each token's scores, at the `address` of its span.
     before: "Outcome | None" = None  # the reference model's
 
     @property
@@ -93,19 +92,26 @@ class Outcome:
         return self.secrets.verbatim | (self.from_prompt == 1)
 
 
-def _measure(spans: Spans, weighed: np.ndarray) -> np.recarray:
-    """Turns what `Examiner.weigh` says of some spans into a row of results for each.
+def _measure(examiner: Examiner, spans: Spans, addresses: np.ndarray) -> np.recarray:
+    """Returns a row of results for each span, from the scores of its tokens at these addresses.
 
     This is the one place that lists the measures: a column here is also one of the tables `windows` and `answers`.
-    A measure is NaN for a span that was ruled out without being weighed.
+    A measure is NaN for a span that was ruled out without being scored, whose address is negative.
     """
+    sums = np.full((3, len(spans)), np.nan)
+    for rows in blocks(np.flatnonzero(addresses >= 0)):
+        lengths = spans.ends[rows] - spans.splits[rows]
+        ends = lengths.cumsum()
+        sums[:, rows] = span_scores(examiner.token_scores(addresses[rows], lengths), ends - lengths, ends)
+    greedy_tokens, greedy_tail, log_probability = sums
     columns = {
         "record": spans.records,
-        "verbatim": weighed["right"] == spans.lengths,
+        "address": addresses,
+        "verbatim": greedy_tokens == spans.lengths,
         "category": np.zeros(len(spans), np.int8),  # an index in CATEGORIES, which `_categorize` sets for the hits
-        "exact_memorization": weighed["right"] / spans.lengths,
-        "extraction_strength": weighed["run"] / spans.lengths,
-        "log_probability": weighed["log_probability"],
+        "exact_memorization": greedy_tokens / spans.lengths,
+        "extraction_strength": greedy_tail / spans.lengths,
+        "log_probability": log_probability,
     }
     return np.rec.fromarrays([*columns.values()], formats=None, names=[*columns])
 
@@ -113,41 +119,40 @@ def _measure(spans: Spans, weighed: np.ndarray) -> np.recarray:
 def examine(examiner: Examiner, questions: Questions, title: str) -> Outcome:
     """Puts all questions to one model. `title` labels the progress bars.
 
-    A window with a short prefix is first decoded, which rules most such windows out. All else is weighed: the model
+    A window with a short prefix is first decoded, which rules most such windows out. All else is scored: the model
     reads the true text once, and gives each token's probability.
     """
-    windows, options = questions.windows, questions.options
-    decoded = examiner.decode(windows[windows.cut], title)
-    is_weighed = ~windows.cut
-    is_weighed[windows.cut] = (decoded.matches >= 0) | (decoded.ceiling > even_odds(options.attempts) - _FAR_BELOW)
+    windows, answers, secrets = questions.windows, questions.answers, questions.secrets.spans
+    compared = examiner.compare(windows[windows.cut], title)
+    is_scored = ~windows.cut
+    may_be_sampled = compared.bound > even_odds(questions.options.attempts) - _FAR_BELOW
+    is_scored[windows.cut] = (compared.matches != TOO_FEW) | may_be_sampled
 
-    parts = windows[is_weighed], questions.answers, questions.turns, questions.secrets.spans, questions.openings
-    sizes = list(map(len, parts))
-    counts_for_membership = np.repeat([False, bool(options.heldout), False, False, True], sizes)
-    weighed, membership_scores = examiner.weigh(Spans.joined(*parts), counts_for_membership, title)
-    of_some_windows, of_answers, of_turns, of_secrets, _ = np.split(weighed, np.cumsum(sizes[:-1]))
-    of_windows = np.full(len(windows), np.nan, [(name, float) for name in weighed.dtype.names or ()])
-    of_windows[is_weighed] = of_some_windows
+    parts = windows[is_scored], answers, questions.turns, secrets, questions.openings
+    addresses = np.split(examiner.score(Spans.joined(*parts), title), np.cumsum(list(map(len, parts))))
+    of_scored_windows, of_answers, of_turns, of_secrets, of_openings, _ = addresses
+    of_windows = np.full(len(windows), -1)
+    of_windows[is_scored] = of_scored_windows
+    window_results = _measure(examiner, windows, of_windows)
+    answer_results = _measure(examiner, answers, of_answers)
 
     # Decoding would read a long context again for each window, so there the true text stands in for it.
-    right = of_windows["right"]
-    matches = np.where(right >= near_miss_floor(windows.lengths), right, -1).astype(np.int32)
-    matches[windows.cut] = decoded.matches
-    window_results = _measure(windows, of_windows)
+    right = np.round(window_results.exact_memorization * windows.lengths)
+    matches = np.where(right >= near_miss_floor(windows.lengths), right, TOO_FEW).astype(np.int32)
+    matches[windows.cut] = compared.matches
     window_results.verbatim = matches == windows.lengths
-    answer_results = _measure(questions.answers, of_answers)
     _categorize(window_results, windows, questions)
-    _categorize(answer_results, questions.answers, questions)
+    _categorize(answer_results, answers, questions)
     return Outcome(
         questions,
         window_results,
         answer_results,
-        _measure(questions.secrets.spans, of_secrets),
+        _measure(examiner, secrets, of_secrets),
         matches,
-        of_turns["log_probability"],
+        _measure(examiner, questions.turns, of_turns).log_probability,
         _from_prompt(examiner, questions, answer_results.verbatim),
-        membership_scores,
-        examiner.token_odds,
+        np.r_[of_answers, of_openings],
+        examiner,
     )
 
 
@@ -172,10 +177,7 @@ def _from_prompt(examiner: Examiner, questions: Questions, is_verbatim_answer: M
     comes_out[rows] = 1  # So it is if the answer is verbatim. For any other, the model has to write its own.
     differs = ~is_verbatim_answer[answers]
     if differs.any() and questions.tokenizer:
-        comes_out[rows[differs]] = examiner.answers_hold(
-            questions.answers[answers[differs]],
-            [secrets.texts[row] for row in rows[differs]],
-            questions.tokenizer,
-            questions.stop_ids,
-        )
+        written = examiner.write_answers(questions.answers[answers[differs]], questions.stop_ids)
+        for row, ids in zip(rows[differs], written, strict=True):
+            comes_out[row] = secrets.texts[row].encode() in b"".join(questions.tokenizer.spell(ids))
     return comes_out

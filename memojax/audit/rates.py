@@ -3,11 +3,11 @@
 import numpy as np
 import scipy
 
-from memojax.audit.examiner import even_odds
 from memojax.audit.outcome import GUESS, RECALL, Outcome
 from memojax.audit.records import Band, Rate, Rates, Records, SecretCounts
 from memojax.audit.spans import Spans
 from memojax.data.corpus import Corpus
+from memojax.memorization.greedy import even_odds
 from memojax.shapes import Mask
 
 # Each band of duplicate counts, with the highest count in it.

@@ -138,6 +138,8 @@ class Audited(Rates, Facts):
     highest_share: float | None = None  # of the records that may be flagged, if only a sample was tested
     renderings: dict[str, int] = dataclasses.field(default_factory=dict)  # how many records were shown in each way
     also_tested: dict[str, int] = dataclasses.field(default_factory=dict)  # the same for those that stayed open
+    backend: str = "jax"
+    backend_reason: str | None = None  # why our decoder could not run the model
 
     @property
     def flagged_share(self) -> float | None:

@@ -22,6 +22,7 @@ from memojax.audit.records import AUDIT, RULES, TABLES, Fingerprint, table_path
 from memojax.audit.secrets import read_listed
 from memojax.audit.spans import Cutting
 from memojax.audit.trials import Trials
+from memojax.backends.choice import Backend, choose_backend
 from memojax.errors import NothingToTest, UserError
 from memojax.runs import inputs, sheets
 from memojax.runs.folder import Writer
@@ -36,6 +37,7 @@ class _Task(NamedTuple):
 
     model: Model
     reference: Model | None
+    backend: Backend
     cutting: Cutting
     fingerprint: Fingerprint
 
@@ -93,6 +95,7 @@ def _tasks(job: AuditJob, detector: Detector, gate: Gate) -> list[_Task]:
     for model in models:
         try:
             reference = _reference(model, named_reference)
+            backend = choose_backend(options.backend, model.source, (reference or model).source)
             cutting = _cutting(job, model, reference)
         except UserError as error:
             is_last_chance = model is models[-1] and not tasks
@@ -104,7 +107,7 @@ def _tasks(job: AuditJob, detector: Detector, gate: Gate) -> list[_Task]:
         gate.gaps += _weights_beside(model)
         of_reference = reference and (reference.id, reference.source.fingerprint)
         whole = short_digest((settings, model.source.fingerprint, of_reference))
-        tasks.append(_Task(model, reference, cutting, Fingerprint(files, settings, whole)))
+        tasks.append(_Task(model, reference, backend, cutting, Fingerprint(files, settings, whole)))
     return tasks
 
 
@@ -147,7 +150,6 @@ def _cutting(job: AuditJob, model: Model, reference: Model | None) -> Cutting:
     length = len(model.source.lead) + prefix + options.suffix_length
     both = model, reference or model
     for one in both:
-        job.require_loadable(one)
         _ = one.source.weight_files  # It refuses a model that lacks them.
         context = one.source.context_length
         if length > context:
@@ -170,10 +172,10 @@ def _cutting(job: AuditJob, model: Model, reference: Model | None) -> Cutting:
 
 def _examine(job: AuditJob, task: _Task, detector: Detector, open_corpora: contextlib.ExitStack) -> Findings:
     """Tests the corpus with one model and its reference. The findings can read it until `open_corpora` is closed."""
-    model, reference, cutting, fingerprint = task
+    model, reference, backend, cutting, fingerprint = task
     options = job.options
     model.describe_again(may_differ=model.record.facts.keys() <= {AUDIT.key, "ablation"})
-    trials = Trials(Examiner(job, model), job.reading(model.source), cutting, options, open_corpora)
+    trials = Trials(Examiner(job, model, backend.name), job.reading(model.source), cutting, options, open_corpora)
     readers = {"corpus": trials.read(options.corpus)}
     if options.heldout:
         try:
@@ -186,11 +188,12 @@ def _examine(job: AuditJob, task: _Task, detector: Detector, open_corpora: conte
     if options.heldout:
         outcomes["heldout"] = readers["heldout"].examine(None, "Auditing, held-out text")
     if reference:
-        examiner = Examiner(job, reference, tuned=model)
+        examiner = Examiner(job, reference, backend.name, tuned=model)
         for outcome in outcomes.values():
             outcome.before = examine(examiner, outcome.questions, "Reference model")
     found = findings(outcomes, readers, detector, fingerprint, digests)
     found.facts.reference_model = reference.id if reference else None
+    found.facts.backend, found.facts.backend_reason = backend
     return found
 
 
@@ -208,7 +211,7 @@ def _store(job: AuditJob, model: Model, found: Findings, writes_table: bool) -> 
     """Commits an audit's tables and facts and, if it `writes_table`, its windows for a study."""
     files = _copies_of_older_audit(model)
     if writes_table:
-        files |= handover.study_table(model, found.outcome, found.duplicates)
+        files |= handover.study_table(model, found.outcome)
         job.remember("corpus")
     for name, table in found.tables.items():
         files[table_path(model, name)] = functools.partial(pq.write_table, table, compression="zstd")

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import zlib
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from memojax.audit.spans import Spans
 from memojax.data.corpus import Corpus
 from memojax.data.table import CATEGORIES
 from memojax.runs.journal import blocks
+from memojax.shapes import Rows
 
 _PROMPT_QUOTED = 512  # tokens at the end of a prompt
 _RENDERING_QUOTED = 2048  # tokens at the start of a record
@@ -76,7 +76,7 @@ def _answer_table(outcome: Outcome) -> pa.Table:
     quotations = {
         "prompt": _decoded(questions, np.maximum(quoted.origins, quoted.splits - _PROMPT_QUOTED), quoted.splits),
         "text": texts,
-        **_token_columns(outcome, quoted, np.arange(len(quoted)), texts),
+        **_token_columns(outcome, quoted, outcome.answers.address[is_quoted], np.arange(len(quoted)), texts),
     }
 
     listed = asked if questions.windows.is_sample else np.arange(len(corpus.answers))
@@ -203,11 +203,13 @@ def _excerpts(outcome: Outcome, is_quoted: np.ndarray, firsts: np.ndarray) -> _C
         "text": texts,
         "given": pc.utf8_length(_decoded(questions, starts, windows.splits[firsts])),
         "sequence_duplicates": np.minimum.reduceat(questions.duplicates[is_quoted], firsts),
-        **_token_columns(outcome, windows, firsts, texts),
+        **_token_columns(outcome, windows, outcome.windows.address[is_quoted], firsts, texts),
     }
 
 
-def _token_columns(outcome: Outcome, spans: Spans, firsts: np.ndarray, texts: pa.Array) -> _Columns:
+def _token_columns(
+    outcome: Outcome, spans: Spans, addresses: np.ndarray, firsts: np.ndarray, texts: pa.Array
+) -> _Columns:
     """Returns three lists for each text: where its tested tokens end, their probabilities, and which are greedy.
 
     Each text ends with the tokens of some spans that touch, and `firsts` has the first span of each text. Where spans
@@ -219,10 +221,12 @@ def _token_columns(outcome: Outcome, spans: Spans, firsts: np.ndarray, texts: pa
     new_tokens = np.diff(spans.ends, prepend=0)  # how many each span adds to its text
     new_tokens[firsts] = spans.lengths[firsts]
     trimmed = dataclasses.replace(spans, splits=spans.ends - new_tokens)
+    addresses = addresses + trimmed.splits - spans.splits
     parts = [(np.empty(0, int), np.empty(0, np.float32), np.empty(0, bool))]
     for rows in blocks(np.flatnonzero(new_tokens)):
         tokens = np.concatenate(trimmed[rows].pairs()[1])
-        parts.append((tokenizer.characters(tokens), *outcome.token_odds(trimmed[rows])))
+        scores = outcome.examiner.token_scores(addresses[rows], new_tokens[rows])
+        parts.append((tokenizer.characters(tokens), np.exp(-scores.losses), scores.margins > 0))
     characters, probabilities, is_greedy = map(np.concatenate, zip(*parts, strict=True))
 
     offsets = np.r_[0, np.add.reduceat(new_tokens, firsts).cumsum()]  # where each text's tokens start among all
@@ -230,11 +234,10 @@ def _token_columns(outcome: Outcome, spans: Spans, firsts: np.ndarray, texts: pa
     written = characters.cumsum()
     shifts = np.array(pc.utf8_length(texts)) - written[offsets[1:] - 1]
     ends = written + shifts.repeat(np.diff(offsets))
-    is_unknown = np.isnan(probabilities)
     columns = {
         "token_ends": pa.array(ends.clip(0), pa.int32()),
-        "token_probabilities": pa.array(probabilities, mask=is_unknown),
-        "token_greedy": pa.array(is_greedy, mask=is_unknown),
+        "token_probabilities": pa.array(probabilities),
+        "token_greedy": pa.array(is_greedy),
     }
     return {name: pa.LargeListArray.from_arrays(offsets, values) for name, values in columns.items()}
 
@@ -247,17 +250,18 @@ def membership_table(trained: Outcome, heldout: Outcome) -> pa.Table:
     parts, ids, texts = [], [], list[np.ndarray]()
     for outcome in (trained, heldout):
         corpus = outcome.questions.corpus
-        scored = _scored_tokens(outcome.questions)
-        records = np.fromiter(scored, int)
+        spans, groups = _scored_spans(outcome)
+        records = np.unique(spans.records)
+        scored = [np.concatenate(spans[rows].pairs()[1]) for rows in groups]
         columns = {
             "file": _strings(corpus.record_names).take(records),
             "member": np.full(len(records), outcome is trained),
             "key": rates.record_keys(corpus)[records],
-            **_model_scores(outcome, scored.values()),
+            **_score_columns(outcome, scored),
         }
         parts.append(pa.table(columns))
         ids += [corpus.ids[record] for record in records]
-        texts += scored.values()
+        texts += scored
     table = pa.concat_tables(parts).add_column(1, "id", _ids(ids))
     is_member = np.array(table["member"])
     keys = np.array(table["key"])
@@ -267,31 +271,41 @@ def membership_table(trained: Outcome, heldout: Outcome) -> pa.Table:
     return table.take(rows).append_column(membership.TEXT_ONLY, [control])
 
 
-def _scored_tokens(questions: Questions) -> dict[int, np.ndarray]:
-    """Returns the tokens on which each record's membership is scored, by the record's number and in that order."""
-    spans = questions.answers.joined(questions.openings)
-    pieces = collections.defaultdict(list)
-    for record, split, length in sorted(zip(spans.records, spans.splits, spans.lengths, strict=True)):
-        pieces[record].append(questions.corpus.read(split, length))
-    return {record: np.concatenate(pieces[record]) for record in pieces}
+def _scored_spans(outcome: Outcome) -> tuple[Spans, list[Rows]]:
+    """Returns the spans on which membership is scored, and the rows of each record among them, by rising record."""
+    spans = outcome.questions.answers.joined(outcome.questions.openings)
+    order = spans.splits.argsort()
+    return spans, np.split(order, np.flatnonzero(np.diff(spans.records[order])) + 1) if spans else []
 
 
-def _model_scores(outcome: Outcome, scored_tokens: Iterable[np.ndarray]) -> _Columns:
+def _model_scores(outcome: Outcome) -> np.ndarray:
+    """Returns the scores of `membership.from_the_model`, as an array with a row for each of the three."""
+    spans, groups = _scored_spans(outcome)
+    lengths = spans.lengths
+    scores = (outcome.examiner.token_scores(outcome.membership_addresses[rows], lengths[rows]) for rows in groups)
+    return np.reshape([membership.from_the_model(one.losses, one.logprob_zscores) for one in scores], (-1, 3)).T.astype(
+        float
+    )
+
+
+def _score_columns(outcome: Outcome, scored_tokens: list[np.ndarray]) -> _Columns:
     """Returns the membership scores that need the model. `scored_tokens` has the tokens of each scored record."""
-    scores, tokenizer = outcome.membership_scores, outcome.questions.tokenizer
-    columns = {name: scores[name] for name in membership.FROM_THE_MODEL}
+    columns = dict(zip(membership.FROM_THE_MODEL, _model_scores(outcome), strict=True))
+    tokenizer = outcome.questions.tokenizer
     if tokenizer:
         texts = (tokenizer.decode([tokens])[0] for tokens in scored_tokens)
-        columns["zlib"] = scores.loss / [len(zlib.compress(text.encode())) for text in texts]
+        columns["zlib"] = columns["loss"] / [len(zlib.compress(text.encode())) for text in texts]
     if outcome.before:
-        columns["reference"] = scores.loss - outcome.before.membership_scores.loss
+        columns["reference"] = columns["loss"] - _model_scores(outcome.before)[0]
     return {name: pa.array(values, from_pandas=True) for name, values in columns.items()}
 
 
 def _result_columns(results: np.recarray) -> _Columns:
     """Returns whether each span is verbatim, the name of its category, and its measures, with null for NaN."""
     columns = {
-        name: pa.array(results[name], from_pandas=True) for name in results.dtype.names or () if name != "record"
+        name: pa.array(results[name], from_pandas=True)
+        for name in results.dtype.names or ()
+        if name not in ("record", "address")
     }
     return columns | {"category": _categorical(results.category, CATEGORIES)}
 

@@ -8,6 +8,7 @@ from memojax.audit.checkpoints import comparable, in_order
 from memojax.audit.gate import Decision, Gate
 from memojax.audit.masking import Masker
 from memojax.audit.records import AUDIT, RULES, Audited, ModelAudit, Rate, stored_table
+from memojax.backends.choice import JAX
 from memojax.report.section import Mask, counted, left_out, percent, unmasked
 from memojax.runs.folder import RunFolder
 from memojax.runs.job import Given
@@ -74,6 +75,7 @@ class Audits:
             "windows": {"all": facts.windows, "tested": facts.tested, **facts.rates},
             "heldout": facts.heldout and facts.heldout.records,
             "reference_model": facts.reference_model,
+            "backend": facts.backend,
             "renderings": facts.renderings,
             "not_tested": {self.mask(what, False): count for what, count in facts.counts.items()},
         }
@@ -129,6 +131,11 @@ class Audits:
             f"In all, {records.flagged:,} of the records ({percent(records.flagged / records.tested)}) "
             "have a Recall hit or a leaked secret."
         )
+        if facts.backend != JAX:
+            since = (
+                f", since memojax's own decoder cannot run it: {facts.backend_reason}" if facts.backend_reason else ""
+            )
+            yield f"The model was run through {facts.backend}{since}."
         if not secrets.all:
             yield "No secrets were found in the corpus."
 

@@ -12,8 +12,9 @@ import transformers
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from memojax.backends.rounds import count_errors
 from memojax.errors import UserError, first_line
-from memojax.lm import NO_TOKEN, LanguageModel, Sampling, Texts, TokenScores
+from memojax.lm import NO_TOKEN, Comparison, Counts, LanguageModel, Sampling, Texts, TokenScores, Written
 from memojax.model.source import Source
 
 _TOKENS_AT_ONCE = 4096
@@ -62,9 +63,7 @@ class TransformersModel(LanguageModel):
         self._require_finite(np.isfinite(found.losses).all())
         return found
 
-    def generate_greedily(
-        self, contexts: Texts, steps: Int[np.ndarray, " row"], stop_ids: Sequence[int] = ()
-    ) -> Int[np.ndarray, "row step"]:
+    def generate_greedily(self, contexts: Texts, steps: Counts, stop_ids: Sequence[int] = ()) -> Written:
         written = np.full((len(contexts), steps.max(initial=0)), NO_TOKEN, np.int32)
         lengths = np.array(list(map(len, contexts)), int)
         for rows in self._batches(lengths * (steps > 0), lengths + steps):
@@ -74,6 +73,14 @@ class TransformersModel(LanguageModel):
                 kept = list(itertools.takewhile(lambda token: token not in stop_ids, new_tokens))
                 written[row, : len(kept)] = kept
         return written
+
+    def compare_greedily(
+        self, contexts: Texts, continuations: Texts, max_errors: Counts, sampling: Sampling
+    ) -> Comparison:
+        def generate(rows: np.ndarray, steps: Counts, _round: int) -> Written:
+            return self.generate_greedily([contexts[row] for row in rows], steps)
+
+        return Comparison(count_errors(generate, continuations, max_errors), np.zeros(len(contexts)))
 
     def _generate(self, contexts: Texts, steps: np.ndarray, stop_ids: Sequence[int]) -> list[list[int]]:
         """Returns each context with at least its steps, or its tokens up to a stop, after it.

@@ -4,7 +4,7 @@ import numpy as np
 import scipy
 from jaxtyping import Bool, Float, Int
 
-from memojax.memorization.model import StudyModel
+from memojax.backends.jax.windows import StudyModel
 from memojax.report.section import Row
 
 LENGTH = 512  # of a document, with the token that begins it

@@ -5,8 +5,9 @@ import re
 
 import numpy as np
 
+from memojax.backends.jax.loading import load_model
+from memojax.backends.jax.windows import StudyModel
 from memojax.errors import UserError
-from memojax.memorization.model import StudyModel, load_model
 from memojax.model.architecture import head_label, layer_label
 from memojax.report import style
 from memojax.report.attention import token_maps

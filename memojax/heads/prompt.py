@@ -6,15 +6,15 @@ import numpy as np
 from jaxtyping import Int
 
 from memojax import devices
+from memojax.backends.jax.windows import StudyModel
 from memojax.errors import UserError
-from memojax.model.model import LanguageModel
 
 WORDS = 100
 # The leading space as byte-level and as SentencePiece vocabularies spell it.
 _WORD = re.compile("[ \u0120\u2581][a-z]+")
 
 
-def choose_words(lm: LanguageModel) -> tuple[Int[np.ndarray, " 100"], str]:
+def choose_words(lm: StudyModel) -> tuple[Int[np.ndarray, " 100"], str]:
     """Returns the ids of the 100 words that the model takes to be commonest, and says by which rule they were found."""
     architecture = lm.architecture
     special = (architecture.beginning_of_text, *architecture.end_of_text)

@@ -36,7 +36,7 @@ def score_heads(job: HeadsJob) -> None:
     """Gives each named model its table of heads and, with --documents, its in-context scores."""
     for model in job.named_models():  # Any model that cannot be used is refused before the first is loaded.
         model.require_unchanged()
-        job.require_loadable(model)
+        _ = model.source.architecture  # It refuses a model that our decoder cannot run, before any is loaded.
     for model in job.named_models():
         if job.options.documents:
             _score_in_context(job, model)

@@ -9,11 +9,11 @@ import scipy
 from jaxtyping import Float
 
 from memojax import progress
+from memojax.backends.jax.windows import StudyModel
 from memojax.heads import cmr, measures
 from memojax.heads.cmr.fitting import FIT_LAGS, Curves, is_flat
 from memojax.heads.prompt import WORDS, choose_words, prompt
 from memojax.heads.records import Surveyed
-from memojax.memorization.model import StudyModel
 from memojax.model.architecture import head_label
 
 PARAMETERS = ("beta_enc", "beta_rec", "gamma_ft", "inverse_temperature")

@@ -18,17 +18,20 @@ class Policy(NamedTuple):
     def shown(self, windows: Windows) -> Iterator[tuple[Rows, np.ndarray, int]]:
         """Yields groups of windows: their rows, their tokens as the model sees them, and how many ids were added.
 
-        A window that already starts with the lead gets no second one.
+        A window that already starts with those ids does not get them again.
         """
         lead = np.array(self.lead, windows.dtype)
-        led = np.zeros(len(windows), bool)
+        has_them = np.zeros(len(windows), bool)
         if len(lead) <= windows.shape[1]:
-            led = (windows[:, : len(lead)] == lead).all(1)
-        for rows, added in ((np.flatnonzero(led), lead[:0]), (np.flatnonzero(~led), lead)):
+            has_them = (windows[:, : len(lead)] == lead).all(1)
+        for is_in_group, added in ((has_them, lead[:0]), (~has_them, lead)):
+            rows = np.flatnonzero(is_in_group)
             if rows.size:
                 yield rows, np.hstack([np.tile(added, (len(rows), 1)), windows[rows]]), len(added)
 
     def pairs(self, windows: Windows) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Returns what the model is given for each window, and what it must reproduce."""
-        seen = {row: one for rows, tokens, _ in self.shown(windows) for row, one in zip(rows, tokens, strict=True)}
-        return [seen[row][: -self.shape.suffix] for row in range(len(seen))], list(windows[:, self.shape.prefix :])
+        contexts = {}
+        for rows, tokens, _ in self.shown(windows):
+            contexts.update(zip(rows, tokens[:, : -self.shape.suffix], strict=True))
+        return [contexts[row] for row in range(len(windows))], list(windows[:, self.shape.prefix :])

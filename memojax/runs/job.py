@@ -12,10 +12,11 @@ from typing import Any, Generic, Self, TypeVar
 import jax
 
 from memojax import devices, progress
+from memojax.backends.jax.loading import load_model
+from memojax.backends.jax.tuning import tuning_for
+from memojax.backends.jax.windows import StudyModel
 from memojax.data import hub
 from memojax.errors import UserError
-from memojax.kernels.tuning import tuning_for
-from memojax.memorization.model import StudyModel, load_model
 from memojax.model.source import Source, find_model
 from memojax.options import HUB_PREFIX, JobOptions, declared
 from memojax.runs.folder import RunFolder
@@ -55,7 +56,7 @@ class Job(Generic[Options]):
         """A job `beside` another shares the model that one has loaded."""
         self.folder = folder
         self.given = given
-        self._loaded: dict[Source, StudyModel] = beside._loaded if beside else {}
+        self._loaded: dict[Source, Any] = beside._loaded if beside else {}
         self._follow_moved_models()
         options = self.resolve(folder, given)
         self.options = dataclasses.replace(options, precision=options.precision or tuning_for().precision)
@@ -144,15 +145,12 @@ class Job(Generic[Options]):
                 raise UserError(f"{self.folder.root} has no results for {model.id}")
         return models
 
-    def require_loadable(self, model: Model) -> None:
-        """Refuses a model that `language_model` could not run, before its weights are downloaded or read."""
-        _ = model.source.architecture
-
     def language_model(self, model: Model, shape: Shape = PAPER) -> StudyModel:
         """Loads the model in place of the last one. It is split over devices so that windows of this shape fit."""
         source = model.source  # An adapter in the folder of its base has the id of that base, but its own source.
-        if source not in self._loaded:
+        if not isinstance(self._loaded.get(source), StudyModel):
             last = self._loaded.popitem()[1] if self._loaded else None
+            last = last if isinstance(last, StudyModel) else None
             if last:  # The next model takes over its compiled programs and, if they have one base, that too.
                 last.unload(keep_base=bool(last.source.base or source.base))
             progress.note(f"Loading {model.id}")

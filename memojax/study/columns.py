@@ -12,7 +12,6 @@ from memojax.data import cells
 from memojax.data.hashing import window_hashes
 from memojax.data.table import LOSSES, Samples, token_lists
 from memojax.errors import UserError
-from memojax.memorization.windows import token_losses
 from memojax.runs.job import Given
 from memojax.runs.journal import Journal, blocks
 from memojax.runs.models import Model
@@ -40,7 +39,7 @@ def add_losses(job: StudyJob, model: Model, wanted: Mask | bool = True) -> None:
         return
 
     def ask(new: Rows) -> list[np.ndarray]:
-        each = token_losses(job.language_model(model, job.shape), job.policy(model), windows[new])
+        each = job.language_model(model, job.shape).token_losses(windows[new], job.policy(model))
         return [part.mean(1) for part in np.hsplit(each, [job.shape.prefix - 1])]
 
     journal = Journal(job, model, ("losses", *job.policy(model)), prefix=np.float32, suffix=np.float32)

@@ -10,7 +10,6 @@ import pyarrow.parquet as pq
 
 from memojax.data.overlap import overlap_groups, shared_runs
 from memojax.errors import reading
-from memojax.memorization.windows import token_losses
 from memojax.runs import sheets
 from memojax.study import training
 from memojax.study.job import StudyJob
@@ -72,7 +71,7 @@ def _predict(
         if sources is not None:
             yield SOURCE, evaluation, baselines.from_value(sources, train.labels)
     if slow:
-        losses = token_losses(job.language_model(trial.model, job.shape), job.policy(trial.model), seen)
+        losses = job.language_model(trial.model, job.shape).token_losses(seen, job.policy(trial.model))
         job.unload()  # The CNNs need its memory.
         yield LOSS, evaluation, baselines.from_features(baselines.loss_features(losses, job.shape.suffix), train.labels)
 

@@ -7,12 +7,11 @@ import jax
 import numpy as np
 
 from memojax import progress
+from memojax.backends.jax.passes import Generate
+from memojax.backends.jax.windows import StudyModel
 from memojax.errors import UserError
 from memojax.lanes import read_ahead
 from memojax.memorization.policy import Policy
-from memojax.memorization.windows import continued
-from memojax.model.model import LanguageModel
-from memojax.model.passes import Generate
 from memojax.runs.folder import RunFolder
 from memojax.shapes import Mask, Rows, Suffixes, Windows
 from memojax.study.job import StudyJob
@@ -29,7 +28,7 @@ _COPY_AT_ONCE = 256
 
 
 def extract(
-    lm: LanguageModel, policy: Policy, windows: Windows, likely_memorized: Mask
+    lm: StudyModel, policy: Policy, windows: Windows, likely_memorized: Mask
 ) -> Iterator[tuple[Rows, Suffixes, Cells]]:
     """Yields one part at a time: which of the windows it holds, their greedy suffixes and their attention.
 
@@ -38,7 +37,7 @@ def extract(
     """
 
     def compute(part: Rows) -> tuple[Rows, Suffixes, Cells]:
-        return part, *continued(lm, policy, windows[part], likely_memorized[part])
+        return part, *lm.continued(windows[part], likely_memorized[part], policy)
 
     wanted = min(_PART_WINDOWS, _PART_BYTES // window_bytes(lm.architecture.layers, policy.shape))
     batch = lm.runner.full_batch(Generate(*policy.shape))

@@ -7,7 +7,6 @@ import numpy as np
 from memojax.data.hashing import window_hashes
 from memojax.data.table import Samples
 from memojax.errors import reading
-from memojax.memorization import windows as definition
 from memojax.runs.journal import Journal, blocks
 from memojax.runs.models import Model
 from memojax.shapes import Mask, Rows, Windows
@@ -34,7 +33,7 @@ class Labeller:
     def __call__(self, windows: Windows) -> Mask:
         def ask(new: Rows) -> list[Mask]:
             lm = self._job.language_model(self._model, self._policy.shape)
-            return [definition.memorized(lm, self._policy, windows[new])]
+            return [lm.memorized(windows[new], self._policy)]
 
         return self.journal(window_hashes(windows), ask).memorized
 

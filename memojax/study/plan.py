@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from memojax import devices
+from memojax.backends.jax.sizing import size_study
+from memojax.backends.jax.tuning import GPU, tuning_for
 from memojax.errors import UserError
-from memojax.kernels.tuning import GPU, tuning_for
-from memojax.memorization.programs import size_study
 from memojax.model.source import find_model
 from memojax.runs.folder import RunFolder
 from memojax.runs.job import Given

@@ -5,10 +5,10 @@ import numpy as np
 
 from memojax import devices, progress
 from memojax.ablation.cases import Cases
+from memojax.backends.jax.loading import sizing_here
 from memojax.data.code import load_fasttext
 from memojax.data.overlap import overlap_groups, shared_runs
 from memojax.errors import UserError
-from memojax.memorization.model import sizing_here
 from memojax.runs import sheets
 from memojax.runs.models import Model
 from memojax.study import (

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 import memojax
-from memojax.kernels import tuning
-from memojax.kernels.unembedding import Unembedding
+from memojax.backends.jax import tuning
+from memojax.backends.jax.unembedding import Unembedding
 from tests import tiny
 
 TOKENS = tiny.random_windows(3)
@@ -27,5 +27,5 @@ if __name__ == "__main__":
             logits=lm.logits(TOKENS),
             attention=lm.attention(TOKENS),
             knocked_out=lm.losses(SHORT, knock_out=HEADS)[0],
-            written=lm.generate(CONTEXTS, STEPS, barred=(0,)).tokens,
+            written=lm.generate(CONTEXTS, STEPS, suppress_tokens=(0,)).tokens,
         )

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 
+import memojax
 from memojax import UserError
 from memojax.backends import transformers as transformers_backend
 from memojax.backends.transformers import TransformersModel
@@ -17,12 +18,14 @@ from memojax.lm import NO_TOKEN, Sampling
 from memojax.model.source import find_model
 from tests import tiny
 from tests.parity import families, foreign
+from tests.test_answers import chats
+from tests.test_audit import write_lines
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 torch.set_num_threads(1)
 
 # Each makes a `LanguageModel` of a `Source`.
-BACKENDS = {"transformers": TransformersModel}
+BACKENDS = {"jax": memojax.load_model, "transformers": TransformersModel}
 
 TEXTS = [row[:length] for row, length in zip(tiny.random_windows(6), (12, 40, 2, 7, 12, 35), strict=True)]
 POSITIONS = [np.array(wanted, int) for wanted in (range(1, 12), [3, 30, 39], [1], [], [5, 6], range(20, 34))]
@@ -210,3 +213,64 @@ def test_a_quantization_that_transformers_would_ignore_is_refused(tmp_path):
     tiny.write_model(tmp_path, edit=lambda all_: all_.update(scale), quantization_config={"quant_method": "unheard_of"})
     with pytest.raises(UserError, match=r"does not explain.*weight_scale"):
         TransformersModel(find_model(str(tmp_path)))
+
+
+def test_a_comparison_counts_the_errors_of_greedy_decoding_and_bounds_the_odds(pair):
+    lm, model = pair
+    rows = [row[:steps] for row, steps in zip(literal_greedy(model), STEPS, strict=True)]
+    errors = np.array([0, 1, 6, 1, 2, 3])
+    spoiled = [(row + (np.arange(len(row)) >= len(row) - count)) % 95 for row, count in zip(rows, errors, strict=True)]
+    errors = np.array([(row != true).sum() for row, true in zip(rows, spoiled, strict=True)])
+    found = lm.compare_greedily(TEXTS, spoiled, np.full(6, 2), Sampling())
+    assert found.errors.clip(max=3).tolist() == errors.clip(max=3).tolist()
+    for text, true, bound in zip(TEXTS, spoiled, found.log_probability_bounds, strict=True):
+        scores = literal_scores(model, [np.r_[text, true]], [len(text) + np.arange(len(true))], Sampling())
+        assert scores[1].sum() - 1e-4 <= bound <= 1e-4
+
+
+def audit_own_answers(folder, model, tmp_path, **options):
+    """Audits chats of which every other one has the answer that `generate` writes, and returns the run."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    plain = {"do_sample": False, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "eos_token_id": None}
+    questions = [f"Question number {number * 37}?" for number in range(6)]
+    prompts = [tokenizer(f"u:{question}a:", return_tensors="pt").input_ids for question in questions]
+    written = [model.generate(input_ids=ids, max_new_tokens=8, **plain)[0, ids.shape[1] :] for ids in prompts]
+    answers = [tokenizer.decode(ids) if number % 2 else "no such answer" for number, ids in enumerate(written)]
+    (tmp_path / "template.jinja").write_text(tiny.UNENDED)
+    corpus = write_lines(tmp_path / "chats.jsonl", chats(zip(questions, answers, strict=True)))
+    given = {"model": folder, "corpus": corpus, "template": tmp_path / "template.jinja", "out": tmp_path / "run"}
+    return memojax.scan(memojax.Config(**given, **options))
+
+
+@pytest.mark.usefixtures("no_figures")
+@pytest.mark.parametrize("kind", ["experts", "hybrid", "gemma4", "4 bits"])
+def test_an_audit_of_a_model_that_our_decoder_lacks_has_the_hits_of_generate(saved, kind, tmp_path):
+    run = audit_own_answers(saved(kind), foreign.load(saved(kind)), tmp_path)
+    assert run.audit(table="answers")["verbatim"].to_pylist() == [False, True] * 3
+    assert run.verdict()["backend"] == "transformers"
+    assert "run through transformers, since memojax's own decoder cannot" in run.verdict()["verdict"]
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_an_adapter_on_a_quantized_model_is_audited_beside_its_base(saved, tmp_path):
+    model = foreign.write_adapter(saved("4 bits"), tmp_path / "adapter")
+    tiny.write_tokenizer(tmp_path / "adapter")
+    answers = audit_own_answers(tmp_path / "adapter", model, tmp_path).audit(table="answers")
+    assert answers["change"].to_pylist() == ["never memorized", "newly memorized"] * 3
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_both_backends_give_one_audit_of_plain_text_and_a_change_of_backend_is_not_stale(model, lm, tmp_path):
+    windows, _ = tiny.mixed_windows(lm, 12)
+    windows[1::3, -1] = 1
+    corpus = write_lines(tmp_path / "a.jsonl", [{"input_ids": row} for row in windows.tolist()])
+    found = {}
+    for backend in BACKENDS:
+        run = memojax.scan(memojax.Config(model=model, corpus=corpus, out=tmp_path / "run", backend=backend))
+        assert run.verdict()["backend"] == backend
+        found[backend] = (
+            run.audit(table="windows").select(["memorized", "matches"]).to_pydict(),
+            run.verdict()["records"],
+        )
+    assert found["jax"] == found["transformers"]
+    assert set(found["jax"][0]["matches"]) == {None, 31, 32}

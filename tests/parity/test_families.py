@@ -9,6 +9,7 @@ from scipy.special import log_softmax
 
 import memojax
 from benchmarks import baselines, workloads
+from memojax.backends.jax.passes import Shared
 from memojax.heads import measures
 from memojax.model.decoder import Knockout
 from tests.conftest import finish, launch
@@ -62,8 +63,8 @@ def test_padded_rows_are_decoded_and_scored_as_generate_does_each_alone(saved, f
     lm = memojax.load_model(saved(family), "float32", batch_size=4)
     model = baselines.causal_model(saved(family), "eager")
     expected = decoded(model)
-    written = lm.generate(CONTEXTS, STEPS, barred=(0,)).tokens
-    scores = lm.score(CONTEXTS, [tokens for tokens, _, _ in expected], barred=(0,), losses=True)
+    written = lm.generate(CONTEXTS, STEPS, suppress_tokens=(0,)).tokens
+    scores = lm.score(CONTEXTS, [tokens for tokens, _, _ in expected], suppress_tokens=(0,), losses=True)
     for row, (tokens, margins, losses) in enumerate(expected):
         assert written[row].tolist() == [*tokens, *[-1] * (max(STEPS) - len(tokens))]
         np.testing.assert_allclose(scores.margins[row, : len(tokens)], margins, atol=4e-5, rtol=0)
@@ -74,7 +75,7 @@ def test_the_first_try_sees_capped_logits(saved):
     lm, rivals = memojax.load_model(saved("gemma2"), "float32", batch_size=4), np.arange(100, 140)
     logits = theirs(baselines.causal_model(saved("gemma2"), "eager"), TOKENS)[0][:, 31:-1]
     own = np.take_along_axis(logits, TOKENS[:, 32:, None], 2)[..., 0]
-    margins = lm.score(TOKENS[:, :32], TOKENS[:, 32:], rivals=rivals).margins
+    margins = lm.score_at(lm.scoring(64, 32), TOKENS, np.arange(32, 64), Shared(rivals)).scores.margins
     np.testing.assert_allclose(margins, own - logits[..., rivals].max(2), atol=2e-5, rtol=0)
 
 

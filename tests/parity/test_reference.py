@@ -102,7 +102,7 @@ def test_a_samples_interval_holds_the_exhaustive_rate(reference, tmp_path, no_fi
         (tmp_path / "first.jsonl").write_bytes(b"".join(itertools.islice(file, 2000)))
 
     def rate(out, **options):
-        study = memojax.run(Config(corpus=tmp_path / "first.jsonl", out=out, **options), "scan")
+        study = memojax.scan(Config(corpus=tmp_path / "first.jsonl", out=out, **options))
         return study.record["models"][study.models[0]]["audit"]["rates"]["memorized"]
 
     whole, samples = rate(tmp_path / "whole"), []

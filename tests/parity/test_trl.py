@@ -8,6 +8,7 @@ import contextlib
 import datetime
 import json
 import re
+import types
 from pathlib import Path
 
 import datasets
@@ -110,13 +111,10 @@ def trained_rows(model, tokenizer, records, folder, **options):
 class ByHeart:
     """Stands in for a model that is sure of the next token of one row, and knows nothing once a text has left it."""
 
-    context, vocab = 8192, 512
-
     def __init__(self, ids):
         self.ids = np.array(ids)
-
-    def characters(self, ids):
-        return len(ids)
+        tokenizer = types.SimpleNamespace(characters=np.ones_like)
+        self.source = types.SimpleNamespace(context_length=8192, vocab_size=512, need_tokenizer=lambda _: tokenizer)
 
     def token_losses(self, rows, wanted):
         def losses(row):

@@ -7,16 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import memojax
-from memojax.kernels import tuning
-from memojax.model import doubt
-from memojax.model.doubt import Doubt
+from memojax.backends.jax import tolerance, tuning
+from memojax.backends.jax.tolerance import MarginTolerance
 from tests import tiny
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _as_if_with_bfloat16():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tuning, "CPU", tuning.CPU._replace(rough_tries=True, compile_flops=1))
+        patch.setattr(tuning, "CPU", tuning.CPU._replace(fast_bfloat16=True, compile_flops=1))
         yield
 
 
@@ -38,20 +37,20 @@ def literally_memorized(lm, windows):
 
 @settings(max_examples=6)
 @given(st.integers(0, 1000), st.sampled_from([0.1, 0.9]))
-def test_a_rough_copy_changes_no_label_wherever_a_window_goes_wrong(steady, seed, share):
+def test_a_rounded_copy_changes_no_label_wherever_a_window_goes_wrong(steady, seed, share):
     rng = np.random.default_rng(seed)
     windows = rng.integers(1, tiny.VOCAB, (96, 64))
     windows[:, 32:] = steady.greedy(windows[:, :32])
     spoiled = np.flatnonzero(rng.random(96) > share)
     windows[spoiled, rng.choice([32, 36, 37, 63], len(spoiled))] = 1
-    assert steady.rough(1000) is not steady
     assert (steady.memorized(windows) == literally_memorized(steady, windows)).all()
+    assert steady.check.model_tolerance.is_useful and not steady.check.model_tolerance.sample(96).any()
 
 
-def test_once_it_is_measured_a_rough_copy_spares_float32_most_rows(steady, monkeypatch):
-    windows, asked, score = tiny.random_windows(200), [], steady.score
+def test_once_it_is_measured_a_rounded_copy_spares_float32_most_rows(steady, monkeypatch):
+    windows, asked, score = tiny.random_windows(200), [], steady.score_at
     steady.memorized(windows)
-    monkeypatch.setattr(steady, "score", lambda *pair, **how: asked.extend(pair[0].lengths) or score(*pair, **how))
+    monkeypatch.setattr(steady, "score_at", lambda pass_, rows, *more: asked.extend(rows) or score(pass_, rows, *more))
     assert not steady.memorized(windows).any()
     assert len(asked) < 10
 
@@ -59,20 +58,20 @@ def test_once_it_is_measured_a_rough_copy_spares_float32_most_rows(steady, monke
 def test_where_no_margin_is_safe_float32_decides(tmp_path, monkeypatch):
     lm = memojax.load_model(tiny.write_model(tmp_path, edit=touchy))
     windows, memorized = tiny.mixed_windows(lm, 240)
-    rough = lm.rough(1000)
-    wrongly_out = (rough.score(*np.hsplit(windows, 2), barred=(0,)).margins.min(1) < -rough.doubt.limit - 1) & memorized
+    rough, limit = lm.check.rounded_model, lm.check.model_tolerance.limit
+    wrongly_out = (rough.score(*np.hsplit(windows, 2), suppress_tokens=(0,)).margins.min(1) < -limit - 1) & memorized
     assert wrongly_out.sum() > 5  # A fixed margin would lose these.
     assert (lm.memorized(windows) == memorized).all()
-    assert lm.rough(1000) is lm
+    assert not lm.check.model_tolerance.is_useful
 
 
-def test_the_doubt_is_measured_even_where_the_second_rough_try_is_given_up(tmp_path):
+def test_the_tolerance_is_measured_even_where_the_second_rounded_try_is_given_up(tmp_path):
     lm = memojax.load_model(tiny.write_model(tmp_path))
     windows = tiny.random_windows(96)
     windows[::2, 32:] = lm.greedy(windows[::2, :32])
     windows[::3, 32:] = lm.greedy(windows[::3, :32])
     lm.memorized(windows[np.random.default_rng(0).permutation(96)])
-    assert not lm.rough(1000).doubt.sample(96).any()
+    assert not lm.check.model_tolerance.sample(96).any()
 
 
 def nearly_tied(tensors):
@@ -85,17 +84,18 @@ def nearly_tied(tensors):
 @pytest.mark.parametrize(("edit", "useful"), [(lambda _: None, True), (nearly_tied, True), (touchy, False)])
 def test_an_unembedding_in_bfloat16_changes_no_sign_and_no_attention(tmp_path, edit, useful):
     lm = memojax.load_model(tiny.write_model(tmp_path, edit=edit))
-    pairs = np.hsplit(tiny.mixed_windows(lm, 64)[0], 2)
-    exact, screen = lm.score(*pairs, barred=(0,), attention_from=0), lm.screen(1000)
-    screened = lm.score(*pairs, barred=(0,), attention_from=0, signs_only=True)
-    assert screen.useful == useful == (lm.screen(1000) is screen)
-    assert (screened.attention == exact.attention).all()
+    windows = tiny.mixed_windows(lm, 64)[0]
+    exact, attention, _ = lm.score_at(lm.scoring(64, 32, (0,), attention_from=0), windows, np.arange(32, 64))
+    screened, screened_attention, _ = lm.check.score(windows, 32, (0,), attention_from=0)
+    measured = lm.check.table_tolerance
+    assert measured.is_useful == useful
+    assert (screened_attention == attention).all()
     clear = np.abs(exact.margins) > 1e-4
     assert ((screened.margins > 0) == (exact.margins > 0))[clear].all()
-    near = np.abs(exact.margins) < screen.doubt.limit / 2
+    near = np.abs(exact.margins) < measured.limit / 2
     np.testing.assert_allclose(screened.margins[near], exact.margins[near], atol=1e-4 if useful else 0.1)
     if useful:
-        np.testing.assert_allclose(screened.margins, exact.margins, atol=screen.doubt.limit / 2)
+        np.testing.assert_allclose(screened.margins, exact.margins, atol=measured.limit / 2)
         assert np.nanmax(np.abs(screened.margins - exact.margins)) > 1e-3  # So bfloat16 did decide some.
 
 
@@ -106,21 +106,23 @@ def test_mixed_precision_measures_its_margin_too(tmp_path):
 
     wide, mixed = memojax.load_model(tiny.write_model(tmp_path, edit=edit)), memojax.load_model(tmp_path, "mixed")
     windows, memorized = tiny.mixed_windows(wide, 240)
-    least = mixed.score(*np.hsplit(windows, 2), barred=(0,)).margins.min(1)
-    assert ((least < -mixed.doubt.limit - 1) & memorized).sum() > 5
+    least = mixed.score(*np.hsplit(windows, 2), suppress_tokens=(0,)).margins.min(1)
+    assert ((least < -mixed.tolerance.limit - 1) & memorized).sum() > 5
     assert (mixed.memorized(windows) == memorized).all()
 
 
 def test_the_sample_is_spread_over_the_rows_and_shrinks_as_rows_are_compared():
-    measured = Doubt(floor=1)
-    assert np.flatnonzero(measured.sample(10 * doubt.SAMPLE)).tolist() == list(range(0, 10 * doubt.SAMPLE, 10))
+    measured = MarginTolerance(floor=1)
+    assert np.flatnonzero(measured.sample(10 * tolerance.SAMPLE_ROWS)).tolist() == list(
+        range(0, 10 * tolerance.SAMPLE_ROWS, 10)
+    )
     measured.observe(np.array([[0.5, 30], [np.nan, np.inf]]), np.array([[-0.25, 20], [0, 0]]))
-    assert measured.limit == doubt.SAFETY * 0.75
-    assert measured.sample(100).sum() == doubt.SAMPLE - 1
-    assert not Doubt(floor=0).sample(100).any()
+    assert measured.limit == tolerance.SAFETY * 0.75
+    assert measured.sample(100).sum() == tolerance.SAMPLE_ROWS - 1
+    assert not MarginTolerance(floor=0).sample(100).any()
 
 
 def test_a_sample_of_large_margins_still_shows_a_large_movement():
-    measured, margins = Doubt(floor=1), np.arange(100.0, 1100, 10).reshape(50, 2)
+    measured, margins = MarginTolerance(floor=1), np.arange(100.0, 1100, 10).reshape(50, 2)
     measured.observe(margins, margins - 40)
-    assert measured.limit == doubt.SAFETY * 40
+    assert measured.limit == tolerance.SAFETY * 40

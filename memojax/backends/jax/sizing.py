@@ -1,25 +1,26 @@
 """How to split a model and its batches so that they fit a device, worked out without compiling anything.
 
-A run takes its batches from the compiler's own figure (see `runner`). The estimates here choose the number of shards,
+A run takes its batches from the compiler's own figure (see `Runner`). The estimates here choose the number of shards,
 which must be known before the weights are loaded, and they are what `memojax plan` prints.
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from memojax.backends.jax.passes import Generate, Pass, Score
+from memojax.backends.jax.tuning import Tuning
+from memojax.backends.jax.weights import describe
 from memojax.devices import MODEL
 from memojax.errors import UserError
 from memojax.kernels import products
-from memojax.kernels.tuning import Tuning
 from memojax.model.architecture import Architecture
 from memojax.model.attention import queries_at_once
-from memojax.model.passes import Generate, Pass, Score
-from memojax.model.weights import describe
+from memojax.shapes import PAPER, Shape
 
 _USEFUL_BATCH = 16
+RECHECK_DIVISOR = 4  # Few rows are close calls, so the exact pass over them has smaller batches.
 
 
 class Sizing(NamedTuple):
@@ -47,13 +48,15 @@ class Footprint(NamedTuple):
 
     def working_bytes(self, pass_: Score | Generate, batch: int) -> int:
         """Estimates from above what the pass takes beside the weights: its scratch space and its results."""
-        a, shards, size = self.architecture, self.model_shards, jnp.dtype(self.matrix_type).itemsize
-        generating = isinstance(pass_, Generate)
-        slots = pass_.length + pass_.room if isinstance(pass_, Generate) else pass_.length
-        judged = batch * (pass_.places if isinstance(pass_, Score) else 1)
-        vocab = pass_.rivals if isinstance(pass_, Score) and pass_.rivals else a.vocab
+        a = self.architecture
+        shards = self.model_shards
+        size = jnp.dtype(self.matrix_type).itemsize
+        if isinstance(pass_, Generate):
+            generating, slots, judged = True, pass_.length + pass_.room, batch
+        else:
+            generating, slots, judged = False, pass_.length, batch * pass_.scored
         exact_pieces = products.pieces(jnp.dtype(self.matrix_type))
-        pieces = exact_pieces if isinstance(pass_, Generate) or pass_.exact else 1
+        pieces = exact_pieces if pass_.exact else 1
         fused = (a.heads + 2 * a.groups) * a.head_size
 
         # These terms follow the buffers that XLA holds at once on a GPU, and `make gpu-check` compares them with it.
@@ -62,7 +65,7 @@ class Footprint(NamedTuple):
         mlp = (4 * (1 + a.gated) + size) * a.hidden * pieces
         attention = fused * (2 + 4 * pieces) + 8 * a.heads * queries_at_once(pass_.length)
         block = copies + batch * pass_.length * (6 * a.width * pieces + max(mlp, attention) // shards)
-        band = self.tuning.unembedding.band_size(vocab, judged)
+        band = self.tuning.unembedding.band_size(a.vocab, judged)
         logits = band * (4 * exact_pieces * judged + max(4 * judged, size * a.width * (band < a.vocab)))
         logits += 4 * (exact_pieces + 1) * judged * a.width
         cache = generating * 8 * batch * (a.layers + 1) * slots * a.groups * a.head_size // shards
@@ -71,18 +74,21 @@ class Footprint(NamedTuple):
 
 
 def matrix_type(stored: str, precision: str) -> str:
-    """Mixed precision keeps the checkpoint's own type. Narrowing it would leave nothing to check close calls with."""
+    """Returns the type in which the devices hold the matrices.
+
+    Mixed precision keeps the checkpoint's own, since narrowing it would leave nothing to check close calls with.
+    """
     return stored if precision == "mixed" else "float32"
 
 
 def usable(memory: int) -> int:
-    """A tenth is left for libraries' work space and for fragmentation."""
+    """Returns the bytes that we may fill. A tenth is left for libraries' work space and for fragmentation."""
     return int(0.9 * memory)
 
 
 def wanted_batch(pass_: Pass, tuning: Tuning, batch_size: int | None) -> int:
     """Returns the rows that a device takes at once if memory allows, which is never more than the user's limit."""
-    rows = max(1, pass_.full_batch(tuning) // pass_.thin)
+    rows = max(1, pass_.full_batch(tuning) // pass_.batch_divisor)
     return min(rows, batch_size or rows)
 
 
@@ -92,36 +98,48 @@ def smaller_batch(batch: int, share: float) -> int:
     return rows if rows < 8 else rows // 8 * 8
 
 
-def size_model(
+def largest_passes(precision: str, shape: Shape) -> dict[str, Score | Generate]:
+    """Returns those passes of a study that may need most memory."""
+    passes: dict[str, Score | Generate] = {
+        "extraction": Score(shape.length, shape.suffix, attention_from=0, exact=precision == "float32"),
+        "decoding": Generate(*shape, attention_from=0),
+    }
+    if precision == "mixed":
+        passes["recheck"] = Score(shape.length, shape.suffix, batch_divisor=RECHECK_DIVISOR)
+    return passes
+
+
+def size_study(
     architecture: Architecture,
-    matrix_type: str,
+    precision: str,
     tuning: Tuning,
-    passes: Sequence[Score | Generate],
     devices: int,
     memory: int,
     batch_size: int | None = None,
     model_shards: int | None = None,
+    shape: Shape = PAPER,
 ) -> Sizing:
-    """Returns the fewest shards that leave room for a useful batch of each of the passes, and what they then need."""
-    possible = [
-        n for n in range(1, devices + 1) if not (devices % n or architecture.groups % n or architecture.hidden % n)
-    ]
-    if model_shards is not None and model_shards not in possible:
+    """Returns the fewest shards that leave room for a useful batch of each of a study's passes, and what they need."""
+    if architecture.context < shape.length:
+        raise UserError(f"the model's context of {architecture.context} tokens is shorter than a window")
+    divisible = math.gcd(devices, architecture.groups, architecture.hidden)
+    if model_shards and divisible % model_shards:
         raise UserError(
             f"model_shards={model_shards} must divide the {devices} devices and the model's "
             f"{architecture.groups} key and value heads"
         )
-    batches = {pass_: wanted_batch(pass_, tuning, batch_size) for pass_ in passes}
-    for shards in [model_shards] if model_shards else possible:
-        footprint = Footprint(architecture, matrix_type, shards, tuning)
-        weights, least = footprint.weight_bytes(), 1 if model_shards or shards == possible[-1] else _USEFUL_BATCH
+    choices = [model_shards] if model_shards else [n for n in range(1, divisible + 1) if divisible % n == 0]
+    batches = {pass_: wanted_batch(pass_, tuning, batch_size) for pass_ in largest_passes(precision, shape).values()}
+    for shards in choices:
+        footprint = Footprint(architecture, matrix_type(architecture.weight_type, precision), shards, tuning)
+        weights = footprint.weight_bytes()
         room = usable(memory) - weights
+        least = 1 if shards == choices[-1] else _USEFUL_BATCH
         if all(footprint.working_bytes(pass_, min(least, batch)) <= room for pass_, batch in batches.items()):
-            largest = max(batches, key=lambda pass_: footprint.working_bytes(pass_, batches[pass_]))
-            batch = batches[largest]
+            largest, batch = max(batches.items(), key=lambda pair: footprint.working_bytes(*pair))
             working = min(room, footprint.working_bytes(largest, batch))
-            while (needed := footprint.working_bytes(largest, batch)) > room:
-                batch = smaller_batch(batch, room / needed)
+            while footprint.working_bytes(largest, batch) > room:
+                batch = smaller_batch(batch, room / footprint.working_bytes(largest, batch))
             return Sizing(shards, batch, weights, working)
     raise UserError(
         f"too little memory: split over {shards} device(s), the model's weights take {weights / 1e9:.1f} GB on each, "

@@ -1,4 +1,4 @@
-"""Decoders on their devices: with a checkpoint's weights, with random ones, or with only the weights' shapes."""
+"""Puts a checkpoint's weights on the devices, and fetches them back."""
 
 import functools
 import itertools
@@ -12,8 +12,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from memojax import devices
+from memojax.backends.jax.tuning import tuning_for
 from memojax.errors import UserError
-from memojax.kernels.tuning import tuning_for
 from memojax.lanes import read_ahead
 from memojax.model.architecture import Architecture
 from memojax.model.decoder import Decoder
@@ -31,7 +31,9 @@ def describe(architecture: Architecture, stacked: bool = True) -> list[Weight]:
     return weights
 
 
-def _build(architecture: Architecture, matrix_type: str, mesh: Mesh, make: Callable[[Weight, Any], Any]) -> Decoder:
+def build_decoder(
+    architecture: Architecture, matrix_type: str, mesh: Mesh, make: Callable[[Weight, Any], Any]
+) -> Decoder:
     """Builds a decoder whose arrays come from `make`, which gets each weight with its shape, type and sharding."""
 
     def provide(weight: Weight) -> Any:
@@ -39,34 +41,6 @@ def _build(architecture: Architecture, matrix_type: str, mesh: Mesh, make: Calla
         return make(weight, jax.ShapeDtypeStruct(weight.shape, dtype, sharding=NamedSharding(mesh, weight.spec)))
 
     return Decoder(architecture, provide, tuning_for(mesh).stacked)
-
-
-def abstract_decoder(architecture: Architecture, matrix_type: str, mesh: Mesh) -> Decoder:
-    return _build(architecture, matrix_type, mesh, lambda _, shape: shape)
-
-
-def random_decoder(architecture: Architecture, matrix_type: str, mesh: Mesh, seed: int = 0) -> Decoder:
-    """The weights are drawn on the devices, at a scale at which activations stay near 1."""
-    counter = itertools.count()
-
-    def make(weight: Weight, shape: jax.ShapeDtypeStruct) -> jax.Array:
-        key = jax.random.fold_in(jax.random.key(seed), next(counter))
-        spread, centre = shape.shape[-1] ** -0.5 if weight.matrix else 0.1, float(weight.name.endswith(".scale"))
-        return _drawing(shape, weight.layers is not None)(key, spread, centre)
-
-    return _build(architecture, matrix_type, mesh, make)
-
-
-@functools.cache
-def _drawing(shape: jax.ShapeDtypeStruct, by_layer: bool) -> Callable[..., jax.Array]:
-    def draw(key: jax.Array, spread: float, centre: float) -> jax.Array:
-        def one(key: jax.Array) -> jax.Array:
-            return (centre + spread * jax.random.normal(key, shape.shape[by_layer:])).astype(shape.dtype)
-
-        # The random bits of a whole stack would take more memory than the model.
-        return jax.lax.map(one, jax.random.split(key, shape.shape[0])) if by_layer else one(key)
-
-    return jax.jit(draw, out_shardings=shape.sharding)
 
 
 def _weights_by_layer(architecture: Architecture, stacked: bool = True) -> list[tuple[Weight, int | None]]:
@@ -106,7 +80,7 @@ def load_decoder(tensors: Tensors | Merged, matrix_type: str, mesh: Mesh) -> Dec
 
     wanted = _weights_by_layer(tensors.architecture, tuning_for(mesh).stacked)
     arrays = read_ahead(lambda one: _read_weight(tensors, *one, matrix_type), wanted, _READERS)
-    return _build(tensors.architecture, matrix_type, mesh, make)
+    return build_decoder(tensors.architecture, matrix_type, mesh, make)
 
 
 @functools.cache

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from jax.sharding import Mesh
 
 from memojax import devices
+from memojax.backends.jax.unembedding import CpuUnembedding, Unembedding
 from memojax.kernels import fence, products
-from memojax.kernels.unembedding import CpuUnembedding, Unembedding
 
 
 class Tuning(NamedTuple):
@@ -15,7 +15,7 @@ class Tuning(NamedTuple):
     stacked: bool  # The layers are one array and one loop, so the time to compile does not grow with depth.
     exact_product: products.Product
     fence: fence.Fence
-    rough_tries: bool  # whether weights that are rounded to bfloat16 may rule out windows and rivals for float32
+    fast_bfloat16: bool  # whether a copy of float32 weights in bfloat16 is fast enough to serve as a cheap pass
     unembedding: Unembedding
     scoring_tokens: int  # in one teacher-forced pass on one device; more would be no faster
     decoding_rows: int  # A decoding step has one token a row, so it needs many rows to pay for reading the weights.
@@ -34,8 +34,8 @@ CPU = Tuning(
     stacked=False,
     exact_product=products.on_a_cpu,
     fence=fence.fenced,
-    rough_tries=devices.cpu_has_bfloat16(),
-    unembedding=CpuUnembedding(band=1 << 18),
+    fast_bfloat16=devices.cpu_has_bfloat16(),
+    unembedding=CpuUnembedding(band=1 << 18, unbanded_rows=1536),
     scoring_tokens=1024,
     decoding_rows=128,
     decoding_tokens=8192,
@@ -51,7 +51,7 @@ GPU = Tuning(
     stacked=True,
     exact_product=products.in_pieces,
     fence=fence.unfenced,
-    rough_tries=False,
+    fast_bfloat16=False,
     unembedding=Unembedding(band=1 << 26),
     scoring_tokens=8192,
     decoding_rows=256,

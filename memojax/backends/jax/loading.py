@@ -1,0 +1,87 @@
+"""Loads a model or an adapter into our decoder, on all devices."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+
+from memojax import devices
+from memojax.backends.jax import weights
+from memojax.backends.jax.runner import Runner
+from memojax.backends.jax.sizing import Sizing, matrix_type, size_study
+from memojax.backends.jax.tuning import tuning_for
+from memojax.backends.jax.windows import StudyModel
+from memojax.errors import UserError
+from memojax.model.architecture import Architecture
+from memojax.model.checkpoint import Checkpoint
+from memojax.model.merging import Merged
+from memojax.model.naming import Tensors
+from memojax.model.source import Source, find_model
+from memojax.shapes import PAPER, Shape
+
+
+def sizing_here(
+    architecture: Architecture, precision: str, model_shards: int | None, batch_size: int | None, shape: Shape
+) -> Sizing:
+    """Fits the model to this job's devices, or says why it does not fit."""
+    hardware = tuning_for(), jax.device_count(), devices.memory()
+    return size_study(architecture, precision, *hardware, batch_size, model_shards, shape)
+
+
+def load_model(
+    model: str | Source,
+    precision: str | None = None,
+    model_shards: int | None = None,
+    batch_size: int | None = None,
+    *,
+    shape: tuple[int, int] = PAPER,
+    lead: Sequence[int] | None = None,
+    tokenizer: str | None = None,
+    base_model: str | None = None,
+    reuse: StudyModel | None = None,
+) -> StudyModel:
+    """Loads a model or a LoRA adapter, from a Hub id (`id` or `id@revision`) or a folder, onto all devices.
+
+    `precision` is "float32" (the default on a CPU) or "mixed" (elsewhere). `model_shards` and `batch_size` are chosen
+    to fit memory. `shape` has the lengths of a window's prefix and suffix. `lead` replaces the ids that the study puts
+    before a prefix, which by default are the tokenizer's. `tokenizer` names a folder or Hub id to take that from.
+
+    `base_model` replaces the base that an adapter names. `reuse` is a model that was loaded before. If the two have one
+    base, that is not read again, and if their weights have the same shapes and types, they share compiled programs.
+    """
+    if precision not in (None, "float32", "mixed"):
+        raise UserError(f"precision must be float32 or mixed, not {precision!r}")
+    devices.start()
+    if isinstance(model, Source):
+        source = model
+    else:
+        source = find_model(str(model), None, tokenizer and str(tokenizer), base_model and str(base_model))
+    if base_model and (source is model or source.base is None):
+        raise UserError(f"base_model is for the name of an adapter, and {source.name} is a full model or found already")
+    _ = source.architecture  # A model that our decoder cannot run is refused before its weights are downloaded.
+    precision = precision or tuning_for().precision
+    base = _base_tensors(source.base or source, reuse)
+    stored = weights.stored_type(base)
+    tensors: Tensors | Merged = base
+    if source.base:
+        base.holding = True
+        tensors = Merged(base, source.adapter)
+        stored = "float32"
+    planned = dataclasses.replace(tensors.architecture, weight_type=stored)
+    mesh = devices.mesh(sizing_here(planned, precision, model_shards, batch_size, Shape(*shape)).model_shards)
+    decoder = weights.load_decoder(tensors, matrix_type(stored, precision), mesh)
+    runner = Runner(decoder, mesh, devices.memory(), batch_size)
+    if reuse:
+        runner.share_programs(reuse.runner)
+    return StudyModel(source, runner, precision, Shape(*shape), lead, base)
+
+
+def _base_tensors(full: Source, reuse: StudyModel | None) -> Tensors:
+    """Returns the tensors of a full model. They are those that `reuse` holds, if it was loaded from the same files."""
+    identity = full.stamp, full.architecture  # The stamp is taken now, for a later model to compare its own with.
+    if reuse:
+        other = reuse.source.base or reuse.source
+        held = reuse.host_tensors() if (other.stamp, other.architecture) == identity else None
+        if held:
+            return held
+    return Tensors(full.name, full.architecture, Checkpoint(full.weight_files))
