@@ -5,7 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks import audit, extract, harness, heads, label, localize, study, train_step
+from benchmarks import harness
+from benchmarks.cpu import audit, extract, heads, label, localize, study, train_step
 
 MODELS = ("EleutherAI/pythia-70m-deduped", "EleutherAI/pythia-410m-deduped")
 

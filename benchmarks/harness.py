@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from absl import app, flags
 
-from benchmarks import baselines
+from benchmarks.peers import baselines
 
 JSON = flags.DEFINE_string("json", None, "Also write the results to this file.")
 REPEATS = flags.DEFINE_integer(

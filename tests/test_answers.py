@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 from scipy import special, stats
 
 import memojax
-from benchmarks.programs import compile_pass
+from benchmarks.workloads.programs import compile_pass
 from memojax import Config, cli
 from memojax.audit import examiner, membership
 from memojax.backends.jax.passes import Encode, Unembed

@@ -4,10 +4,11 @@ import math
 
 import pytest
 
-from benchmarks import hlo, models, projection, rules
-from benchmarks.cards import A100
-from benchmarks.compiled import Program
 from benchmarks.gpu.parts import Part, run
+from benchmarks.gpu_check import hlo, rules
+from benchmarks.gpu_check.cards import A100
+from benchmarks.gpu_check.compiled import Program
+from benchmarks.workloads import models, projection
 from memojax.backends.jax.sizing import size_study
 from memojax.backends.jax.tuning import GPU
 from memojax.backends.jax.weights import describe

@@ -3,8 +3,9 @@ import dataclasses
 import numpy as np
 import pytest
 
-from benchmarks import host, models, rehearsal
-from benchmarks.cards import A100
+from benchmarks.gpu import host, rehearsal
+from benchmarks.gpu_check.cards import A100
+from benchmarks.workloads import models
 from memojax.backends.jax.tolerance import MarginTolerance
 from memojax.study.store import Store
 

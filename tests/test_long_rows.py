@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from benchmarks.programs import abstract_decoder, compile_pass, random_model
+from benchmarks.workloads.programs import abstract_decoder, compile_pass, random_model
 from memojax import devices
 from memojax.backends.jax import tuning
 from memojax.backends.jax.passes import Generate, Score

@@ -12,8 +12,8 @@ from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
 import memojax
-from benchmarks import programs
-from benchmarks.programs import random_model
+from benchmarks.workloads import programs
+from benchmarks.workloads.programs import random_model
 from memojax import UserError, devices
 from memojax.backends.jax import tuning
 from memojax.backends.jax.passes import Generate

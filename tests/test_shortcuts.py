@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.programs import random_model
+from benchmarks.workloads.programs import random_model
 from memojax.backends.jax import tuning
 from memojax.backends.jax.packing import packs
 from memojax.backends.jax.passes import Generate

@@ -8,10 +8,11 @@ import jax
 import numpy as np
 import torch
 
-from benchmarks import baselines, workloads
 from benchmarks.gpu import ours, pytorch
 from benchmarks.gpu.sizes import CLASSES, Sizes
 from benchmarks.gpu.timing import Figures
+from benchmarks.peers import baselines
+from benchmarks.workloads import sources
 from memojax.backends.jax.loading import load_model
 from memojax.backends.jax.tuning import GPU
 from memojax.shapes import PAPER, POOLINGS
@@ -42,7 +43,7 @@ def _start(sizes: Sizes) -> tuple[list[Cnn], np.ndarray, np.ndarray, np.ndarray]
     """Returns CNNs of both kernel sides, and a batch: each head's attention, the pooled cells and the labels."""
     ours.start()
     pytorch.start(sizes, tf32=False)
-    heads = workloads.random_attention(steps.BATCH, sizes.layers, _HEADS)
+    heads = sources.random_attention(steps.BATCH, sizes.layers, _HEADS)
     cells = pack(np.stack([heads.max(2), heads.mean(2)], axis=1))
     return sizes.cnns()[::3], heads, cells, np.arange(steps.BATCH) % CLASSES
 

@@ -10,10 +10,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from benchmarks import models, workloads
 from benchmarks.gpu.sizes import CLASSES, Sizes
 from benchmarks.gpu.timing import Figures, timed
-from benchmarks.programs import random_model, study_passes
+from benchmarks.workloads import models, sources
+from benchmarks.workloads.programs import random_model, study_passes
 from memojax import devices
 from memojax.backends.jax import greedy_check
 from memojax.backends.jax.passes import Shared
@@ -84,7 +84,7 @@ def training(sizes: Sizes, convolution: str) -> Figures:
         nonlocal states
         states = jax.block_until_ready(program(states, *batches, np.uint32(0), np.int32(0), np.int32(sizes.steps)))
 
-    flops = steps.BATCH * workloads.cnn_flops(sizes.layers, 2, 3, sizes.variants)
+    flops = steps.BATCH * sources.cnn_flops(sizes.layers, 2, 3, sizes.variants)
     return timed(work, sizes.repeats, sizes.taxonomies * sizes.steps, flops, "tf32")
 
 
@@ -94,14 +94,14 @@ def evaluation(sizes: Sizes) -> Figures:
     def work() -> None:
         jax.device_get(program(states.cnns, data, rows, np.int32(sizes.steps)))
 
-    flops = steps.BATCH * workloads.cnn_flops(sizes.layers, 1, 1, sizes.variants)
+    flops = steps.BATCH * sources.cnn_flops(sizes.layers, 1, 1, sizes.variants)
     return timed(work, sizes.repeats, sizes.taxonomies * sizes.steps, flops, "tf32")
 
 
 def delta(sizes: Sizes) -> Figures:
     program, cnns = delta_program(start(), "guided", CNN_GPU.exact), devices.put(sizes.cnns(), start(), P())
     cells, labels = _cells(sizes, steps.BATCH), np.arange(steps.BATCH, dtype=np.int32) % CLASSES
-    flops = workloads.cnn_flops(sizes.layers, 2, 1 + CLASSES, sizes.variants)
+    flops = sources.cnn_flops(sizes.layers, 2, 1 + CLASSES, sizes.variants)
     return timed(lambda: jax.device_get(program(cnns, cells, labels)), sizes.repeats, steps.BATCH, flops, "float32")
 
 
@@ -123,8 +123,8 @@ def language_model(sizes: Sizes, model: str) -> Figures:
         return lm.runner.run(listed[name], (windows[:, : PAPER.prefix + scored], positions[:, :scored]), shared)
 
     positions = np.tile(np.arange(PAPER.prefix, PAPER.length), (sizes.rows, 1))
-    whole = workloads.decoder_flops(architecture, PAPER.length)
-    first = workloads.decoder_flops(architecture, PAPER.prefix + tried - 1, tried, len(shared.candidate_ids))
+    whole = sources.decoder_flops(architecture, PAPER.length)
+    first = sources.decoder_flops(architecture, PAPER.prefix + tried - 1, tried, len(shared.candidate_ids))
     passes = {
         "labelling": (lambda: score("first try", tried, shared), first),
         "extraction": (lambda: score("extraction", PAPER.suffix, Shared()), whole),

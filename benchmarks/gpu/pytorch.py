@@ -9,10 +9,11 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks import baselines, models, workloads
-from benchmarks.baselines import DEVICE
 from benchmarks.gpu.sizes import CLASSES, Sizes
 from benchmarks.gpu.timing import Figures, timed
+from benchmarks.peers import baselines
+from benchmarks.peers.baselines import DEVICE
+from benchmarks.workloads import models, sources
 from memojax.shapes import PAPER, POOLINGS
 from memojax.study.probe.cnn import DENSE_WIDTH, Variant
 from memojax.study.probe.steps import BATCH, LEARNING_RATE, WEIGHT_DECAY
@@ -118,7 +119,7 @@ def training(sizes: Sizes, form: str) -> Figures:
                 rows.copy_(order)
                 take()
 
-        flops = BATCH * workloads.cnn_flops(sizes.layers, 2, 3, sizes.variants)
+        flops = BATCH * sources.cnn_flops(sizes.layers, 2, 3, sizes.variants)
         return _timed(work, min(2, sizes.repeats), count * sizes.steps, flops, "tf32") | {"layout": str(layout)}
 
     return min(map(in_layout, (torch.contiguous_format, torch.channels_last)), key=lambda one: one["seconds"])
@@ -163,7 +164,7 @@ def language_model(sizes: Sizes, name: str) -> Figures:
         attend(model, np.hstack([windows[:, : PAPER.prefix], baselines.generate(model, windows, _DECODING_ROWS)]))
 
     passes = {"labelling": label, "extraction": lambda: attend(model, windows), "decoding": decode}
-    how = min(2, sizes.repeats), sizes.rows, workloads.decoder_flops(architecture, PAPER.length), "half"
+    how = min(2, sizes.repeats), sizes.rows, sources.decoder_flops(architecture, PAPER.length), "half"
     found = {name: _timed(work, *how) for name, work in passes.items()}
     model.to("meta")
     torch.cuda.empty_cache()

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from benchmarks import models, projection
+from benchmarks.workloads import models, projection
 from memojax.study.probe.cnn import Cnn, Variant, variants
 from memojax.study.probe.feed import CALL_STEPS
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from benchmarks import models, projection, workloads
 from benchmarks.gpu.sizes import Sizes
 from benchmarks.gpu.timing import Figures
+from benchmarks.workloads import models, projection, sources
 from memojax.shapes import PAPER
 from memojax.study.probe.tuning import GPU
 
@@ -22,7 +22,7 @@ def _timings(parts: dict[str, Figures], side: str) -> Iterator[tuple[str, Figure
 
 
 def _flops(config: dict) -> float:
-    return workloads.decoder_flops(models.architecture(config), PAPER.length)
+    return sources.decoder_flops(models.architecture(config), PAPER.length)
 
 
 def _unit_seconds(ours: dict[str, Figures], sizes: Sizes) -> dict[str, dict[str, float]]:

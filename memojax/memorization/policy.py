@@ -31,7 +31,7 @@ class Policy(NamedTuple):
 
     def pairs(self, windows: Windows) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Returns what the model is given for each window, and what it must reproduce."""
-        contexts = {}
+        contexts: dict[int, np.ndarray] = {}
         for rows, tokens, _ in self.shown(windows):
             contexts.update(zip(rows, tokens[:, : -self.shape.suffix], strict=True))
         return [contexts[row] for row in range(len(windows))], list(windows[:, self.shape.prefix :])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import memojax
-from benchmarks import baselines
+from benchmarks.peers import baselines
 from memojax.model.checkpoint import Checkpoint
 from tests import tiny
 from tests.parity import families

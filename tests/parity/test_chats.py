@@ -12,7 +12,7 @@ import transformers
 from scipy import stats
 
 import memojax
-from benchmarks import baselines
+from benchmarks.peers import baselines
 from memojax import Config, cli
 from tests import manual
 from tests.conftest import finish, launch

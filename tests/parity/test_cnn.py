@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import baselines
+from benchmarks.peers import baselines
 from memojax.study.delta.delta import contrast, delta
 from memojax.study.probe import ensemble, steps
 from memojax.study.probe.cnn import variants

@@ -6,7 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import memojax
-from benchmarks import baselines, workloads
+from benchmarks.peers import baselines
+from benchmarks.workloads import sources
 from tests import tiny
 
 TOKENS = tiny.random_windows(3)
@@ -87,7 +88,7 @@ def test_bin_files_equal_safetensors(tmp_path, dtype, shards):
 @pytest.mark.parametrize("name", ["EleutherAI/pythia-70m-deduped", "EleutherAI/pythia-160m-deduped"])
 def test_pythia_is_as_close_to_float64_as_pytorch_float32_is(name):
     lm, model = memojax.load_model(name, "float32"), baselines.causal_model(name, "eager")
-    tokens = workloads.natural_windows(lm.tokenizer, 8)
+    tokens = sources.natural_windows(lm.tokenizer, 8)
     single, suffixes = theirs(model, tokens), baselines.generate(model, tokens, 8)
     exact = theirs(model.double(), tokens)
     for ours, noisy, truth in zip((lm.logits(tokens), lm.attention(tokens)), single, exact, strict=True):

@@ -8,7 +8,8 @@ import torch
 from scipy.special import log_softmax
 
 import memojax
-from benchmarks import baselines, workloads
+from benchmarks.peers import baselines
+from benchmarks.workloads import sources
 from memojax.backends.jax.passes import Shared
 from memojax.heads import measures
 from memojax.model.decoder import Knockout
@@ -175,7 +176,7 @@ def test_keeping_the_bias_gives_what_the_head_says_of_an_empty_stream(pair):
 )
 def test_a_real_model(name, tolerance):
     lm, model = memojax.load_model(name, "float32", batch_size=4), baselines.causal_model(name, "eager")
-    tokens = workloads.natural_windows(lm.tokenizer, 4)
+    tokens = sources.natural_windows(lm.tokenizer, 4)
     logits, attention = theirs(model, tokens)
     print(name, np.abs(lm.logits(tokens) - logits).max(), np.abs(lm.attention(tokens) - attention).max())
     np.testing.assert_allclose(lm.logits(tokens), logits, atol=tolerance, rtol=0)

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from benchmarks import models, rehearsal
-from benchmarks.gpu import checks, sizes
+from benchmarks.gpu import checks, rehearsal, sizes
+from benchmarks.workloads import models
 from memojax.study.probe import tuning
 from memojax.study.store import Store
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import memojax
-from benchmarks import baselines
+from benchmarks.peers import baselines
 from memojax import cli
 from tests import manual
 from tests.conftest import finish, launch

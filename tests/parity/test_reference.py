@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import memojax
-from benchmarks import baselines
+from benchmarks.peers import baselines
 from memojax import Config
 from memojax.data import code
 from memojax.data.table import token_rows

@@ -1,4 +1,4 @@
-"""Time and peak memory of whole commands, each on a small and a large input: python -m benchmarks.commands"""
+"""Time and peak memory of whole commands, each on a small and a large input: python -m benchmarks.cpu.commands"""
 
 import functools
 import gzip
@@ -17,8 +17,10 @@ from absl import app, flags
 from huggingface_hub import constants
 
 import memojax
-from benchmarks import chats, harness, workloads
+from benchmarks import harness
+from benchmarks.cpu import chats
 from benchmarks.process import memojax_usage, python_usage
+from benchmarks.workloads import sources
 
 ONLY = flags.DEFINE_string("only", "", "Time only the rows whose name matches this regular expression.")
 ARTICLES = flags.DEFINE_string("articles", None, "A .jsonl.gz file of 200 texts. The default is Python's library.")
@@ -47,7 +49,7 @@ class Inputs:
             return [
                 json.loads(line)["text"] for line in gzip.decompress(Path(ARTICLES.value).read_bytes()).splitlines()
             ]
-        return re.findall("(?s).{3000}", "".join(path.read_text() for path in workloads.library_files()))[::5]
+        return re.findall("(?s).{3000}", "".join(path.read_text() for path in sources.library_files()))[::5]
 
     def articles(self, count: int) -> dict[str, Any]:
         path = self.work / f"articles-{count}.jsonl"
@@ -61,7 +63,7 @@ class Inputs:
 
     def windows(self, count: int, share: float = 0.03) -> dict[str, Any]:
         path = self.work / f"windows-{count}.npy"
-        np.save(path, workloads.partly_memorized(memojax.load_model(self.model), count, share))
+        np.save(path, sources.partly_memorized(memojax.load_model(self.model), count, share))
         return {"model": self.model, "samples": path}
 
     @functools.cached_property

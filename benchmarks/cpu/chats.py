@@ -1,4 +1,4 @@
-"""The whole `scan` command on chats, beside a PyTorch script with the same measures: python -m benchmarks.chats"""
+"""The whole `scan` command on chats, beside a PyTorch script with the same measures: python -m benchmarks.cpu.chats"""
 
 import json
 import subprocess
@@ -12,8 +12,10 @@ from absl import app, flags
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import memojax
-from benchmarks import harness, peer, workloads
+from benchmarks import harness
+from benchmarks.peers import peer
 from benchmarks.process import memojax_usage
+from benchmarks.workloads import sources
 
 CHATS = flags.DEFINE_integer("chats", 2000, "How many chats, whose lengths are log-uniform from 20 to 1,000 tokens.")
 TEMPLATE = (
@@ -34,7 +36,7 @@ def write_chat_model(folder: Path) -> Any:
 
 def write_chats(path: Path, tokenizer: Any, count: int, seed: int) -> None:
     """A prompt takes a fifth to four fifths of its chat. The text is the standard library's, without its secrets."""
-    rng, text = np.random.default_rng(seed), "".join(file.read_text() for file in workloads.library_files()[-30:])
+    rng, text = np.random.default_rng(seed), "".join(file.read_text() for file in sources.library_files()[-30:])
     ids = tokenizer.encode(text.replace("@", " at "))
     with path.open("w", encoding="utf-8") as file:
         for length in np.exp(rng.uniform(np.log(20), np.log(1000), count)).astype(int) - 8:
@@ -56,7 +58,7 @@ def main(_: list[str]) -> None:
         write_chats(chats, write_chat_model(model), CHATS.value, seed=0)
         products = _fastest_products(str(model))
         usage = memojax_usage("scan", model=model, corpus=chats, out=Path(name, "run"))
-        script = [sys.executable, "-m", "benchmarks.chat_script", str(model), str(chats), str(theirs), products]
+        script = [sys.executable, "-m", "benchmarks.peers.chat_script", str(model), str(chats), str(theirs), products]
         seconds = harness.seconds(lambda: subprocess.run(script, check=True, capture_output=True) and None)
         answers = memojax.open_run(Path(name, "run")).audit(table="answers")
         ours, expected = np.column_stack([answers[one] for one in MEASURES]), np.array(json.loads(theirs.read_text()))

@@ -1,19 +1,22 @@
-"""Time and peak memory of an audit of 1 GB of text, by a sample of its windows: python -m benchmarks.large_corpus"""
+"""Time and peak memory of an audit of 1 GB of text, by a sample of its windows.
+
+python -m benchmarks.cpu.large_corpus
+"""
 
 import itertools
 import json
 import tempfile
 from pathlib import Path
 
-from benchmarks import workloads
 from benchmarks.process import memojax_usage
+from benchmarks.workloads import sources
 
 BYTES, RECORD = 10**9, 2000
 
 
 def main() -> None:
     """Half is one text file, and half is JSON Lines with short records."""
-    text = "".join(path.read_text(encoding="utf-8") for path in workloads.library_files())
+    text = "".join(path.read_text(encoding="utf-8") for path in sources.library_files())
     lines = "".join(json.dumps({"text": text[start : start + RECORD]}) + "\n" for start in range(0, len(text), RECORD))
     with tempfile.TemporaryDirectory() as work:
         (corpus := Path(work, "corpus")).mkdir()

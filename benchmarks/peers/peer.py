@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks import baselines
-from benchmarks.baselines import DEVICE, in_batches
-from benchmarks.onednn import with_onednn
+from benchmarks.peers import baselines
+from benchmarks.peers.baselines import DEVICE, in_batches
+from benchmarks.peers.onednn import with_onednn
 from memojax.shapes import PAPER, POOLINGS
 from memojax.study.probe.cnn import Cnn
 

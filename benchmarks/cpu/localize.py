@@ -1,9 +1,11 @@
-"""Delta at Pythia-12B's shape, 36 layers of 40 heads: python -m benchmarks.localize"""
+"""Delta at Pythia-12B's shape, 36 layers of 40 heads: python -m benchmarks.cpu.localize"""
 
 import numpy as np
 import torch
 
-from benchmarks import baselines, harness, peer, workloads
+from benchmarks import harness
+from benchmarks.peers import baselines, peer
+from benchmarks.workloads import sources
 from memojax.shapes import POOLINGS
 from memojax.study.delta.delta import delta
 from memojax.study.probe.cnn import Cnn, variants
@@ -13,7 +15,7 @@ LAYERS, HEADS, CLASSES, WINDOWS = 36, 40, 3, 16
 
 
 def measure() -> harness.Result:
-    attention, labels = workloads.random_attention(WINDOWS, LAYERS, HEADS), np.arange(WINDOWS) % CLASSES
+    attention, labels = sources.random_attention(WINDOWS, LAYERS, HEADS), np.arange(WINDOWS) % CLASSES
     # In float32, so that the check compares the formulas. The cost of float16 is in docs/results.md.
     cells = pack(pooled := np.stack([attention.max(2), attention.mean(2)], axis=1))
     cnns = [Cnn(variant, LAYERS, CLASSES, seed=0) for variant in variants()]

@@ -1,4 +1,4 @@
-"""One training step of the eight variants at batch 16: python -m benchmarks.train_step --layers=36"""
+"""One training step of the eight variants at batch 16: python -m benchmarks.cpu.train_step --layers=36"""
 
 import functools
 
@@ -8,7 +8,9 @@ import torch
 from absl import flags
 from jax.sharding import PartitionSpec as P
 
-from benchmarks import baselines, harness, peer, workloads
+from benchmarks import harness
+from benchmarks.peers import baselines, peer
+from benchmarks.workloads import sources
 from memojax import devices
 from memojax.study.probe import steps
 from memojax.study.probe.feed import CALL_STEPS
@@ -20,7 +22,7 @@ _BASELINE_STEPS = 8
 
 
 def measure(layers: int) -> harness.Result:
-    maps = workloads.random_attention(_BASELINE_STEPS * steps.BATCH, 2, layers)
+    maps = sources.random_attention(_BASELINE_STEPS * steps.BATCH, 2, layers)
     labels = np.arange(len(maps), dtype=np.int32) % 3
     state = steps.initial_state("both", layers, 3, seed=0)
 

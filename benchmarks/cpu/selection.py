@@ -1,6 +1,6 @@
 """Features and selection for the 54 taxonomies, on a generated table of Pythia-12B's size and columns.
 
-python -m benchmarks.selection
+python -m benchmarks.cpu.selection
 
 The memorized rows are windows at random offsets of the standard library, so that nearly all overlap others, and a tenth
 of them also hold one line of boilerplate. `memojax plan` reads them through `datasets`, and selects as a run would.
@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.lib.stride_tricks import sliding_window_view
 
-from benchmarks import workloads
 from benchmarks.process import memojax_usage
+from benchmarks.workloads import sources
 from memojax.data.table import token_lists
 from memojax.model.source import find_model
 from memojax.model.tokenizer import Tokenizer
@@ -50,7 +50,7 @@ def _split(folder: Path, name: str, count: int, first_id: int, text: np.ndarray,
 
 def generate(folder: Path, tokenizer: Tokenizer) -> None:
     (folder / "data").mkdir()
-    text = workloads.library_tokens(tokenizer)
+    text = sources.library_tokens(tokenizer)
     _split(folder / "data", "memories_deduped_70m", MEMORIZED, 0, text, memorized=True)
     _split(folder / "data", "pile_deduped_70m", RANDOM, MEMORIZED, text, memorized=False)
 

@@ -1,9 +1,11 @@
-"""An audit's test of its windows, near misses included: python -m benchmarks.audit"""
+"""An audit's test of its windows, near misses included: python -m benchmarks.cpu.audit"""
 
 import numpy as np
 
 import memojax
-from benchmarks import harness, peer, workloads
+from benchmarks import harness
+from benchmarks.peers import peer
+from benchmarks.workloads import sources
 from memojax.lm import Sampling
 from memojax.memorization.greedy import matches, near_miss_floor
 from memojax.shapes import PAPER
@@ -11,7 +13,7 @@ from memojax.shapes import PAPER
 
 def measure(model: str) -> harness.Result:
     lm, theirs = memojax.load_model(model, "float32"), peer.models(model)
-    windows, near = workloads.partly_memorized(lm, 1024), near_miss_floor(PAPER.suffix)
+    windows, near = sources.partly_memorized(lm, 1024), near_miss_floor(PAPER.suffix)
     kind = harness.fastest(theirs, lambda one: peer.matches(theirs[one], windows[:128], 128, near))
     lengths = np.full(len(windows), PAPER.suffix)
     prefixes, suffixes = map(list, np.hsplit(windows, [PAPER.prefix]))

@@ -1,4 +1,4 @@
-"""The stages of one model's study at the paper's sizes, on random windows: python -m benchmarks.rehearsal MODEL
+"""The stages of one model's study at the paper's sizes, on random windows: python -m benchmarks.gpu.rehearsal MODEL
 
 The programs, the batching, the store and the checkpoints are those of `memojax run`. The weights are random.
 """
@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from benchmarks import models, projection
-from benchmarks.programs import random_model
+from benchmarks.workloads import models, projection
+from benchmarks.workloads.programs import random_model
 from memojax import devices
 from memojax.backends.jax.passes import Pass, Score, Shared
 from memojax.backends.jax.runner import Runner

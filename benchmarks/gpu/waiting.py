@@ -12,8 +12,8 @@ from unittest import mock
 import jax
 import numpy as np
 
-from benchmarks.programs import abstract_decoder
-from benchmarks.rehearsal import assumed_margins
+from benchmarks.gpu.rehearsal import assumed_margins
+from benchmarks.workloads.programs import abstract_decoder
 from memojax import devices
 from memojax.backends.jax.passes import Generate, Generated, Pass, Score, Scored, Shared
 from memojax.backends.jax.runner import Program, Runner

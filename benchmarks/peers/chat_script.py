@@ -1,4 +1,6 @@
-"""What a competent PyTorch user would write to audit chats: python -m benchmarks.chat_script MODEL CHATS OUT [oneDNN]
+"""What a competent PyTorch user would write to audit chats.
+
+python -m benchmarks.peers.chat_script MODEL CHATS OUT [oneDNN]
 
 It sorts the chats by length, unembeds only the answers, and computes the audit's measures of each.
 """
@@ -11,7 +13,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.onednn import with_onednn
+from benchmarks.peers.onednn import with_onednn
 
 BATCH_TOKENS = 2048
 LOGIT_ROWS = 256

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from benchmarks import hlo
-from benchmarks.compiled import Program
+from benchmarks.gpu_check import hlo
+from benchmarks.gpu_check.compiled import Program
 from memojax.backends.jax.sizing import usable
 from memojax.study.probe.cnn import variants
 

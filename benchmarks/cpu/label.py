@@ -1,4 +1,4 @@
-"""Labelling windows of which few or most are memorized: python -m benchmarks.label"""
+"""Labelling windows of which few or most are memorized: python -m benchmarks.cpu.label"""
 
 import functools
 import itertools
@@ -6,7 +6,9 @@ import itertools
 import numpy as np
 
 import memojax
-from benchmarks import harness, peer, workloads
+from benchmarks import harness
+from benchmarks.peers import peer
+from benchmarks.workloads import sources
 from memojax.shapes import PAPER
 
 
@@ -23,7 +25,7 @@ def measure(model: str) -> list[harness.Result]:
 
     results = []
     for share, count, firsts in ((0.03, 1024 if small else 256, (2, 4)), (0.97, 256 if small else 64, (PAPER.suffix,))):
-        windows = workloads.partly_memorized(lm, count, share)
+        windows = sources.partly_memorized(lm, count, share)
         settings = itertools.product(theirs, (1024, 4096) if small else (2048,), firsts)
         best = harness.fastest(
             settings, functools.partial(label, windows=windows[: min(count // 4, 128 if small else 32)])

@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import jax
 
-from benchmarks import compiled, models, projection, rules
-from benchmarks.cards import A100, CARDS, Card, absent_mesh
-from benchmarks.compiled import Grid, Program
+from benchmarks.gpu_check import compiled, rules
+from benchmarks.gpu_check.cards import A100, CARDS, Card, absent_mesh
+from benchmarks.gpu_check.compiled import Grid, Program
+from benchmarks.workloads import models, projection
 from memojax import devices
 from memojax.errors import UserError
 from memojax.study.probe.tuning import GPU as CNN_GPU
@@ -114,7 +115,7 @@ def _compile(case: Case) -> list[Program] | UserError:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help='Check only cases whose title has this, such as "12B on 1 x A100".')
-    parser.add_argument("--json", type=Path, help="Write the projected seconds of a unit, for benchmarks.host.")
+    parser.add_argument("--json", type=Path, help="Write the projected seconds of a unit, for benchmarks.gpu.host.")
     arguments = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)

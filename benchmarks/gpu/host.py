@@ -1,4 +1,7 @@
-"""Shows whether the host keeps up with a card whose work is replaced by waits: python -m benchmarks.host PROJECTION"""
+"""Shows whether the host keeps up with a card whose work is replaced by waits.
+
+python -m benchmarks.gpu.host PROJECTION
+"""
 
 import argparse
 import json
@@ -11,10 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import models, rehearsal
-from benchmarks.cards import CARDS, Card
-from benchmarks.rehearsal import WAVE, Sizes
-from benchmarks.waiting import Device, WaitingRunner, waiting_grid
+from benchmarks.gpu import rehearsal
+from benchmarks.gpu.rehearsal import WAVE, Sizes
+from benchmarks.gpu.waiting import Device, WaitingRunner, waiting_grid
+from benchmarks.gpu_check.cards import CARDS, Card
+from benchmarks.workloads import models
 from memojax.backends.jax.tuning import GPU
 from memojax.backends.jax.windows import StudyModel
 from memojax.model.architecture import Architecture

@@ -1,4 +1,7 @@
-"""Measures on a CPU what a GPU's narrow arithmetic does to labels and scores: python -m benchmarks.precision TABLE"""
+"""Measures on a CPU what a GPU's narrow arithmetic does to labels and scores.
+
+python -m benchmarks.accuracy.precision TABLE
+"""
 
 import argparse
 import dataclasses

@@ -6,9 +6,9 @@ from typing import NamedTuple
 # Half of the paper's 54 taxonomies have three classes, and half have four.
 CLASSES = (3,) * 27 + (4,) * 27
 TRAIN, EVAL, EPOCHS, BATCH = 4000, 2000, 3, 16
-# The distinct windows that the taxonomies choose in `benchmarks.selection`. Those of Non-Memo must be decoded.
+# The distinct windows that the taxonomies choose in `benchmarks.cpu.selection`. Those of Non-Memo must be decoded.
 WINDOWS, NOT_MEMORIZED = 61_757, TRAIN + EVAL
-# We assume that as many memorized windows are close calls as `benchmarks.precision` finds for Pythia-70m.
+# We assume that as many memorized windows are close calls as `benchmarks.accuracy.precision` finds for Pythia-70m.
 CLOSE_CALLS = 0.27
 
 # What one model's study asks of each program: windows, or for the CNNs batches of one taxonomy.

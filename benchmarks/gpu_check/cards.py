@@ -7,7 +7,7 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
-from benchmarks.hlo import FLOAT32, HALF, TF32
+from benchmarks.gpu_check.hlo import FLOAT32, HALF, TF32
 from memojax.devices import DATA, MODEL
 
 

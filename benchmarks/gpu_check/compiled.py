@@ -10,9 +10,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from benchmarks import hlo, projection
-from benchmarks.cards import Card, absent_mesh
-from benchmarks.programs import abstract_programs
+from benchmarks.gpu_check import hlo
+from benchmarks.gpu_check.cards import Card, absent_mesh
+from benchmarks.workloads import projection
+from benchmarks.workloads.programs import abstract_programs
 from memojax.backends.jax.passes import Generate
 from memojax.backends.jax.sizing import size_study
 from memojax.backends.jax.tuning import GPU

@@ -1,4 +1,4 @@
-"""Time and peak memory of auditing a million records with a tiny model: python -m benchmarks.many_records"""
+"""Time and peak memory of auditing a million records with a tiny model: python -m benchmarks.cpu.many_records"""
 
 import json
 import random
@@ -8,7 +8,7 @@ from pathlib import Path
 from absl import app, flags
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from benchmarks.chats import TEMPLATE
+from benchmarks.cpu.chats import TEMPLATE
 from benchmarks.process import memojax_usage
 
 RECORDS = flags.DEFINE_integer("records", 1_000_000, "How many chats, of which one in fifty holds a secret.")

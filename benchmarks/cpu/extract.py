@@ -1,4 +1,4 @@
-"""Memorized windows' attention onto disk, labels verified: python -m benchmarks.extract"""
+"""Memorized windows' attention onto disk, labels verified: python -m benchmarks.cpu.extract"""
 
 import itertools
 import tempfile
@@ -8,7 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 import memojax
-from benchmarks import harness, peer, workloads
+from benchmarks import harness
+from benchmarks.peers import peer
+from benchmarks.workloads import sources
 from memojax.shapes import PAPER
 from memojax.study.extraction import extract
 from memojax.study.probe.triangle import unpack
@@ -23,7 +25,7 @@ def require_same_attention(ours: np.ndarray, pooled: np.ndarray) -> None:
 def measure(model: str) -> harness.Result:
     lm, theirs = memojax.load_model(model, "float32"), peer.models(model, "eager")
     count = 256 if lm.architecture.layers <= 12 else 64
-    windows = workloads.partly_memorized(lm, count + 16, share=1)
+    windows = sources.partly_memorized(lm, count + 16, share=1)
     # A few near ties fail the check. memojax would decode those anew, which is work that the baseline does not do.
     suffixes = lm.continued(windows, np.ones(len(windows), bool)).suffixes
     windows = windows[(suffixes == windows[:, PAPER.prefix :]).all(1)][:count]

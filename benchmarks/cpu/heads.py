@@ -1,4 +1,7 @@
-"""The whole `heads` command on GPT-2 small, and fits for as many heads as Pythia-12B has: python -m benchmarks.heads"""
+"""The whole `heads` command on GPT-2 small, and fits for as many heads as Pythia-12B has.
+
+python -m benchmarks.cpu.heads
+"""
 
 import tempfile
 

@@ -1,4 +1,4 @@
-"""The 54-taxonomy study, beside the fastest PyTorch and beside the authors' design: python -m benchmarks.study
+"""The 54-taxonomy study, beside the fastest PyTorch and beside the authors' design: python -m benchmarks.cpu.study
 
 We run all of it. Each baseline runs one taxonomy of three classes and one of four, and is scaled by the windows.
 """
@@ -14,8 +14,10 @@ import pyarrow.parquet as pq
 import torch
 
 import memojax
-from benchmarks import baselines, harness, peer, workloads
-from benchmarks.extract import require_same_attention
+from benchmarks import harness
+from benchmarks.cpu.extract import require_same_attention
+from benchmarks.peers import baselines, peer
+from benchmarks.workloads import sources
 from memojax.backends.jax.windows import StudyModel
 from memojax.data.table import token_lists
 from memojax.shapes import PAPER
@@ -30,7 +32,7 @@ _TIMED = ("Non-Memo, Guess, Others", "Non-Memo, Recite[5], Reconstruct, Others")
 
 def _write_table(lm: StudyModel, path: Path) -> np.ndarray:
     """Like the paper's table, it comes with labels and features. They are drawn so that every class fills."""
-    windows, rng = workloads.natural_windows(lm.tokenizer, _MEMORIZED + _OTHER), np.random.default_rng(0)
+    windows, rng = sources.natural_windows(lm.tokenizer, _MEMORIZED + _OTHER), np.random.default_rng(0)
     windows[:_MEMORIZED, PAPER.prefix :] = lm.greedy(windows[:_MEMORIZED, : PAPER.prefix])
     count = len(windows)
     columns = {

@@ -1,4 +1,7 @@
-"""Checks that the copies of a model in bfloat16 change no label: python -m benchmarks.rough MODEL [--table=FILE]"""
+"""Checks that the copies of a model in bfloat16 change no label.
+
+python -m benchmarks.accuracy.bfloat16 MODEL [--table=FILE]
+"""
 
 import argparse
 
@@ -6,7 +9,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 import memojax
-from benchmarks import workloads
+from benchmarks.workloads import sources
 from memojax.backends.jax.greedy_check import SECOND_TRY_DIVISOR
 from memojax.data.table import token_rows
 from memojax.memorization.greedy import is_verbatim
@@ -23,7 +26,7 @@ def main() -> None:
     if given.table:
         windows = token_rows(pq.read_table(given.table)["tokens"])
     else:
-        windows = workloads.partly_memorized(lm, WINDOWS, SHARE)
+        windows = sources.partly_memorized(lm, WINDOWS, SHARE)
     labels = lm.memorized(windows)
     check = lm.check
     if check.model_tolerance.sample(len(windows)).any() or not check.model_tolerance.is_useful:

@@ -1,0 +1,1 @@
+"""Measures how right the results are, and not how fast."""

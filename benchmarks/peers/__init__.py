@@ -1,0 +1,1 @@
+"""The same work in PyTorch, as an oracle and as the peer to beat."""

@@ -1,0 +1,1 @@
+"""What the benchmarks run on: texts, the shapes of models, and programs without weights."""
