@@ -58,16 +58,16 @@ def with_bos(model, folder):
     st.tuples(st.integers(1, 4), st.integers(1, 4), st.integers(1, 5), st.sampled_from([(), (1,)]), st.booleans()),
 )
 def test_the_windows_are_those_of_the_literal_rule(documents, cutting):
-    prefix, suffix, stride, lead, templated = cutting
+    prefix, suffix, stride, bos_ids, templated = cutting
     documents, expected = [[2, 3], *documents], []
     for ids in documents:
-        own = bool(lead) and ids[:1] == [1]
+        own = bool(bos_ids) and ids[:1] == [1]
         body, length = ids[own:], prefix + suffix
         starts = sorted({*range(0, len(body) - length, stride), len(body) - length})
         cuts = [(body[i : i + prefix], body[i + prefix : i + length]) for i in starts]
         for context, wanted in cuts if len(body) >= length else [(body[: len(body) // 2], body[len(body) // 2 :])]:
-            led = lead and (own or not templated) and context[:1] != [1]
-            expected += [([1, *context] if led else context, wanted)] if context else []
+            adds_bos = bos_ids and (own or not templated) and context[:1] != [1]
+            expected += [([1, *context] if adds_bos else context, wanted)] if context else []
     with Corpus((Document("", np.array(ids, np.int32)) for ids in documents), None) as corpus:
         windows = Layout(corpus, Cutting(*cutting)).windows(None, 0)
         assert [(a.tolist(), b.tolist()) for a, b in zip(*windows.pairs(), strict=True)] == expected
@@ -89,9 +89,12 @@ def test_a_suffix_may_hold_end_of_text(tmp_path):
 
 def test_the_tokenizers_bos_is_shown_once(model, tmp_path):
     prefix = tiny.random_windows(1)[0, :32].tolist()
-    led, bare = ([*prefix, *written(model, [*lead, *prefix], 32)] for lead in ([BOS], []))
-    assert led != bare
-    assert hits(audit_ids(with_bos(model, tmp_path / "model"), tmp_path, [led, bare, [BOS, *led]])) == [(1, 0), (3, 1)]
+    adds_bos, bare = ([*prefix, *written(model, [*bos_ids, *prefix], 32)] for bos_ids in ([BOS], []))
+    assert adds_bos != bare
+    assert hits(audit_ids(with_bos(model, tmp_path / "model"), tmp_path, [adds_bos, bare, [BOS, *adds_bos]])) == [
+        (1, 0),
+        (3, 1),
+    ]
 
 
 def test_the_end_of_a_document_and_short_documents_are_tested(model, tmp_path):

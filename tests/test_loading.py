@@ -248,7 +248,7 @@ def test_revisions_with_equal_weights_are_recorded_and_reported(hub, table, tmp_
 
 def test_a_model_is_split_only_as_far_as_memory_needs(plain):
     large = dataclasses.replace(
-        plain.architecture, width=4096, head_size=1024, hidden=16384, layers=32, weight_type="float16"
+        plain.architecture, hidden_size=4096, head_size=1024, intermediate_size=16384, layers=32, weight_type="float16"
     )
     assert [size_study(large, "mixed", GPU, 4, int(gb * 1e9), 256).model_shards for gb in (40, 12, 6)] == [1, 2, 4]
     with pytest.raises(UserError, match="too little memory"):
@@ -264,14 +264,14 @@ def test_gemma_3_is_read_from_the_older_spelling_that_its_checkpoints_have(tmp_p
     (tmp_path / "config.json").write_text(json.dumps(config))
     a = find_model(str(tmp_path)).architecture
     assert (a.end_of_text, a.beginning_of_text, a.weight_type, a.tied) == ((1, 106), 2, "bfloat16", True)
-    assert (a.reach[4:7], a.local_layers[4:6]) == ((1024, 131072, 1024), (4, 6))
+    assert (a.sliding_window[4:7], a.local_layers[4:6]) == ((1024, 131072, 1024), (4, 6))
     assert (a.rotary_base, a.local_rotary_base, set(a.rotary_divisors)) == (1e6, 1e4, {8})
 
 
 def test_a_mistral_may_have_its_window_in_some_layers_only(tmp_path):
     config = {"model_type": "mistral", "num_hidden_layers": 2, "sliding_window": 9, "max_position_embeddings": 99}
     (tmp_path / "config.json").write_text(json.dumps(config | {"layer_types": ["full_attention", "sliding_attention"]}))
-    assert find_model(str(tmp_path)).architecture.reach == (99, 9)
+    assert find_model(str(tmp_path)).architecture.sliding_window == (99, 9)
 
 
 def test_a_tokenizer_that_has_only_a_sentencepiece_file(tmp_path):
@@ -285,4 +285,4 @@ def test_a_tokenizer_that_has_only_a_sentencepiece_file(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
     tokenizer, text = find_model(str(tmp_path)).tokenizer, "the lazy fox jumps 42 times"
     expected = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model")).encode(text)
-    assert (tokenizer.encode(text).tolist(), tokenizer.lead) == (expected, (1,))
+    assert (tokenizer.encode(text).tolist(), tokenizer.bos_ids) == (expected, (1,))

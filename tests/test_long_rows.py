@@ -35,7 +35,7 @@ def test_a_long_row_takes_less_memory_than_one_heads_attention(lm, monkeypatch, 
 
 def test_blocks_of_queries_give_what_the_whole_matrix_does(lm, monkeypatch):
     """The rows are padded, the blocks do not divide their length, and one layer has a window."""
-    architecture = dataclasses.replace(lm.architecture, groups=2, reach=(300, 2048))
+    architecture = dataclasses.replace(lm.architecture, num_kv_heads=2, sliding_window=(300, 2048))
     rows = np.random.default_rng(0).integers(1, 95, (2, 700))
 
     def results():

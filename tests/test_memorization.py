@@ -59,11 +59,11 @@ def either(request, folder):
     return load(folder, request.param)
 
 
-def decoded(slow, context, steps, barred=()):
+def decoded(slow, context, steps, suppress_tokens=()):
     tokens = list(context)
     for _ in range(steps):
         logits = slow(tokens)[0][-1]
-        logits[list(barred)] = -np.inf
+        logits[list(suppress_tokens)] = -np.inf
         tokens.append(logits.argmax())
     return np.array(tokens[len(context) :])
 
@@ -139,14 +139,17 @@ def test_a_shape_that_most_rows_share_is_not_padded_and_the_others_take_few_shap
 
 @pytest.mark.parametrize(("kind", "prefix"), [("cpu", 24), ("gpu", 32)])
 def test_every_part_of_the_study_shows_the_model_one_lead(folder, slow, kind, prefix):
-    lm, prefixes = load(folder, kind, "float32", lead=[200], shape=(prefix, prefix)), tiny.random_windows(3)[:, :prefix]
+    lm, prefixes = (
+        load(folder, kind, "float32", bos_ids=[200], shape=(prefix, prefix)),
+        tiny.random_windows(3)[:, :prefix],
+    )
     prefixes[0, 0] = 200
     contexts = [prefixes[0], *(np.r_[200, row] for row in prefixes[1:])]
-    suffixes = np.array([decoded(slow, context, prefix, barred=[0]) for context in contexts])
+    suffixes = np.array([decoded(slow, context, prefix, suppress_tokens=[0]) for context in contexts])
     windows, length = np.hstack([prefixes, suffixes]), 2 * prefix
     assert (lm.greedy(prefixes) == suffixes).all()
     assert lm.memorized(windows).all()
-    assert load(folder, kind, lead=(), shape=lm.shape).memorized(windows).tolist() == [True, False, False]
+    assert load(folder, kind, bos_ids=(), shape=lm.shape).memorized(windows).tolist() == [True, False, False]
 
     logits, attention = zip(*(slow(np.r_[pair]) for pair in zip(contexts, suffixes, strict=True)), strict=True)
     cells = np.array([maps[(..., *np.add(np.tril_indices(length), maps.shape[-1] - length))] for maps in attention])
@@ -175,13 +178,13 @@ def test_a_product_in_pieces_is_as_exact_as_float32_at_any_scale(dtype):
 def test_bands_that_overlap_give_what_the_whole_vocabulary_does(kernels):
     rng = np.random.default_rng(0)
     table, hidden = rng.normal(size=(601, 8)).astype(np.float16), rng.normal(size=(601, 8)).astype(np.float32)
-    logits, targets, barred = hidden.astype(float) @ table.T, np.arange(601), tuple(range(0, 601, 7))
-    allowed = np.where(np.isin(targets, barred), -np.inf, logits)
+    logits, targets, suppress_tokens = hidden.astype(float) @ table.T, np.arange(601), tuple(range(0, 601, 7))
+    allowed = np.where(np.isin(targets, suppress_tokens), -np.inf, logits)
     expected = allowed.diagonal() - np.where(np.eye(601), -np.inf, allowed).max(1)
     table, hidden, targets = map(jax.numpy.asarray, (table, hidden, targets))
-    question = Question(table, hidden, targets, barred)
+    question = Question(table, hidden, targets, suppress_tokens)
     margins, _, losses, _ = kernels.scores(question, Sampling())
-    assert (kernels.choose(table, hidden, barred) == allowed.argmax(1)).all()
+    assert (kernels.choose(table, hidden, suppress_tokens) == allowed.argmax(1)).all()
     np.testing.assert_allclose(losses, -log_softmax(logits, 1).diagonal(), atol=1e-4)
     for found in (margins, dataclasses.replace(kernels, unbanded_rows=601).margins(question).margins):
         np.testing.assert_allclose(found, expected, atol=1e-4)

@@ -17,7 +17,7 @@ from tests import tiny
 
 SETTINGS = {
     "plain": {},
-    "a window and learned positions": {"reach": (7, 2048, 20, 2048), "learned_positions": True},
+    "a window and learned positions": {"sliding_window": (7, 2048, 20, 2048), "learned_positions": True},
     "LongRoPE": {"original_context": 40, "long_divisors": (3.0,)},
     "dynamic scaling": {"original_context": 40, "dynamic_factor": 4},
 }

@@ -16,14 +16,14 @@ from tests.conftest import finish, launch
 
 
 @pytest.mark.parametrize(("template", "lead"), [("$A", ()), ("B $A", (0,)), ("$A B", ()), ("B B $A B", (0, 0))])
-def test_the_lead_is_what_transformers_puts_before_a_text(tmp_path, template, lead):
+def test_the_lead_is_what_transformers_puts_before_a_text(tmp_path, template, bos_ids):
     path = str(tiny.write_model(tmp_path) / "tokenizer.json")
     backend = tokenizers.Tokenizer.from_file(path)
     backend.post_processor = tokenizers.processors.TemplateProcessing(single=template, special_tokens=[("B", 0)])
     backend.save(path)
     source = find_model(str(tmp_path))
-    assert source.lead == lead
-    expected = [*lead, *source.tokenizer.encode(["text"])[0]]
+    assert source.bos_ids == bos_ids
+    expected = [*bos_ids, *source.tokenizer.encode(["text"])[0]]
     assert AutoTokenizer.from_pretrained(tmp_path).encode("text")[: len(expected)] == expected
 
 
@@ -63,7 +63,7 @@ def test_a_tokenizer_saved_only_as_sentencepieces_file(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
     source, text = find_model(str(tmp_path)), "the quick café jumps over 12 dogs"
     expected = sentencepiece.SentencePieceProcessor(model_proto=file.getvalue()).encode(text, add_bos=True)
-    assert [*source.lead, *source.tokenizer.encode(text)] == expected
+    assert [*source.bos_ids, *source.tokenizer.encode(text)] == expected
 
 
 def test_a_llama_2_tokenizer_keeps_the_normalizer_that_it_was_saved_with(tmp_path):
@@ -80,7 +80,7 @@ def test_a_llama_2_tokenizer_keeps_the_normalizer_that_it_was_saved_with(tmp_pat
 
 def test_the_tokenizer_may_come_from_another_folder(model, lm, tmp_path):
     bare = str(shutil.copytree(model, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*")))
-    assert (find_model(bare).tokenizer, find_model(bare).lead) == (None, ())
+    assert (find_model(bare).tokenizer, find_model(bare).bos_ids) == (None, ())
     tiny.write_tokenizer(tmp_path)
     assert find_model(bare, tokenizer=str(tmp_path)).tokenizer.fingerprint == lm.tokenizer.fingerprint
     with pytest.raises(UserError, match="holds a tokenizer"):

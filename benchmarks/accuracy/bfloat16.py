@@ -32,7 +32,7 @@ def main() -> None:
     if check.model_tolerance.sample(len(windows)).any() or not check.model_tolerance.is_useful:
         raise SystemExit("No copy in bfloat16 is in use: the processor lacks that type, or no margin was safe.")
     contexts, suffixes = map(np.array, lm.policy.pairs(windows))
-    suppressed = lm.policy.barred
+    suppressed = lm.policy.suppress_tokens
     exact = lm.score(contexts, suffixes, suppress_tokens=suppressed, batch_divisor=SECOND_TRY_DIVISOR)
     expected = is_verbatim(exact.margins)
     lowest = check.rounded_model.score(contexts[expected], suffixes[expected], suppress_tokens=suppressed).margins.min()

@@ -50,7 +50,9 @@ def compare_labels(study: memojax.Study, model: str) -> Iterator[str]:
     differing = (narrow.memorized(windows) != expected).sum()
     yield f"Of {len(windows)} labels, {expected.sum()} of them memorized, {differing} differ in mixed precision."
     contexts, suffixes = wide.policy.pairs(windows[::_EVERY])
-    true, rough = (lm.score(contexts, suffixes, suppress_tokens=wide.policy.barred).margins for lm in (wide, narrow))
+    true, rough = (
+        lm.score(contexts, suffixes, suppress_tokens=wide.policy.suppress_tokens).margins for lm in (wide, narrow)
+    )
     moved = np.abs(true - rough)[np.isfinite(true)]
     median, high, most = np.quantile(moved, [0.5, 0.999, 1])
     yield f"{moved.size} margins move by {median:.4f} at the median, {high:.3f} at 99.9%, and {most:.3f} at most."

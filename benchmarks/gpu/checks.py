@@ -100,7 +100,7 @@ def language_model(sizes: Sizes) -> Figures:
     count = min(_WINDOWS, sizes.rows)
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        lm = load_model(folder, GPU.precision, batch_size=count, lead=())
+        lm = load_model(folder, GPU.precision, batch_size=count, bos_ids=())
     windows = np.random.default_rng(0).integers(1, lm.architecture.vocab, size=(count, PAPER.length))
     suffixes = baselines.generate(model.float(), windows, count)
     verdicts = np.arange(count) % 2 == 0

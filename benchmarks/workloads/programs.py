@@ -111,7 +111,7 @@ def example_arguments(pass_: Pass, architecture: Architecture, candidates: bool 
     elif isinstance(pass_, Generate):
         rows = ids(pass_.length), ids(), ids(), ids(pass_.room) if pass_.attention_from is None else None
     elif isinstance(pass_, Unembed):
-        rows = np.zeros((1, pass_.length, architecture.width)), ids(pass_.length)
+        rows = np.zeros((1, pass_.length, architecture.hidden_size)), ids(pass_.length)
     else:
         rows = (ids(pass_.length),) * 3
     return rows, Shared(candidate_ids(ids(), architecture.vocab) if candidates else None)

@@ -44,12 +44,15 @@ def random_attention(*shape: int) -> np.ndarray:
     return (weights / weights.sum(-1, keepdims=True)).astype(np.float16).astype(np.float32)
 
 
-def decoder_flops(architecture: Architecture, tokens: int, predictions: int = PAPER.suffix, rivals: int = 0) -> float:
+def decoder_flops(
+    architecture: Architecture, tokens: int, predictions: int = PAPER.suffix, candidate_ids: int = 0
+) -> float:
     """The dense products of one window. The last block needs only keys and values where nothing is predicted."""
     a = architecture
-    qkv, rest = 3 * a.width**2, a.width**2 + 2 * a.width * a.hidden
+    qkv, rest = 3 * a.hidden_size**2, a.hidden_size**2 + 2 * a.hidden_size * a.intermediate_size
     return 2 * (
-        tokens * (a.layers * qkv + (a.layers - 1) * rest) + predictions * (rest + a.width * (rivals or a.vocab))
+        tokens * (a.layers * qkv + (a.layers - 1) * rest)
+        + predictions * (rest + a.hidden_size * (candidate_ids or a.vocab))
     )
 
 

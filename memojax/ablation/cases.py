@@ -18,5 +18,5 @@ class Cases(NamedTuple):
     groups: Int[np.ndarray, " case"]  # Cases that share text are in one group.
     contexts: Sequence[np.ndarray]
     continuations: Sequence[np.ndarray]
-    barred: tuple[int, ...] = ()
+    suppress_tokens: tuple[int, ...] = ()
     delta: Float[np.ndarray, "class layer"] | None = None  # to compare the knock-outs of layers with

@@ -85,7 +85,7 @@ def measure(lm: StudyModel, cases: Cases, rows: Rows, plan: Plan) -> Float[np.nd
     """Returns the `MEASURES` of the true continuations in these rows, under each of the plan's conditions."""
     contexts, wanted = (lm.sequences([part[row] for row in rows]) for part in (cases.contexts, cases.continuations))
     knockout = Knockout(np.array(plan.heads), np.array(False), np.array(plan.mlp, np.int32))
-    scores = lm.score_knockouts(contexts, wanted, knockout, cases.barred)
+    scores = lm.score_knockouts(contexts, wanted, knockout, cases.suppress_tokens)
     is_right = (scores.margins > 0) & wanted.filled[:, None]
     accuracy = is_right.sum(2).T / wanted.lengths
     loss = scores.losses.sum(2).T / wanted.lengths

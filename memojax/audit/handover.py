@@ -79,7 +79,7 @@ def case_table(outcome: Outcome, heldout: Outcome | None) -> pa.Table:
     if not others and questions.tokenizer:  # The model knows all by heart, so Python's own manual is the other text.
         ids = questions.tokenizer.encode("".join(topics[name] for name in sorted(topics))[:50_000])
         pieces = enumerate(ids[: len(ids) // 64 * 64].reshape(-1, 2, 32))
-        others = [(number, [*questions.cutting.lead, *context], rest) for number, (context, rest) in pieces]
+        others = [(number, [*questions.cutting.bos_ids, *context], rest) for number, (context, rest) in pieces]
     cases = [("Non-Memo", *case) for case in others[:_CASES]]
     is_in_verbatim_answer = np.isin(questions.windows.answers, questions.answer_numbers[outcome.answers.verbatim])
     for category in (GUESS, RECALL):

@@ -52,7 +52,9 @@ class Questions:
         # Membership is scored on a record's answers, or on the opening of a plain document: as much as fits the model.
         is_scored = (windows.answers < 0) & bool(options.heldout)
         documents = np.unique(corpus.documents_at(windows.splits[is_scored]))
-        first_scored = layout.starts + ~(layout.led & bool(cutting.lead))  # A first token needs something before it.
+        first_scored = layout.starts + ~(
+            layout.adds_bos & bool(cutting.bos_ids)
+        )  # A first token needs something before it.
         self.openings = layout.in_context(first_scored[documents], np.minimum(layout.ends, context_ends)[documents])
 
     @functools.cached_property
@@ -159,7 +161,7 @@ def examine(examiner: Examiner, questions: Questions, title: str) -> Outcome:
 def _categorize(results: np.recarray, spans: Spans, questions: Questions) -> None:
     """Sets the category of each verbatim span: Guess if it follows from what the model was given, or else Recall."""
     for rows in blocks(np.flatnonzero(results.verbatim)):
-        hits = dataclasses.replace(spans[rows], lead=())
+        hits = dataclasses.replace(spans[rows], bos_ids=())
         results.category[rows] = np.where(is_guessable(*hits.pairs(), questions.tokenizer), GUESS, RECALL)
 
 

@@ -45,7 +45,7 @@ def find_secrets(layout: Layout, windows: Windows, tokenizer: Tokenizer | None, 
             origin = max(start, first - _MARGIN)
             spellings = tokenizer.spell(corpus.read(origin, min(layout.ends[document], last + _MARGIN) - origin))
             # Nothing stands before a text's first token, unless the tokenizer puts something there.
-            earliest = start if layout.led[document] and layout.cutting.lead else start + 1
+            earliest = start if layout.adds_bos[document] and layout.cutting.bos_ids else start + 1
             for secret, match in _secrets_in(spellings, detector):
                 split = max(origin + match.start, earliest)
                 end = origin + match.end

@@ -17,7 +17,7 @@ class Cutting(NamedTuple):
     prefix: int
     suffix: int
     stride: int
-    lead: tuple[int, ...] = ()  # the ids that the tokenizer puts before a text
+    bos_ids: tuple[int, ...] = ()  # the ids that the tokenizer puts before a text
     templated: bool = False  # A chat template decides for itself whether a text starts with those ids.
     context: int = 2**31  # the most tokens that the model takes
     all_before: bool = False  # A plain document's suffixes are given all that fits, and not only `prefix` tokens.
@@ -29,11 +29,11 @@ class Spans:
     """Stretches of a corpus. The model is given each from its origin to its split, and must reproduce the rest."""
 
     corpus: Corpus
-    lead: tuple[int, ...]
+    bos_ids: tuple[int, ...]
     origins: np.ndarray
     splits: np.ndarray
     ends: np.ndarray
-    led: Mask  # whether `lead` is put before what it is given
+    adds_bos: Mask  # whether `bos_ids` is put before what it is given
 
     def __len__(self) -> int:
         return len(self.splits)
@@ -44,8 +44,8 @@ class Spans:
 
     def joined(self, *others: "Spans") -> "Spans":
         """Returns these spans and then the others, which must be of the same corpus."""
-        columns = zip(*((one.origins, one.splits, one.ends, one.led) for one in (self, *others)), strict=True)
-        return Spans(self.corpus, self.lead, *map(np.concatenate, columns))
+        columns = zip(*((one.origins, one.splits, one.ends, one.adds_bos) for one in (self, *others)), strict=True)
+        return Spans(self.corpus, self.bos_ids, *map(np.concatenate, columns))
 
     @property
     def lengths(self) -> np.ndarray:
@@ -58,13 +58,15 @@ class Spans:
 
     def tokens(self) -> list[np.ndarray]:
         """Returns what the model is given for each span, followed by what it must reproduce."""
-        lead = np.array(self.lead, np.int32)
+        bos_ids = np.array(self.bos_ids, np.int32)
         rows = []
-        for origin, end, led in zip(self.origins.tolist(), self.ends.tolist(), self.led.tolist(), strict=True):
+        for origin, end, adds_bos in zip(
+            self.origins.tolist(), self.ends.tolist(), self.adds_bos.tolist(), strict=True
+        ):
             tokens = self.corpus.read(origin, end - origin)
-            # In a packed corpus, a window may open where a text does, and so bring its own lead.
-            needs_lead = led and tuple(tokens[: len(lead)]) != self.lead
-            rows.append(np.concatenate([lead, tokens]) if needs_lead else tokens)
+            # In a packed corpus, a window may open where a text does, and so bring its own BOS.
+            needs_bos = adds_bos and tuple(tokens[: len(bos_ids)]) != self.bos_ids
+            rows.append(np.concatenate([bos_ids, tokens]) if needs_bos else tokens)
         return rows
 
     def pairs(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -101,16 +103,16 @@ class Layout:
     def __init__(self, corpus: Corpus, cutting: Cutting) -> None:
         self.corpus = corpus
         self.cutting = cutting
-        lead = cutting.lead
+        bos_ids = cutting.bos_ids
         self.plain = np.bincount(corpus.answers.document, minlength=len(corpus.names)) == 0  # It has no answers.
-        has_own_lead = np.zeros_like(self.plain)
-        for document in np.flatnonzero(self.plain) if lead else ():
-            has_own_lead[document] = tuple(corpus.read(corpus.starts[document], len(lead))) == lead
-        self.starts = corpus.starts[:-1] + has_own_lead * len(lead)
+        has_own_bos = np.zeros_like(self.plain)
+        for document in np.flatnonzero(self.plain) if bos_ids else ():
+            has_own_bos[document] = tuple(corpus.read(corpus.starts[document], len(bos_ids))) == bos_ids
+        self.starts = corpus.starts[:-1] + has_own_bos * len(bos_ids)
         self.ends = corpus.starts[1:] - 1
         self.lengths = self.ends - self.starts
-        self.led = has_own_lead if cutting.templated else self.plain  # whether the lead is put before it
-        self.room = cutting.context - self.led * len(lead)  # how many of its own tokens fit the model
+        self.adds_bos = has_own_bos if cutting.templated else self.plain  # whether the BOS is put before it
+        self.room = cutting.context - self.adds_bos * len(bos_ids)  # how many of its own tokens fit the model
 
     def in_context(self, splits: np.ndarray, ends: np.ndarray) -> Spans:
         """Gives each span all that stands before it in its document, if that fits.
@@ -123,7 +125,7 @@ class Layout:
         step = room // 2
         origins = np.minimum(starts + step * _divided_up(ends - starts - room, step), splits - 1).clip(starts)
         ends = np.minimum(ends, origins + room)
-        return Spans(self.corpus, self.cutting.lead, origins, splits, ends, self.led[documents])
+        return Spans(self.corpus, self.cutting.bos_ids, origins, splits, ends, self.adds_bos[documents])
 
     def fits(self) -> Mask:
         """Tells for each answer whether it fits the model together with its prompt."""
@@ -179,7 +181,7 @@ class Layout:
         stops -= has_end_token & (stops > splits + 1)
         answer_numbers = np.maximum(order[stretches] - len(plain), -1)
         return Windows(
-            self.corpus, cutting.lead, origins, splits, stops, spans.led, positions, answer_numbers, cut, total
+            self.corpus, cutting.bos_ids, origins, splits, stops, spans.adds_bos, positions, answer_numbers, cut, total
         )
 
 

@@ -147,7 +147,7 @@ def _cutting(job: AuditJob, model: Model, reference: Model | None) -> Cutting:
     """Says how the corpus is cut for this model, and refuses one that cannot be audited so before any is loaded."""
     options = job.options
     prefix = PAPER.prefix if options.prefix_length == ALL else int(options.prefix_length)
-    length = len(model.source.lead) + prefix + options.suffix_length
+    length = len(model.source.bos_ids) + prefix + options.suffix_length
     both = model, reference or model
     for one in both:
         _ = one.source.weight_files  # It refuses a model that lacks them.
@@ -162,7 +162,7 @@ def _cutting(job: AuditJob, model: Model, reference: Model | None) -> Cutting:
         prefix,
         options.suffix_length,
         options.stride,
-        model.source.lead,
+        model.source.bos_ids,
         options.chat_template,
         min(one.source.context_length for one in both),
         options.prefix_length == ALL,

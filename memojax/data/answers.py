@@ -131,7 +131,7 @@ class Markup:
     def _header_patterns(self) -> list[re.Pattern]:
         """Patterns for what stands before an answer. The first one that a text has counts."""
         assert self._tokenizer
-        inner_ids = self.ids.difference(self._end_ids, self._tokenizer.lead, self._tokenizer.filler_ids)
+        inner_ids = self.ids.difference(self._end_ids, self._tokenizer.bos_ids, self._tokenizer.filler_ids)
         return list(map(re.compile, (_any_of([self._own_header]), _WELL_KNOWN_HEADER, self._any_token(inner_ids))))
 
     @functools.cached_property

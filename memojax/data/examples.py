@@ -62,9 +62,9 @@ class Text:
         untested = untested_fields(self.other_fields.items(), content) if isinstance(content, str) else []
         if how:
             if isinstance(content, str):
-                lead = self.renderer.tokenizer.lead
+                bos_ids = self.renderer.tokenizer.bos_ids
                 ids = self.renderer.tokenizer.encode(content)
-                content = ids if tuple(ids[: len(lead)]) == lead else np.r_[lead, ids]
+                content = ids if tuple(ids[: len(bos_ids)]) == bos_ids else np.r_[bos_ids, ids]
             answers = self.renderer.markup.after_headers(content, how.headers)
         return [Document(self.name, content, answers, rendering=how, untested=untested)]
 
@@ -129,7 +129,7 @@ class Dialogue:
                 (Habit.PREFILL,): is_open and self.renderer.prefill(jinja),
                 (Habit.STRIPPED,): template != TEXT,
                 (Habit.TOKENIZED_APART,): True,
-                (Habit.EXTRA_BOS,): jinja and self.renderer.tokenizer.lead,
+                (Habit.EXTRA_BOS,): jinja and self.renderer.tokenizer.bos_ids,
             }
             choices = [
                 [None, *(habit for habit in group if habit not in self.idle_habits)]

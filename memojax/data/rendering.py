@@ -213,14 +213,14 @@ class Renderer:
             id_parts.append(ids)
             offset_parts.append(offsets + start)
         ids = np.concatenate(id_parts)
-        lead = self.tokenizer.lead
-        if Habit.EXTRA_BOS not in how.habits and (jinja or tuple(ids[: len(lead)]) == lead):
-            lead = ()
+        bos_ids = self.tokenizer.bos_ids
+        if Habit.EXTRA_BOS not in how.habits and (jinja or tuple(ids[: len(bos_ids)]) == bos_ids):
+            bos_ids = ()
         end = self.source.end_ids[:1]
         if how.template not in FORMATS or FORMATS[how.template].start_token or tuple(ids[-1:]) == end:
             end = ()
-        offsets = np.concatenate([np.full((len(lead), 2), 0), *offset_parts, np.full((len(end), 2), len(text))])
-        return np.r_[lead, ids, end].astype(np.int32), offsets
+        offsets = np.concatenate([np.full((len(bos_ids), 2), 0), *offset_parts, np.full((len(end), 2), len(text))])
+        return np.r_[bos_ids, ids, end].astype(np.int32), offsets
 
     def _answers(
         self, chat: Chat, located: list[marks.Located], text: str, ids: np.ndarray, offsets: np.ndarray, jinja: str

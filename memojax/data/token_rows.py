@@ -101,7 +101,7 @@ def _leading_padding(ids: np.ndarray, unlabelled: np.ndarray, source: Source, ma
     run = _leading_trues(ids == first)
     unlabelled_run = _leading_trues(unlabelled[:run])
     is_pad = source.tokenizer and first == source.tokenizer.pad_id
-    if is_pad and first not in (*source.config_end_ids, *source.lead):
+    if is_pad and first not in (*source.config_end_ids, *source.bos_ids):
         return run if may_guess else unlabelled_run
     if not is_pad and first not in (0, *source.config_end_ids):
         return unlabelled_run if unlabelled_run >= _PADDING_RUN else 0

@@ -27,7 +27,7 @@ def draw_attention(model: StudyModel | str | os.PathLike, text: str, heads: str 
     own = lm.tokenizer.encode(text)
     if not 0 < len(own) <= MOST_TOKENS:
         raise UserError(f"the text has {len(own):,} tokens, and a figure can label from 1 to {MOST_TOKENS}")
-    ids = np.array([*lm.policy.lead, *own], np.int32)
+    ids = np.array([*lm.policy.bos_ids, *own], np.int32)
     attention = lm.attention(ids[None])[0]
     if heads:
         maps = _named_maps(attention, str(heads))

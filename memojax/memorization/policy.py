@@ -12,19 +12,19 @@ class Policy(NamedTuple):
     """The study follows the paper: it bars end-of-text, and puts only the tokenizer's own start before a prefix."""
 
     shape: Shape = PAPER
-    lead: tuple[int, ...] = ()  # These ids are put before each window.
-    barred: tuple[int, ...] = ()  # Decoding may not choose these tokens.
+    bos_ids: tuple[int, ...] = ()  # These ids are put before each window.
+    suppress_tokens: tuple[int, ...] = ()  # Decoding may not choose these tokens.
 
     def shown(self, windows: Windows) -> Iterator[tuple[Rows, np.ndarray, int]]:
         """Yields groups of windows: their rows, their tokens as the model sees them, and how many ids were added.
 
         A window that already starts with those ids does not get them again.
         """
-        lead = np.array(self.lead, windows.dtype)
+        bos_ids = np.array(self.bos_ids, windows.dtype)
         has_them = np.zeros(len(windows), bool)
-        if len(lead) <= windows.shape[1]:
-            has_them = (windows[:, : len(lead)] == lead).all(1)
-        for is_in_group, added in ((has_them, lead[:0]), (~has_them, lead)):
+        if len(bos_ids) <= windows.shape[1]:
+            has_them = (windows[:, : len(bos_ids)] == bos_ids).all(1)
+        for is_in_group, added in ((has_them, bos_ids[:0]), (~has_them, bos_ids)):
             rows = np.flatnonzero(is_in_group)
             if rows.size:
                 yield rows, np.hstack([np.tile(added, (len(rows), 1)), windows[rows]]), len(added)

@@ -19,6 +19,13 @@ _UNIMPLEMENTED = (
     "rope_interleaved",
     "clip_qkv",
 )
+# run.json has these fields under other keys.
+STORED_KEYS = {
+    "hidden_size": "width",
+    "intermediate_size": "hidden",
+    "num_kv_heads": "groups",
+    "sliding_window": "reach",
+}
 _UNSTATED_CONTEXT = 32768  # for a model that has no limit, such as a recurrent one
 
 
@@ -54,11 +61,11 @@ class Architecture(ModelOutline):
     """All that our decoder needs to know of a model. run.json records these fields too."""
 
     family: str  # whose names and layout the checkpoint has
-    width: int
+    hidden_size: int
     heads: int
-    groups: int  # of heads that share keys and values
+    num_kv_heads: int  # of heads that share keys and values
     head_size: int
-    hidden: int
+    intermediate_size: int
     activation: str
     epsilon: float
     rms_norm: bool = False
@@ -71,7 +78,7 @@ class Architecture(ModelOutline):
     rotary_size: int = 0
     rotary_base: float = 0
     rotary_scaling: tuple[float, ...] = ()  # Llama 3's: factor, low and high frequency factors, original context
-    reach: tuple[int, ...] = ()  # each layer's sliding window, if any layer has one
+    sliding_window: tuple[int, ...] = ()  # each layer's sliding window, if any layer has one
     rotary_divisors: tuple[float, ...] = ()  # Linear, YaRN and LongRoPE scaling slow each pair by these factors.
     rotary_gain: float = 1  # YaRN and LongRoPE multiply the turned part of queries and keys by this.
     original_context: int = 0  # Past this length, one of the next two settings changes the rotary rates.
@@ -94,7 +101,7 @@ class Architecture(ModelOutline):
 
     @property
     def group_size(self) -> int:
-        return self.heads // self.groups
+        return self.heads // self.num_kv_heads
 
     @property
     def rotary_switch(self) -> int:

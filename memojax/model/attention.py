@@ -41,10 +41,10 @@ def attend(
     values: Float[Array, "batch group key size"],
     query_slots: Int[Array, " query"],
     starts: Int[Any, "#batch #query"],
-    reach: Int[Any, ""],
+    sliding_window: Int[Any, ""],
     architecture: Architecture,
 ) -> tuple[Float[Array, "batch query head size"], Inner]:
-    """Returns each head's mix of the values. A query sees `reach` slots up to its own, but none before its start."""
+    """Returns each head's mix of the values. A query sees its sliding window, but nothing before its start."""
     batch, groups, _, length, size = queries.shape
     cap = architecture.score_cap
     starts = jnp.broadcast_to(starts, (len(starts), length))
@@ -60,7 +60,7 @@ def attend(
         # Padding sees itself, since a softmax over nothing would spread NaN.
         real = (jnp.arange(slots) >= starts[:, None, :, None]) | (distance == 0)
         # Scores can be far below any finite mask.
-        attention = jax.nn.softmax(jnp.where((distance >= 0) & (distance < reach) & real, scores, -jnp.inf))
+        attention = jax.nn.softmax(jnp.where((distance >= 0) & (distance < sliding_window) & real, scores, -jnp.inf))
         mixed = _einsum("bgqk,bgkd->bgqd", attention.reshape(batch, groups, -1, slots), values[:, :, :slots])
         return mixed.reshape(batch, -1, len(query_slots), size).swapaxes(1, 2), Inner(scores, attention, keys, values)
 

@@ -67,7 +67,7 @@ class Layer(NamedTuple):
 
     number: Int[Any, ""]
     place: Int[Any, ""]  # in its stack
-    reach: Int[Any, ""]  # how many tokens a query sees, itself included
+    sliding_window: Int[Any, ""]  # how many tokens a query sees, itself included
     rotary: Rotary
 
 
@@ -92,30 +92,42 @@ class Block(nnx.Module):
         self.layers = layers
         self.attention_norm = norm("attention_norm", architecture.norm_before)
         # The outputs go group by group: its queries, its key and its value.
-        fused = (architecture.heads + 2 * architecture.groups) * architecture.head_size
-        self.qkv = Dense(provide, "qkv", (fused, architecture.width), reduces=False, bias=architecture.attention_bias)
+        fused = (architecture.heads + 2 * architecture.num_kv_heads) * architecture.head_size
+        self.qkv = Dense(
+            provide, "qkv", (fused, architecture.hidden_size), reduces=False, bias=architecture.attention_bias
+        )
         self.query_norm = (
             HeadNorm(provide, "query_norm", architecture.heads, architecture) if architecture.query_key_norm else None
         )
         self.key_norm = (
-            HeadNorm(provide, "key_norm", architecture.groups, architecture) if architecture.query_key_norm else None
+            HeadNorm(provide, "key_norm", architecture.num_kv_heads, architecture)
+            if architecture.query_key_norm
+            else None
         )
         self.out = Dense(
             provide,
             "out",
-            (architecture.width, architecture.heads * architecture.head_size),
+            (architecture.hidden_size, architecture.heads * architecture.head_size),
             reduces=True,
             bias=architecture.out_bias,
         )
         self.out_norm = norm("out_norm", architecture.norm_after)
         self.mlp_norm = norm("mlp_norm", architecture.norm_before)
         widening = functools.partial(
-            Dense, provide, shape=(architecture.hidden, architecture.width), reduces=False, bias=architecture.mlp_bias
+            Dense,
+            provide,
+            shape=(architecture.intermediate_size, architecture.hidden_size),
+            reduces=False,
+            bias=architecture.mlp_bias,
         )
         self.gate = widening("gate") if architecture.gated else None
         self.up = widening("up")
         self.down = Dense(
-            provide, "down", (architecture.width, architecture.hidden), reduces=True, bias=architecture.mlp_bias
+            provide,
+            "down",
+            (architecture.hidden_size, architecture.intermediate_size),
+            reduces=True,
+            bias=architecture.mlp_bias,
         )
         self.down_norm = norm("down_norm", architecture.norm_after)
 
@@ -123,8 +135,8 @@ class Block(nnx.Module):
         """Returns the settings of the stack's layers, along a first axis."""
         architecture = self.architecture
         numbers = np.array(self.layers)
-        reach = np.array(architecture.reach or (architecture.context,) * architecture.layers)[numbers]
-        return Layer(numbers, numbers - numbers[0], reach, rotary.by_layer(architecture, numbers))
+        sliding_window = np.array(architecture.sliding_window or (architecture.context,) * architecture.layers)[numbers]
+        return Layer(numbers, numbers - numbers[0], sliding_window, rotary.by_layer(architecture, numbers))
 
     def __call__(
         self, stream: Stream, cache: Cache | None, layer: Layer, reading: Reading, wanted: Array | None = None
@@ -173,7 +185,7 @@ class Block(nnx.Module):
             cache = store(cache[0], keys), store(cache[1], values)
             keys, values = (jax.lax.dynamic_slice_in_dim(part, first, len(stream)) for part in cache)
         slots = reading.slots(length)
-        mixed, inner = attend(queries, keys, values, slots, reading.starts, layer.reach, self.architecture)
+        mixed, inner = attend(queries, keys, values, slots, reading.starts, layer.sliding_window, self.architecture)
         return mixed, cache, inner
 
     def _knock_out(
@@ -181,7 +193,7 @@ class Block(nnx.Module):
     ) -> Array:
         """Replaces what the knocked-out heads among this device's have read, by zero or by their values' bias."""
         own = knockout.heads[layer.number].reshape(-1, mixed.shape[2])[jax.lax.axis_index(MODEL)]
-        blank = self.qkv(_normed(self.attention_norm, jnp.zeros(self.architecture.width)), product)
+        blank = self.qkv(_normed(self.attention_norm, jnp.zeros(self.architecture.hidden_size)), product)
         constant = self.by_group(blank)[:, -1].repeat(self.architecture.group_size, axis=0)
         return jnp.where(own[:, None], constant * knockout.keep_bias, mixed)
 
@@ -203,7 +215,7 @@ class Decoder(nnx.Module):
             return nnx.Param(make_array(weight))
 
         def table(name: str, rows: int) -> nnx.Param:
-            return provide(Weight(name, (rows, architecture.width), matrix=True))
+            return provide(Weight(name, (rows, architecture.hidden_size), matrix=True))
 
         self.architecture = architecture
         depth = architecture.layers if stacked else 1

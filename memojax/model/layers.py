@@ -51,7 +51,7 @@ class Norm(nnx.Module):
 
     def __init__(self, provide: Provider, name: str, architecture: Architecture) -> None:
         self.epsilon = architecture.epsilon
-        shape = (architecture.width,)
+        shape = (architecture.hidden_size,)
         self.scale = provide(Weight(f"{name}.scale", shape))
         self.bias = None if architecture.rms_norm else provide(Weight(f"{name}.bias", shape))
 

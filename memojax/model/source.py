@@ -12,6 +12,7 @@ from typing import Any, cast
 from memojax.errors import UserError, first_line
 from memojax.model import adapter
 from memojax.model.architecture import (
+    STORED_KEYS,
     Architecture,
     ModelOutline,
     Unsupported,
@@ -112,7 +113,7 @@ class Source:
     @property
     def description(self) -> dict[str, Any]:
         """The settings that decide what the weights compute, as run.json stores them."""
-        return dataclasses.asdict(self._outline)
+        return {STORED_KEYS.get(name, name): value for name, value in vars(self._outline).items()}
 
     @functools.cached_property
     def adapter(self) -> adapter.Adapter:
@@ -136,9 +137,9 @@ class Source:
         return Tokenizer(self.folder, self.name)
 
     @property
-    def lead(self) -> tuple[int, ...]:
+    def bos_ids(self) -> tuple[int, ...]:
         """The ids that the model's tokenizer puts before a text. There are none if the model has no tokenizer."""
-        return self.tokenizer.lead if self.tokenizer else ()
+        return self.tokenizer.bos_ids if self.tokenizer else ()
 
     @property
     def end_ids(self) -> tuple[int, ...]:

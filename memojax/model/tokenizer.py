@@ -102,7 +102,7 @@ class Tokenizer:
         return self._backend.token_to_id(token) is not None
 
     @functools.cached_property
-    def lead(self) -> tuple[int, ...]:
+    def bos_ids(self) -> tuple[int, ...]:
         """The ids that the tokenizer itself puts before a text, such as Llama's BOS. Pythia's tokenizer puts none."""
         encoding = self._backend.encode("a", add_special_tokens=True)
         return tuple(encoding.ids[: encoding.sequence_ids.index(0)]) if 0 in encoding.sequence_ids else ()

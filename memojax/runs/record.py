@@ -9,9 +9,9 @@ from typing import Any
 FORMAT_VERSION = 3
 
 
-def stored_as(key: str) -> Any:
+def stored_as(key: str, **settings: Any) -> Any:
     """Declares a field whose key in the file is not its name. The key "*" takes all keys that no other field has."""
-    return dataclasses.field(metadata={"key": key})
+    return dataclasses.field(metadata={"key": key}, **settings)
 
 
 def _key(field: dataclasses.Field) -> str:

@@ -119,8 +119,8 @@ class Extractor:
         """Copies the rows' attention from another folder's study of this model. Windows are matched by their tokens."""
         for model in other.models:
             labelled = LABEL.of(model)
-            lead = self._job.policy(self._model).lead
-            if labelled and labelled.lead == lead and model.record.is_same(self._model.record):
+            bos_ids = self._job.policy(self._model).bos_ids
+            if labelled and labelled.bos_ids == bos_ids and model.record.is_same(self._model.record):
                 store = Trial(model, self._job.shape).store()
                 place_of = {window.tobytes(): place for place, window in enumerate(store.windows)}
                 rows = self.missing(rows)

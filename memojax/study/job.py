@@ -69,4 +69,4 @@ class StudyJob(Job[StudyOptions]):
     def policy(self, model: Model) -> Policy:
         """Says how the model is shown a window. That stays as it was when the model's table was made."""
         labelled = LABEL.of(model)
-        return Policy(self.shape, labelled.lead if labelled else model.source.lead, model.source.config_end_ids)
+        return Policy(self.shape, labelled.bos_ids if labelled else model.source.bos_ids, model.source.config_end_ids)

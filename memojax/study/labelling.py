@@ -21,9 +21,9 @@ class Labeller:
         self._model = model
         self._policy = job.policy(model)
         self.journal = Journal(job, model, ("labels", *self._policy), memorized=bool)
-        # Format 1 kept the same keys and verdicts in NumPy files, and had no lead.
+        # Format 1 kept the same keys and verdicts in NumPy files, and put no BOS before a window.
         old = job.folder.journals / f"{model.name}-{model.record.weights_sha256[:16]}-{job.options.precision}"
-        if old.exists() and not self._policy.lead and self._policy.shape == (32, 32):
+        if old.exists() and not self._policy.bos_ids and self._policy.shape == (32, 32):
             with reading(old):
                 keys, verdicts = np.concatenate([np.load(page) for page in old.glob("*.npy")]).T
             self.journal(keys, lambda new: [verdicts[new]])

@@ -29,7 +29,9 @@ class RowCounts:
 class Labelled(Facts):
     input: Input
     rows: RowCounts
-    lead: tuple[int, ...] = ()  # the ids that the model is shown before each window; format 1 had none
+    bos_ids: tuple[int, ...] = stored_as(
+        "lead", default=()
+    )  # the ids that the model is shown before each window; format 1 had none
 
 
 @dataclasses.dataclass

@@ -105,8 +105,8 @@ class _Chooser:
             disk_bytes(self._model.record.layers, job.shape, windows, classes, sizes, job.options.epochs).values()
         )
 
-    def _select(self, taxonomy: Taxonomy, sizes: Sizes, barred: set[int]) -> None:
-        choice = self._selector.select(taxonomy, sizes, barred)
+    def _select(self, taxonomy: Taxonomy, sizes: Sizes, excluded: set[int]) -> None:
+        choice = self._selector.select(taxonomy, sizes, excluded)
         if isinstance(choice, Selection):
             self._selections[taxonomy] = choice
         else:
@@ -123,7 +123,7 @@ class _Chooser:
 
         A taxonomy bars only the refuted windows that it met itself, so its choice does not depend on the others.
         """
-        barred: dict[Taxonomy, set[int]] = collections.defaultdict(set)
+        excluded: dict[Taxonomy, set[int]] = collections.defaultdict(set)
         is_settled = False
         while not is_settled:
             refuted = self._extractor.ensure(self._rows())
@@ -131,8 +131,8 @@ class _Chooser:
             for taxonomy, selection in list(self._selections.items()):
                 met = refuted.intersection(selection.rows.tolist())
                 if met:
-                    barred[taxonomy] |= met
-                    self._select(taxonomy, sizes, barred[taxonomy])
+                    excluded[taxonomy] |= met
+                    self._select(taxonomy, sizes, excluded[taxonomy])
                     is_settled = False
         return len(self._selections) >= len(self._reasons)
 

@@ -151,6 +151,6 @@ def evaluation_cases(job: StudyJob, model: Model, count: int) -> Cases:
         side.labels[rows],
         overlap_groups(shared_runs(windows, job.shape)),
         *policy.pairs(windows),
-        policy.barred,
+        policy.suppress_tokens,
         sheets.read_arrays(path)["delta"].mean((2, 3)) if path.exists() else None,
     )

@@ -125,7 +125,7 @@ def save(job: StudyJob, model: Model, origin: Input | None = None, beside: Mappi
         assert stored
         origin = stored.input
     has_model_run = rows.verified or samples.carried.keys() & LOSSES
-    job.freeze(LABEL if has_model_run else READ, model, Labelled(origin, rows, job.policy(model).lead))
+    job.freeze(LABEL if has_model_run else READ, model, Labelled(origin, rows, job.policy(model).bos_ids))
     stamp = model.stamp(job.shape)
     job.folder.commit({model.table: lambda path: write_samples(path, samples, categories, stamp), **beside})
     Labeller(job, model).journal.forget()

@@ -73,11 +73,11 @@ def test_padded_rows_are_decoded_and_scored_as_generate_does_each_alone(saved, f
 
 
 def test_the_first_try_sees_capped_logits(saved):
-    lm, rivals = memojax.load_model(saved("gemma2"), "float32", batch_size=4), np.arange(100, 140)
+    lm, candidate_ids = memojax.load_model(saved("gemma2"), "float32", batch_size=4), np.arange(100, 140)
     logits = theirs(baselines.causal_model(saved("gemma2"), "eager"), TOKENS)[0][:, 31:-1]
     own = np.take_along_axis(logits, TOKENS[:, 32:, None], 2)[..., 0]
-    margins = lm.score_at(lm.scoring(64, 32), TOKENS, np.arange(32, 64), Shared(rivals)).scores.margins
-    np.testing.assert_allclose(margins, own - logits[..., rivals].max(2), atol=2e-5, rtol=0)
+    margins = lm.score_at(lm.scoring(64, 32), TOKENS, np.arange(32, 64), Shared(candidate_ids)).scores.margins
+    np.testing.assert_allclose(margins, own - logits[..., candidate_ids].max(2), atol=2e-5, rtol=0)
 
 
 def test_split_over_devices_and_stacked_in_a_loop(saved, tmp_path):

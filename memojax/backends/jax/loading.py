@@ -35,7 +35,7 @@ def load_model(
     batch_size: int | None = None,
     *,
     shape: tuple[int, int] = PAPER,
-    lead: Sequence[int] | None = None,
+    bos_ids: Sequence[int] | None = None,
     tokenizer: str | None = None,
     base_model: str | None = None,
     reuse: StudyModel | None = None,
@@ -43,7 +43,7 @@ def load_model(
     """Loads a model or a LoRA adapter, from a Hub id (`id` or `id@revision`) or a folder, onto all devices.
 
     `precision` is "float32" (the default on a CPU) or "mixed" (elsewhere). `model_shards` and `batch_size` are chosen
-    to fit memory. `shape` has the lengths of a window's prefix and suffix. `lead` replaces the ids that the study puts
+    to fit memory. `shape` has the lengths of a window's prefix and suffix. `bos_ids` replaces what the study puts
     before a prefix, which by default are the tokenizer's. `tokenizer` names a folder or Hub id to take that from.
 
     `base_model` replaces the base that an adapter names. `reuse` is a model that was loaded before. If the two have one
@@ -73,7 +73,7 @@ def load_model(
     runner = Runner(decoder, mesh, devices.memory(), batch_size)
     if reuse:
         runner.share_programs(reuse.runner)
-    return StudyModel(source, runner, precision, Shape(*shape), lead, base)
+    return StudyModel(source, runner, precision, Shape(*shape), bos_ids, base)
 
 
 def _base_tensors(full: Source, reuse: StudyModel | None) -> Tensors:

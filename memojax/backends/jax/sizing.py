@@ -57,18 +57,18 @@ class Footprint(NamedTuple):
             generating, slots, judged = False, pass_.length, batch * pass_.scored
         exact_pieces = products.pieces(jnp.dtype(self.matrix_type))
         pieces = exact_pieces if pass_.exact else 1
-        fused = (a.heads + 2 * a.groups) * a.head_size
+        fused = (a.heads + 2 * a.num_kv_heads) * a.head_size
 
         # These terms follow the buffers that XLA holds at once on a GPU, and `make gpu-check` compares them with it.
         # A matrix is copied out of its stack while it is used, and a decoding step may overlap two such copies.
-        copies = (1 + generating) * size * a.width * max(a.hidden, fused) // shards
-        mlp = (4 * (1 + a.gated) + size) * a.hidden * pieces
+        copies = (1 + generating) * size * a.hidden_size * max(a.intermediate_size, fused) // shards
+        mlp = (4 * (1 + a.gated) + size) * a.intermediate_size * pieces
         attention = fused * (2 + 4 * pieces) + 8 * a.heads * queries_at_once(pass_.length)
-        block = copies + batch * pass_.length * (6 * a.width * pieces + max(mlp, attention) // shards)
+        block = copies + batch * pass_.length * (6 * a.hidden_size * pieces + max(mlp, attention) // shards)
         band = self.tuning.unembedding.band_size(a.vocab, judged)
-        logits = band * (4 * exact_pieces * judged + max(4 * judged, size * a.width * (band < a.vocab)))
-        logits += 4 * (exact_pieces + 1) * judged * a.width
-        cache = generating * 8 * batch * (a.layers + 1) * slots * a.groups * a.head_size // shards
+        logits = band * (4 * exact_pieces * judged + max(4 * judged, size * a.hidden_size * (band < a.vocab)))
+        logits += 4 * (exact_pieces + 1) * judged * a.hidden_size
+        cache = generating * 8 * batch * (a.layers + 1) * slots * a.num_kv_heads * a.head_size // shards
         maps = 0 if pass_.attention_from is None else 10 * batch * a.layers * slots**2
         return max(block, logits) + cache + maps
 
@@ -122,11 +122,11 @@ def size_study(
     """Returns the fewest shards that leave room for a useful batch of each of a study's passes, and what they need."""
     if architecture.context < shape.length:
         raise UserError(f"the model's context of {architecture.context} tokens is shorter than a window")
-    divisible = math.gcd(devices, architecture.groups, architecture.hidden)
+    divisible = math.gcd(devices, architecture.num_kv_heads, architecture.intermediate_size)
     if model_shards and divisible % model_shards:
         raise UserError(
             f"model_shards={model_shards} must divide the {devices} devices and the model's "
-            f"{architecture.groups} key and value heads"
+            f"{architecture.num_kv_heads} key and value heads"
         )
     choices = [model_shards] if model_shards else [n for n in range(1, divisible + 1) if divisible % n == 0]
     batches = {pass_: wanted_batch(pass_, tuning, batch_size) for pass_ in largest_passes(precision, shape).values()}

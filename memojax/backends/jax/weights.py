@@ -124,14 +124,14 @@ def _read_weight(tensors: Tensors | Merged, weight: Weight, layer: int | None, m
 
 def _qkv_sizes(architecture: Architecture) -> np.ndarray:
     """Returns how many outputs a layer has for its queries, its keys and its values."""
-    return np.array([architecture.heads, architecture.groups, architecture.groups]) * architecture.head_size
+    return np.array([architecture.heads, architecture.num_kv_heads, architecture.num_kv_heads]) * architecture.head_size
 
 
 def _qkv_order(architecture: Architecture) -> np.ndarray:
     """Lists a checkpoint's outputs in the decoder's order: group by group, its queries, its key and its value."""
     sizes = _qkv_sizes(architecture)
     parts = np.split(np.arange(sizes.sum()), sizes.cumsum()[:2])
-    return np.hstack([part.reshape(architecture.groups, -1) for part in parts]).ravel()
+    return np.hstack([part.reshape(architecture.num_kv_heads, -1) for part in parts]).ravel()
 
 
 def fetch_back(decoder: Decoder, tensors: Tensors) -> None:

@@ -47,13 +47,13 @@ class StudyModel(JaxModel):
         runner: Runner,
         precision: str,
         shape: Shape,
-        lead: Sequence[int] | None = None,
+        bos_ids: Sequence[int] | None = None,
         tensors: Tensors | None = None,
     ) -> None:
         super().__init__(source, runner, precision)
         self.shape = shape
         self.check = GreedyCheck(self)
-        self._lead = lead
+        self._bos_ids = bos_ids
         self._tensors = tensors  # the checkpoint's, or for an adapter its base's
 
     @property
@@ -62,8 +62,8 @@ class StudyModel(JaxModel):
 
     @functools.cached_property
     def policy(self) -> Policy:
-        lead = self.source.lead if self._lead is None else self._lead
-        return Policy(self.shape, tuple(lead), self.architecture.end_of_text)
+        bos_ids = self.source.bos_ids if self._bos_ids is None else self._bos_ids
+        return Policy(self.shape, tuple(bos_ids), self.architecture.end_of_text)
 
     def unload(self, keep_base: bool = True) -> None:
         """Frees the devices for the next model. After this, the model serves only as `load_model`'s `reuse`.
@@ -89,7 +89,9 @@ class StudyModel(JaxModel):
         verdicts = np.empty(len(ids), bool)
         for rows, tokens, added in policy.shown(ids):
             self.require_fit(tokens.shape[1])
-            verdicts[rows] = is_verbatim(self.check.margins(tokens, added + policy.shape.prefix, policy.barred))
+            verdicts[rows] = is_verbatim(
+                self.check.margins(tokens, added + policy.shape.prefix, policy.suppress_tokens)
+            )
         return verdicts
 
     def greedy(self, prefixes: ArrayLike) -> Int[np.ndarray, "window step"]:
@@ -97,7 +99,9 @@ class StudyModel(JaxModel):
         ids = self.matrix(prefixes)
         suffixes = np.empty((len(ids), self.shape.suffix), np.int32)
         for rows, tokens, _ in self.policy.shown(ids):
-            suffixes[rows] = self.generate(tokens, self.shape.suffix, suppress_tokens=self.policy.barred).tokens
+            suffixes[rows] = self.generate(
+                tokens, self.shape.suffix, suppress_tokens=self.policy.suppress_tokens
+            ).tokens
         return suffixes
 
     def token_losses(self, windows: Windows, policy: Policy | None = None) -> Float[np.ndarray, "window token"]:
@@ -126,7 +130,7 @@ class StudyModel(JaxModel):
             is_likely = likely_memorized[rows]
             must_decode = ~is_likely
             if is_likely.any():
-                scored = self.check.score(tokens[is_likely], split, policy.barred, attention_from=added)
+                scored = self.check.score(tokens[is_likely], split, policy.suppress_tokens, attention_from=added)
                 cells[rows[is_likely]] = scored.attention
                 # An overflow loses the attention, and decoding makes it again with float32's range.
                 overflowed = np.isnan(scored.attention[:, :, -1, -1]).any(1)
@@ -137,7 +141,9 @@ class StudyModel(JaxModel):
             if split <= self.architecture.rotary_switch < split + suffix:
                 raise UserError(f"pooled attention cannot span token {self.architecture.rotary_switch} of this model")
             are_few = is_likely.all() and count <= _FEW_NEAR_TIES * self.runner.replicas
-            pass_ = Generate(split, suffix, policy.barred, added, batch_divisor=NEAR_TIES_DIVISOR if are_few else 1)
+            pass_ = Generate(
+                split, suffix, policy.suppress_tokens, added, batch_divisor=NEAR_TIES_DIVISOR if are_few else 1
+            )
             arguments = tokens[must_decode, :split], np.zeros(count, int), np.full(count, suffix), None
             suffixes[rows[must_decode]], cells[rows[must_decode]], _ = self.runner.run(pass_, arguments)
         self.require_finite((suffixes != NOT_FINITE).all())

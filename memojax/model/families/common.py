@@ -37,9 +37,9 @@ def common_architecture(config: Any, activation: str, **settings: Any) -> Archit
     first_ids = (config.bos_token_id, *outline.end_of_text, 0)
     return Architecture(
         **vars(outline),
-        width=config.hidden_size,
+        hidden_size=config.hidden_size,
         heads=config.num_attention_heads,
-        groups=settings.pop("groups", config.num_attention_heads),
+        num_kv_heads=settings.pop("num_kv_heads", config.num_attention_heads),
         head_size=settings.pop("head_size", None) or config.hidden_size // config.num_attention_heads,
         activation=_ACTIVATIONS[activation],
         tied=config.tie_word_embeddings,
@@ -54,4 +54,6 @@ def with_windows(architecture: Architecture, window: int | None, layer_types: li
     windows = {"sliding_attention": window or 0, "full_attention": architecture.context}
     if not windows.keys() >= set(layer_types):
         raise unimplemented("layer_types", layer_types)
-    return dataclasses.replace(architecture, reach=tuple(windows[one] for one in layer_types) if window else ())
+    return dataclasses.replace(
+        architecture, sliding_window=tuple(windows[one] for one in layer_types) if window else ()
+    )

@@ -28,7 +28,7 @@ def architecture(config: Any) -> Architecture:
         config,
         config.activation_function,
         family="gpt2",
-        hidden=config.n_inner or 4 * config.n_embd,
+        intermediate_size=config.n_inner or 4 * config.n_embd,
         epsilon=config.layer_norm_epsilon,
         learned_positions=True,
         attention_scale=0 if config.scale_attn_weights else 1,

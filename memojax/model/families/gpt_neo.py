@@ -19,7 +19,7 @@ def architecture(config: Any) -> Architecture:
         config,
         config.activation_function,
         family="gpt_neo",
-        hidden=config.intermediate_size or 4 * config.hidden_size,
+        intermediate_size=config.intermediate_size or 4 * config.hidden_size,
         epsilon=config.layer_norm_epsilon,
         learned_positions=True,
         attention_bias=False,

@@ -28,7 +28,7 @@ def architecture(config: Any) -> Architecture:
         config,
         config.hidden_act,
         family="gpt_neox",
-        hidden=config.intermediate_size,
+        intermediate_size=config.intermediate_size,
         epsilon=config.layer_norm_eps,
         parallel_residual=config.use_parallel_residual,
         attention_bias=config.attention_bias,

@@ -41,9 +41,9 @@ def variant(
     common = common_architecture(
         config,
         activation or config.hidden_act,
-        hidden=config.intermediate_size,
+        intermediate_size=config.intermediate_size,
         epsilon=settings.pop("epsilon", config.rms_norm_eps),
-        groups=config.num_key_value_heads,
+        num_kv_heads=config.num_key_value_heads,
         head_size=getattr(config, "head_dim", None),
         rms_norm=True,
         gated=True,

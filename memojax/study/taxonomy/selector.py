@@ -76,12 +76,12 @@ class Selector:
         claims = self._claims[rows]
         return np.where(np.isnan(claims), self._samples.columns["memorized"][rows], claims)
 
-    def candidates(self, taxonomy: Taxonomy, barred: Collection[int] = ()) -> list[Rows]:
+    def candidates(self, taxonomy: Taxonomy, excluded: Collection[int] = ()) -> list[Rows]:
         """Returns, for each class, the rows that are in it or may turn out to be, in the order of their priority."""
         guide = self.guide()
         would_be = taxonomy.if_memorized(self._samples.columns)
         members = [guide != 1] + [(guide != 0) & (would_be == index) for index in range(1, len(taxonomy.classes))]
-        order = np.setdiff1d(self._order, list(barred), assume_unique=True)
+        order = np.setdiff1d(self._order, list(excluded), assume_unique=True)
         return [order[member[order]] for member in members]
 
     def sure_shortfall(self, taxonomy: Taxonomy, sizes: Sizes, candidates: list[Rows]) -> Shortfall | None:
@@ -93,9 +93,9 @@ class Selector:
         bound = "at most " if np.isnan(self.guide(rows)).any() else ""
         return _too_small(taxonomy.shown_classes[scarcest], f"{bound}{len(rows):,} windows", sizes)
 
-    def select(self, taxonomy: Taxonomy, sizes: Sizes, barred: Collection[int] = ()) -> Selection | Shortfall:
-        """Chooses the taxonomy's windows, but none of the rows `barred`, or says why its classes cannot be filled."""
-        candidates = self.candidates(taxonomy, barred)
+    def select(self, taxonomy: Taxonomy, sizes: Sizes, excluded: Collection[int] = ()) -> Selection | Shortfall:
+        """Chooses the taxonomy's windows, but none of the rows `excluded`, or says why its classes cannot be filled."""
+        candidates = self.candidates(taxonomy, excluded)
         shortfall = self.sure_shortfall(taxonomy, sizes, candidates)
         if shortfall:
             return shortfall
