@@ -64,7 +64,7 @@ def summaries(maps: np.ndarray, queries: range) -> np.ndarray:
     return SCALE * (features - features.mean(0)) / (features.std(0) + 1e-9)
 
 
-def from_probes(study: memojax.Study, repeat: int, taxonomy: str, places: list[int]) -> dict[str, str]:
+def from_probes(study: memojax.Run, repeat: int, taxonomy: str, places: list[int]) -> dict[str, str]:
     names, samples = [taxonomy.split(", ")[place] for place in places], study.samples()
     rows = study.selection(repeat=repeat).filter((pc.field("taxonomy") == taxonomy) & pc.field("class").isin(names))
     rows = rows.sort_by([("side", "descending")])  # The training side comes first.

@@ -12,13 +12,13 @@ if TYPE_CHECKING:
     from memojax.downloads import fetch
     from memojax.heads import cmr
     from memojax.heads.picture import draw_attention
-    from memojax.results import Study, open_run
+    from memojax.results import Run, open_run
     from memojax.verbs import ablate, classify, plan, run, scan, score_heads, search
 
 __version__ = VERSION
 __all__ = [
     "Config",
-    "Study",
+    "Run",
     "UserError",
     "ablate",
     "classify",
@@ -46,7 +46,7 @@ _MODULES = {
     "ablate": "verbs",
     "classify": "verbs",
     "plan": "verbs",
-    "Study": "results",
+    "Run": "results",
     "open_run": "results",
 }
 

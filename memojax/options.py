@@ -168,7 +168,7 @@ class TextField:
 
 
 @group
-class Reading(TextField):
+class ReadingOptions(TextField):
     """How the files of a corpus are read."""
 
     chat_template: bool = option(False, "The records hold messages, which go through the model's chat template.")
@@ -181,7 +181,7 @@ class Reading(TextField):
 
 
 @group
-class CorpusOptions(Reading):
+class CorpusOptions(ReadingOptions):
     corpus: tuple[str, ...] = option(
         (), "Training text: a file, a folder, a glob, or hf:DATASET[:CONFIG]:SPLIT.", kept="last", names="data"
     )

@@ -20,7 +20,7 @@ from memojax.heads import records as heads_records
 from memojax.heads.section import section as heads_section
 from memojax.report import summary
 from memojax.report.section import Section, unmasked
-from memojax.runs import sheets
+from memojax.runs import csv_io
 from memojax.runs.folder import RunFolder
 from memojax.runs.job import Given
 from memojax.runs.models import Model
@@ -29,10 +29,10 @@ from memojax.study.contents import read_contents
 from memojax.study.job import StudyJob, shape_of
 from memojax.study.probe.triangle import unpack
 from memojax.study.records import LOCALIZE
+from memojax.study.replicate import Replicate
 from memojax.study.section import section as study_section
 from memojax.study.store import Store
 from memojax.study.taxonomy.taxonomy import GUESS_RECALL, parse_taxonomy
-from memojax.study.trial import Trial
 
 if TYPE_CHECKING:
     from memojax.report.style import Figure
@@ -48,7 +48,7 @@ def sections(folder: RunFolder, given: Given | None = None) -> list[Section]:
     return list(filter(None, parts))
 
 
-class Study:
+class Run:
     """A run folder's results. Tables come as `pyarrow.Table`, and the repr is the summary."""
 
     def __init__(self, folder: RunFolder, given: Given | None = None) -> None:
@@ -88,7 +88,7 @@ class Study:
         paths = sorted(trial.control_predictions(control).glob("*.parquet"))
         if repeat or not paths:
             raise UserError(f"{self.path} has no predictions of the control {control!r} for repeat {repeat}")
-        return pa.concat_tables(map(sheets.read_table, paths))
+        return pa.concat_tables(map(csv_io.read_table, paths))
 
     def controls(self, model: ModelName = None) -> pa.Table:
         """Returns the scores of the controls, which show what can be predicted without the CNNs or the attention."""
@@ -167,8 +167,8 @@ class Study:
         store = self._store(model)
         return store, store.rows(ids.to_pylist() if isinstance(ids, pa.Array | pa.ChunkedArray) else list(ids))
 
-    def _trial(self, model: ModelName, repeat: int = 0) -> Trial:
-        return Trial(self._model(model), shape_of(StudyJob.resolve(self._folder, {})), repeat)
+    def _trial(self, model: ModelName, repeat: int = 0) -> Replicate:
+        return Replicate(self._model(model), shape_of(StudyJob.resolve(self._folder, {})), repeat)
 
     def _model(self, name: ModelName) -> Model:
         """Returns the model with this id, path or folder's name. With no name, it is the only one that was studied."""
@@ -186,9 +186,9 @@ def _read(verb: str, path: Path) -> Any:
     """Reads a table or arrays by the file's suffix. If the file is missing, it names the verb that makes it."""
     if not path.exists():
         raise UserError(f"{path} is not there yet; `memojax {verb}` makes it")
-    return {".csv": sheets.read_csv, ".parquet": sheets.read_table, ".npz": sheets.read_arrays}[path.suffix](path)
+    return {".csv": csv_io.read_csv, ".parquet": csv_io.read_table, ".npz": csv_io.read_arrays}[path.suffix](path)
 
 
-def open_run(path: str | Path) -> Study:
+def open_run(path: str | Path) -> Run:
     """Opens a run folder to read its results."""
-    return Study(RunFolder(path).require_run())
+    return Run(RunFolder(path).require_run())

@@ -7,14 +7,14 @@ from typing import Any
 from memojax import devices, progress
 from memojax.ablation import stages as ablation
 from memojax.audit import stages as audit
-from memojax.audit.handover import hit_cases
+from memojax.audit.exports import hit_cases
 from memojax.audit.job import AuditJob
 from memojax.config import VERBS, Config, ReportOptions
 from memojax.errors import UserError
 from memojax.heads import cmr
 from memojax.heads import stages as heads
 from memojax.options import declared
-from memojax.results import Study, sections
+from memojax.results import Run, sections
 from memojax.runs.folder import RunFolder
 from memojax.runs.job import Given, Job, names_input
 from memojax.runs.record import dump
@@ -32,7 +32,7 @@ def folder_of(given: Given) -> str:
     return given.get("out", "runs/study" if names_input(given) else "runs/quickstart")
 
 
-def run(config: Config | None = None, until: str = "report", nodes: PythonNodes | None = None) -> Study:
+def run(config: Config | None = None, until: str = "report", nodes: PythonNodes | None = None) -> Run:
     """Does what the study lacks, up to and including the stage `until`. With no config, this is the quick start.
 
     `nodes` maps names that the taxonomies use to functions, each from a table of memorized windows to a flag a row.
@@ -53,18 +53,18 @@ def run(config: Config | None = None, until: str = "report", nodes: PythonNodes 
         waiting = job.folder.record.later | dump(given)
         job.folder.record.later = _without(waiting, *used)
         job.folder.commit()
-        return _report(job) if until == "report" else Study(job.folder)
+        return _report(job) if until == "report" else Run(job.folder)
 
 
-def search(config: Config | None = None) -> Study:
+def search(config: Config | None = None) -> Run:
     """Searches a corpus, the likeliest windows first, until a study's classes can be filled."""
     given = (config or Config()).given("search")
     with StudyJob.working(folder_of(given), given) as job:
         study.label(job, every_row=False)
-        return Study(job.folder)
+        return Run(job.folder)
 
 
-def scan(config: Config) -> Study:
+def scan(config: Config) -> Run:
     """Audits `config.corpus`: tests all its windows, or a sample of them."""
     given = config.given("scan")
     with AuditJob.working(folder_of(given), given) as job:
@@ -73,7 +73,7 @@ def scan(config: Config) -> Study:
         return _report(job)
 
 
-def report(config: Config) -> Study:
+def report(config: Config) -> Run:
     """Finishes the study that the folder holds, if it holds one, and draws all its results."""
     given = config.given("report")
     folder = RunFolder(folder_of(given)).require_run()
@@ -92,7 +92,7 @@ def report(config: Config) -> Study:
         return _report(job)
 
 
-def score_heads(config: Config | None = None) -> Study:
+def score_heads(config: Config | None = None) -> Run:
     """Scores every head of each model and fits CMR to it. With `documents`, adds the in-context score."""
     given = (config or Config()).given("heads")
     with heads.HeadsJob.working(given.get("out", "runs/heads"), given) as job:
@@ -101,7 +101,7 @@ def score_heads(config: Config | None = None) -> Study:
         return _report(job)
 
 
-def ablate(config: Config) -> Study:
+def ablate(config: Config) -> Run:
     """Knocks out `config.heads` under the study or the audit that is in `config.run`."""
     given = config.given("ablate")
     if len({Path(given[name]).expanduser().resolve() for name in given.keys() & {"run", "out"}}) > 1:
@@ -166,11 +166,11 @@ def _stored_run(given: Given, verb: str) -> Path:
     return RunFolder(path).require_run().root
 
 
-def _report(job: Job) -> Study:
+def _report(job: Job) -> Run:
     """Writes the page and the figures for all that the job's folder holds."""
     from memojax.report import page  # Matplotlib takes a second to import.
 
     job.unload()
     with job.timed("report"):
         page.write(job.folder, sections(job.folder, job.given))
-    return Study(job.folder, job.given)
+    return Run(job.folder, job.given)

@@ -31,7 +31,7 @@ def test_a_class_that_alone_needs_the_heads_shows_in_the_contrast():
     classes = np.arange(90) % 3
     kept = np.random.default_rng(0).random((21, 90, 1)) < 0.8
     kept[0, classes == 1] = False
-    outcome = ablation.Outcome(kept.repeat(3, axis=2).astype(float), classes, np.arange(90))
+    outcome = ablation.KnockoutResults(kept.repeat(3, axis=2).astype(float), classes, np.arange(90))
     gap, rows = ablation.contrast(outcome, 1, 2), ablation.summarize(outcome)
     assert gap.low < gap.difference < gap.high < -0.5
     assert rows[1]["still_memorized_high"] == pytest.approx(1 - 0.025 ** (1 / 30))

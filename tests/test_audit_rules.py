@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 import memojax
 from memojax import Config, UserError
-from memojax.audit.spans import Cutting, Layout
+from memojax.audit.spans import CorpusLayout, Cutting
 from memojax.data.corpus import Corpus
 from memojax.data.documents import Document
 from memojax.memorization.guess import is_guessable
@@ -69,7 +69,7 @@ def test_the_windows_are_those_of_the_literal_rule(documents, cutting):
             adds_bos = bos_ids and (own or not templated) and context[:1] != [1]
             expected += [([1, *context] if adds_bos else context, wanted)] if context else []
     with Corpus((Document("", np.array(ids, np.int32)) for ids in documents), None) as corpus:
-        windows = Layout(corpus, Cutting(*cutting)).windows(None, 0)
+        windows = CorpusLayout(corpus, Cutting(*cutting)).windows(None, 0)
         assert [(a.tolist(), b.tolist()) for a, b in zip(*windows.pairs(), strict=True)] == expected
         assert windows.copies_in(corpus).tolist() == [
             sum(ids[i : i + len(wanted)] == wanted for ids in documents for i in range(len(ids)))

@@ -14,7 +14,7 @@ from memojax.study import controls, findings, training
 from memojax.study.contents import read_contents
 from memojax.study.probe import baselines
 from memojax.study.probe.triangle import unpack
-from memojax.study.trial import Side
+from memojax.study.replicate import Side
 from tests import tiny
 from tests.conftest import SMALL, snapshot
 from tests.test_study import min_f1

@@ -10,7 +10,7 @@ from memojax.heads import in_context, measures
 from memojax.heads.prompt import choose_words, prompt
 from memojax.heads.section import section
 from memojax.heads.survey import FLAT, shown_curves, survey
-from memojax.runs import sheets
+from memojax.runs import csv_io
 from memojax.runs.folder import RunFolder
 from tests import tiny
 from tests.conftest import snapshot
@@ -108,7 +108,7 @@ def test_a_flat_curve_has_a_note_and_no_nan(surveyed):
 
 
 def test_heads_keep_their_identity_across_training(surveyed):
-    listed = section(RunFolder(surveyed[0].path)).sheets
+    listed = section(RunFolder(surveyed[0].path)).csv_files
     assert [(row["step"], row["run"]) for row in listed["heads_by_depth"][::2]] == [
         (s, "checkpoint-100") for s in (3, 20, 100)
     ]
@@ -139,8 +139,8 @@ def test_the_in_context_score(surveyed):
 
 def test_equal_conditions_have_no_test(tmp_path):
     same = np.array([1.0, 2, 4])
-    sheets.write_csv(in_context.compare(same, same, same[None]), tmp_path / "icl.csv")
-    assert sheets.read_csv(tmp_path / "icl.csv")["p_vs_cmr"].null_count == 4
+    csv_io.write_csv(in_context.compare(same, same, same[None]), tmp_path / "icl.csv")
+    assert csv_io.read_csv(tmp_path / "icl.csv")["p_vs_cmr"].null_count == 4
 
 
 def test_a_second_run_does_nothing(surveyed):

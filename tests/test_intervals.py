@@ -44,9 +44,9 @@ def test_one_group_in_a_class_gives_no_interval():
 
 
 @pytest.mark.parametrize(("lead", "spread", "real"), [(0.2, None, None), (0.2, 0.01, True), (0.04, 0.04, False)])
-def test_a_lead_is_real_only_with_repeats_that_agree(bos_ids, spread, real):
+def test_a_lead_is_real_only_with_repeats_that_agree(lead, spread, real):
     def row(score):
         ends = {"min_f1_low": score - 0.01, "min_f1_high": score + 0.01}
         return {"min_f1": score, "repeats": 3, "min_f1_seed_sd": spread} | ends
 
-    assert intervals.lead_is_real(row(0.6 + bos_ids), row(0.6)) is real
+    assert intervals.lead_is_real(row(0.6 + lead), row(0.6)) is real

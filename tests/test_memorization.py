@@ -20,7 +20,7 @@ from memojax.backends.jax.passes import Generate
 from memojax.backends.jax.runner import Runner
 from memojax.backends.jax.sequences import buckets, round_up
 from memojax.backends.jax.unembedding import CpuUnembedding, Question, Unembedding
-from memojax.kernels import products
+from memojax.kernels import matmul
 from memojax.lm import Sampling
 from memojax.memorization import greedy
 from memojax.model.decoder import Knockout
@@ -171,7 +171,7 @@ def test_a_product_in_pieces_is_as_exact_as_float32_at_any_scale(dtype):
     inputs = (rng.normal(size=(5, 64)) * np.c_[[0, 1e-20, 1, 1e6, 1e20]]).astype(np.float32)
     matrix = rng.normal(size=(7, 64)).astype(dtype)
     truth = inputs.astype(float) @ matrix.astype(float).T
-    assert (abs(jax.jit(products.in_pieces)(inputs, matrix) - truth) <= 1e-6 * abs(truth).max(1, keepdims=True)).all()
+    assert (abs(jax.jit(matmul.in_pieces)(inputs, matrix) - truth) <= 1e-6 * abs(truth).max(1, keepdims=True)).all()
 
 
 @pytest.mark.parametrize("kernels", [Unembedding(band=1), CpuUnembedding(band=1)])

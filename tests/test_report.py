@@ -15,7 +15,7 @@ from memojax.report.attention import token_maps
 from memojax.report.listing import Column, Listing, as_scripts
 from memojax.report.section import Drawing
 from memojax.results import sections
-from memojax.runs import sheets
+from memojax.runs import csv_io
 from memojax.runs.folder import RunFolder
 from memojax.study import findings, published
 from memojax.study.contents import read_contents
@@ -49,7 +49,7 @@ def test_text_stays_text_in_a_figure():
 
 
 def test_a_name_in_a_csv_is_no_formula(tmp_path):
-    sheets.write_csv([{"model": "=1+1", "mean": -1.5}], tmp_path / "a.csv")
+    csv_io.write_csv([{"model": "=1+1", "mean": -1.5}], tmp_path / "a.csv")
     assert (tmp_path / "a.csv").read_text() == "model,mean\n'=1+1,-1.5\n"
 
 

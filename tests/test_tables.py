@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from memojax import UserError
 from memojax.data import files, read
-from memojax.data.table import Stamp, read_stored_samples, token_lists, write_samples
+from memojax.data.table import TableStamp, read_stored_samples, token_lists, write_samples
 from memojax.model.source import find_model
 from memojax.shapes import PAPER
 from memojax.study.inputs import read_table
@@ -172,7 +172,7 @@ def test_tables_are_joined_on_their_ids(load, tmp_path):
 def test_the_users_columns_survive_even_under_our_names(load, tmp_path):
     rows = [row | {"Topic": [i, "x"][i % 2], "category": "law", "is_code": True} for i, row in enumerate(ROWS)]
     samples = load(write(tmp_path / "t.jsonl", as_jsonl(rows))).samples
-    write_samples(tmp_path / "out.parquet", samples, np.array([0, 1, -1]), Stamp("", "", "", None))
+    write_samples(tmp_path / "out.parquet", samples, np.array([0, 1, -1]), TableStamp("", "", "", None))
     stored = pq.read_table(tmp_path / "out.parquet").to_pydict()
     assert (stored["Topic"], stored["input_category"], stored["input_is_code"]) == (
         ["0", "x", "2"],
@@ -261,7 +261,7 @@ def test_any_cell_is_read_or_refused_and_spares_its_neighbours(load, tmp_path_fa
     with contextlib.suppress(UserError):
         samples = load(write(path, (as_csv if as_text else as_jsonl)(rows))).samples
         assert (samples.tokens == TOKENS).all()
-        write_samples(path.with_suffix(".parquet"), samples, np.zeros(3, int), Stamp("", "", "", None))
+        write_samples(path.with_suffix(".parquet"), samples, np.zeros(3, int), TableStamp("", "", "", None))
 
 
 def test_a_line_past_the_limit_is_refused(load, tmp_path, monkeypatch):

@@ -15,8 +15,8 @@ from tests import tiny
 from tests.conftest import finish, launch
 
 
-@pytest.mark.parametrize(("template", "lead"), [("$A", ()), ("B $A", (0,)), ("$A B", ()), ("B B $A B", (0, 0))])
-def test_the_lead_is_what_transformers_puts_before_a_text(tmp_path, template, bos_ids):
+@pytest.mark.parametrize(("template", "bos_ids"), [("$A", ()), ("B $A", (0,)), ("$A B", ()), ("B B $A B", (0, 0))])
+def test_the_bos_ids_are_what_transformers_puts_before_a_text(tmp_path, template, bos_ids):
     path = str(tiny.write_model(tmp_path) / "tokenizer.json")
     backend = tokenizers.Tokenizer.from_file(path)
     backend.post_processor = tokenizers.processors.TemplateProcessing(single=template, special_tokens=[("B", 0)])

@@ -17,9 +17,9 @@ from memojax.shapes import PAPER
 from memojax.study import training
 from memojax.study.probe import grid, metrics
 from memojax.study.probe.tuning import Kernels, cnn_tuning
+from memojax.study.replicate import Selections
 from memojax.study.store import Store
 from memojax.study.taxonomy.taxonomy import parse_taxonomy
-from memojax.study.trial import Selections
 
 TRAIN, EVAL, EPOCHS = 280, 130, 3
 _EVERY = 4  # Margins are compared on every fourth window.
@@ -44,7 +44,7 @@ def as_tf32(exact: Kernels) -> Kernels:
     )
 
 
-def compare_labels(study: memojax.Study, model: str) -> Iterator[str]:
+def compare_labels(study: memojax.Run, model: str) -> Iterator[str]:
     samples, (wide, narrow) = study.samples(), (memojax.load_model(model, name) for name in ("float32", "mixed"))
     windows, expected = token_rows(samples["tokens"], PAPER.length), np.array(samples["memorized"])
     differing = (narrow.memorized(windows) != expected).sum()
@@ -62,7 +62,7 @@ def compare_labels(study: memojax.Study, model: str) -> Iterator[str]:
     yield f"{close.sum()} of {close.size} memorized windows are close calls, within {narrow.tolerance.limit}."
 
 
-def compare_scores(study: memojax.Study, layers: int, seeds: int) -> Iterator[str]:
+def compare_scores(study: memojax.Run, layers: int, seeds: int) -> Iterator[str]:
     """A seed draws the first weights, the order of batches and dropout. The windows stay the same."""
     root, taxonomy = study.path / study.models[0], parse_taxonomy(study.selection()["taxonomy"][0].as_py())
     store, selections = Store(root / "attention", layers), Selections(root / "selection.parquet")

@@ -111,7 +111,7 @@ def measure(model: str) -> list[harness.Result]:
             **sizes,
         }
         (plan,) = memojax.plan(memojax.Config(out=work, **options)).models
-        studies: list[memojax.Study] = []
+        studies: list[memojax.Run] = []
 
         def ours() -> None:
             config = memojax.Config(out=tempfile.mkdtemp(dir=work), precision="float32", **options)

@@ -19,7 +19,7 @@ from memojax.backends.jax import greedy_check
 from memojax.backends.jax.passes import Shared
 from memojax.backends.jax.sequences import candidate_ids
 from memojax.backends.jax.tuning import GPU
-from memojax.kernels.products import FLOAT32, TF32
+from memojax.kernels.matmul import FLOAT32, TF32
 from memojax.shapes import PAPER, POOLINGS
 from memojax.study.delta.delta import delta_program
 from memojax.study.probe import steps

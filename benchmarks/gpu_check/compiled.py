@@ -18,7 +18,7 @@ from memojax.backends.jax.passes import Generate
 from memojax.backends.jax.sizing import size_study
 from memojax.backends.jax.tuning import GPU
 from memojax.devices import DATA
-from memojax.kernels.products import FLOAT32
+from memojax.kernels.matmul import FLOAT32
 from memojax.model.architecture import Architecture
 from memojax.shapes import PAPER, POOLINGS
 from memojax.study.delta import delta

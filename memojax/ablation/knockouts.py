@@ -21,14 +21,14 @@ MEASURES = ("still_memorized", "token_accuracy", "suffix_loss")
 Heads = Bool[np.ndarray, "layer head"]
 
 
-class Plan(NamedTuple):
+class Conditions(NamedTuple):
     """What to knock out for one target, which is a layer, an MLP or a set of heads."""
 
     heads: list[Heads]  # Those of the target give zero, and then those of each random draw.
     mlp: int = -1  # the layer whose MLP gives zero, if there is one
 
 
-class Outcome(NamedTuple):
+class KnockoutResults(NamedTuple):
     """The `MEASURES` of each window. The first condition is the target, and the others are its random draws."""
 
     measures: Float[np.ndarray, "condition window measure"]
@@ -81,7 +81,9 @@ def draw_nearby(target: Heads, rng: np.random.Generator) -> Heads:
     return taken & ~target
 
 
-def measure(lm: StudyModel, cases: Cases, rows: Rows, plan: Plan) -> Float[np.ndarray, "condition window measure"]:
+def measure(
+    lm: StudyModel, cases: Cases, rows: Rows, plan: Conditions
+) -> Float[np.ndarray, "condition window measure"]:
     """Returns the `MEASURES` of the true continuations in these rows, under each of the plan's conditions."""
     contexts, wanted = (lm.sequences([part[row] for row in rows]) for part in (cases.contexts, cases.continuations))
     knockout = Knockout(np.array(plan.heads), np.array(False), np.array(plan.mlp, np.int32))
@@ -102,7 +104,7 @@ class _ClassResult(NamedTuple):
     resampled_excess: Float[np.ndarray, "resample measure"]
 
 
-def _by_class(outcome: Outcome) -> list[_ClassResult]:
+def _by_class(outcome: KnockoutResults) -> list[_ClassResult]:
     """Takes each class's means, with a bootstrap over both the groups of windows and the random draws."""
     measures, classes, groups = outcome
     resampled, group_counts = resample(np.hstack(list(measures)), classes, groups)
@@ -116,7 +118,7 @@ def _by_class(outcome: Outcome) -> list[_ClassResult]:
     return results
 
 
-def summarize(outcome: Outcome) -> list[dict]:
+def summarize(outcome: KnockoutResults) -> list[dict]:
     """Returns a row of ablation.csv for each class.
 
     `p` is the chance that a random draw harms the class at least as much as the target does.
@@ -149,7 +151,7 @@ def summarize(outcome: Outcome) -> list[dict]:
     return rows
 
 
-def contrast(outcome: Outcome, first: int, second: int) -> Contrast:
+def contrast(outcome: KnockoutResults, first: int, second: int) -> Contrast:
     """Measures how much more the first class keeps memorized than the second, each against the random draws."""
     results = _by_class(outcome)
     one, other = results[first], results[second]

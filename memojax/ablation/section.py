@@ -5,7 +5,7 @@ from typing import NamedTuple
 from memojax.ablation.findings import findings, shown
 from memojax.ablation.records import ABLATE, INTACT, Ablated, outcome_folders, table_path
 from memojax.report.section import Drawing, Row, Section
-from memojax.runs import sheets
+from memojax.runs import csv_io
 from memojax.runs.folder import RunFolder
 
 
@@ -22,9 +22,9 @@ def section(folder: RunFolder) -> Section | None:
     """Returns the section, if anything was knocked out."""
     parts = []
     for model in folder.models:
-        table = [row | {"name": shown(row["target"])} for row in sheets.read_rows(table_path(model))]
+        table = [row | {"name": shown(row["target"])} for row in csv_io.read_rows(table_path(model))]
         for outcomes in outcome_folders(model):
-            taxonomy = sheets.read_arrays(outcomes / f"{INTACT}.npz")["taxonomy"]
+            taxonomy = csv_io.read_arrays(outcomes / f"{INTACT}.npz")["taxonomy"]
             rows = [row for row in table if row["taxonomy"] == taxonomy]
             if rows:
                 texts = list(findings(model.name, rows, ABLATE.of(model) or Ablated()))

@@ -13,11 +13,11 @@ import numpy as np
 from memojax import devices, progress
 from memojax.ablation import knockouts
 from memojax.ablation.cases import Cases
-from memojax.ablation.knockouts import Heads, Outcome, Plan
+from memojax.ablation.knockouts import Conditions, Heads, KnockoutResults
 from memojax.ablation.options import RANKED_BY, AblateOptions
 from memojax.ablation.records import ABLATE, INTACT, Ablated, table_path
 from memojax.model.architecture import head_label
-from memojax.runs import sheets
+from memojax.runs import csv_io
 from memojax.runs.job import Job
 from memojax.runs.models import Model
 
@@ -43,7 +43,7 @@ def ablate(job: AblationJob, model: Model, cases: Cases, asked: Sequence[str], t
     mlps = {}
     for kind in kinds:
         if kind == "mlps":
-            mlps = {f"MLP {layer + 1}": Plan([no_heads], layer) for layer in range(layers)}
+            mlps = {f"MLP {layer + 1}": Conditions([no_heads], layer) for layer in range(layers)}
         elif kind in ("layers", "each"):  # The layers' harm says which of them to look into.
             targets |= {f"layer {layer + 1}": np.isin(head_numbers, head_numbers[layer]) for layer in range(layers)}
         elif kind in RANKED_BY:
@@ -53,20 +53,20 @@ def ablate(job: AblationJob, model: Model, cases: Cases, asked: Sequence[str], t
             heads = knockouts.parse_heads(kind, head_numbers.shape)
             targets[_labels(heads)] = heads
     plans = {name: _with_draws(job, heads) for name, heads in targets.items()}
-    _measure(job, model, cases, {INTACT: Plan([no_heads])} | plans | mlps)
+    _measure(job, model, cases, {INTACT: Conditions([no_heads])} | plans | mlps)
     if "each" in kinds:
-        stored = (sheets.read_arrays(_path(model, cases, f"layer {layer + 1}")) for layer in range(layers))
+        stored = (csv_io.read_arrays(_path(model, cases, f"layer {layer + 1}")) for layer in range(layers))
         token_accuracy = [arrays["measures"][0, cases.labels > 0, 1].mean() for arrays in stored]
         most_harmful = np.argsort(token_accuracy)[:_LAYERS_LOOKED_INTO]
         singles = (head_numbers == number for number in head_numbers[most_harmful].flat)
-        _measure(job, model, cases, {f"head {_labels(heads)}": Plan([heads]) for heads in singles})
+        _measure(job, model, cases, {f"head {_labels(heads)}": Conditions([heads]) for heads in singles})
     _tabulate(job, model, cases)
 
 
-def _with_draws(job: AblationJob, heads: Heads) -> Plan:
+def _with_draws(job: AblationJob, heads: Heads) -> Conditions:
     """Returns the plan to knock out these heads and then, for comparison, as many others that are drawn at random."""
     rng = np.random.default_rng([job.options.seed, zlib.crc32(heads.data)])
-    return Plan([heads, *(knockouts.draw_nearby(heads, rng) for _ in range(job.options.draws))])
+    return Conditions([heads, *(knockouts.draw_nearby(heads, rng) for _ in range(job.options.draws))])
 
 
 def _path(model: Model, cases: Cases, target: str) -> Path:
@@ -80,7 +80,7 @@ def _labels(heads: Heads) -> str:
     return " ".join(head_label(*place) for place in np.argwhere(heads))
 
 
-def _measure(job: AblationJob, model: Model, cases: Cases, plans: dict[str, Plan]) -> None:
+def _measure(job: AblationJob, model: Model, cases: Cases, plans: dict[str, Conditions]) -> None:
     """Runs the model under each plan whose file is missing, and commits that file."""
     plans = {name: plan for name, plan in plans.items() if not _path(model, cases, name).exists()}
     if not plans:
@@ -110,7 +110,7 @@ def _order(stored: dict[str, np.ndarray]) -> tuple:
 
 def _other_rows(model: Model, name: str) -> list[dict[str, Any]]:
     """Returns the rows of ablation.csv that are about other cases than those with this name."""
-    return [row for row in sheets.read_rows(table_path(model)) if row["taxonomy"] != name]
+    return [row for row in csv_io.read_rows(table_path(model)) if row["taxonomy"] != name]
 
 
 def _tabulate(job: AblationJob, model: Model, cases: Cases) -> None:
@@ -118,9 +118,9 @@ def _tabulate(job: AblationJob, model: Model, cases: Cases) -> None:
     paths = sorted(_path(model, cases, INTACT).parent.glob("*.npz"))
     facts = ABLATE.of(model) or Ablated()
     rows = []
-    for one in sorted(map(sheets.read_arrays, paths), key=_order):
+    for one in sorted(map(csv_io.read_arrays, paths), key=_order):
         target = str(one["target"])
-        outcome = Outcome(one["measures"], one["classes"], one["groups"])
+        outcome = KnockoutResults(one["measures"], one["classes"], one["groups"])
         for category, row in zip(cases.classes, knockouts.summarize(outcome), strict=True):
             labels = _labels(one["heads"][0])
             rows.append(
@@ -137,7 +137,7 @@ def _tabulate(job: AblationJob, model: Model, cases: Cases) -> None:
     job.freeze(ABLATE, model, facts)
     rows = sorted(_other_rows(model, cases.name) + rows, key=lambda row: row["taxonomy"])
     columns = "taxonomy", "target", "category", *knockouts.MEASURES
-    job.folder.derive(table_path(model), rows, lambda path: sheets.write_csv(rows, path, columns))
+    job.folder.derive(table_path(model), rows, lambda path: csv_io.write_csv(rows, path, columns))
 
 
 def set_aside(name: str, model: Model) -> None:
@@ -149,7 +149,7 @@ def set_aside(name: str, model: Model) -> None:
             return
         rows = _other_rows(model, name)
         if rows:
-            sheets.write_csv(rows, table_path(model))
+            csv_io.write_csv(rows, table_path(model))
         else:
             table_path(model).unlink(missing_ok=True)
         places = (model.root / f"ablation-earlier-{number}" for number in itertools.count(1))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from memojax.audit import gaps, handover, membership, rates, tables
+from memojax.audit import exports, gaps, membership, rates, tables
 from memojax.audit.detectors import Detector
 from memojax.audit.outcome import Outcome
 from memojax.audit.records import RULES, Audited, Cut, Fingerprint, Heldout, Sampled
@@ -44,7 +44,7 @@ def findings(
     outcome, heldout = outcomes["corpus"], outcomes.get("heldout")
     questions = outcome.questions
     options = questions.options
-    stored = tables.corpus_tables(outcome) | {"cases": handover.case_table(outcome, heldout)}
+    stored = tables.corpus_tables(outcome) | {"cases": exports.case_table(outcome, heldout)}
     facts = Audited(
         **vars(rates.window_rates(outcome, untested["corpus"])),
         rules=RULES,

@@ -10,12 +10,12 @@ from memojax.audit.outcome import Outcome
 from memojax.data.documents import with_names
 from memojax.data.leftovers import Gap
 from memojax.memorization.guess import is_guessable
-from memojax.runs.inputs import Counts
+from memojax.runs.inputs import PassedOver
 
 _TAILS = (4, 6, 8, 12, 16, 24, 32)  # Each length of tail, in tokens, costs a pass over the corpus.
 
 
-def count_untested(outcome: Outcome, detector: Detector | None, counts: Counts) -> None:
+def count_untested(outcome: Outcome, detector: Detector | None, counts: PassedOver) -> None:
     """Adds what the test of a corpus left out to the counts of what was passed over while it was read."""
     questions = outcome.questions
     corpus, layout, cutting = questions.corpus, questions.layout, questions.cutting

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from memojax.audit.masking import BULLET
 from memojax.audit.records import ModelAudit, stored_table
 from memojax.report.listing import MOST_ROWS, Column, Listing
-from memojax.report.section import Mask, Row
+from memojax.report.section import MaskText, Row
 
 _MOST_QUOTED = 20_000  # characters of one text
 _LEAST_MAPPED = 4  # A document with a hit and so many windows gets a map,
@@ -107,7 +107,7 @@ _DESIGNS = {
 class HtmlTables:
     """The tables of one model's audit, for the page. All text that they give has been through `mask`."""
 
-    def __init__(self, audit: ModelAudit, mask: Mask) -> None:
+    def __init__(self, audit: ModelAudit, mask: MaskText) -> None:
         self._model, self._facts = audit
         self._mask = mask
 

@@ -16,7 +16,7 @@ from memojax.data.chats import Form
 from memojax.data.examples import Templates
 from memojax.data.formats import open_text, opening, shown
 from memojax.data.prompt_formats import FORMATS
-from memojax.data.records import Reading
+from memojax.data.records import CorpusFormat
 from memojax.data.rendering import FILE, SAVED, TEXT, Renderer
 from memojax.errors import UserError
 from memojax.lm import LanguageModel
@@ -67,7 +67,7 @@ class AuditJob(Job[AuditOptions]):
             self._loaded[model.source] = TransformersModel(model.source, self.options.batch_size)
         return self._loaded[model.source]
 
-    def reading(self, source: Source) -> Reading:
+    def reading(self, source: Source) -> CorpusFormat:
         """Says how the corpus's records become the text that this model may have been trained on."""
         options = self.options
         form = None

@@ -9,7 +9,7 @@ from memojax.audit.detectors import Detector
 from memojax.audit.examiner import Examiner
 from memojax.audit.options import AuditOptions
 from memojax.audit.secrets import find_secrets
-from memojax.audit.spans import Cutting, Layout, Spans
+from memojax.audit.spans import CorpusLayout, Cutting, Spans
 from memojax.data.corpus import Corpus
 from memojax.memorization.greedy import TOO_FEW, even_odds, near_miss_floor, span_scores
 from memojax.memorization.guess import is_guessable
@@ -34,7 +34,7 @@ class Questions:
         self.cutting = cutting
         self.options = options
         self.tokenizer = source.tokenizer
-        self.layout = layout = Layout(corpus, cutting)
+        self.layout = layout = CorpusLayout(corpus, cutting)
         self.windows = windows = layout.windows(options.sample, options.seed)
         self.secrets = find_secrets(layout, windows, self.tokenizer if detector else None, detector or Detector())
 

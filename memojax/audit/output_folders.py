@@ -14,19 +14,19 @@ _NOT_WEIGHTS = re.compile(r"training_args|optimizer|scheduler|rng_state|scaler|r
 _COPIES = re.compile(r"original|onnx|openvino|coreml|metal|global_step\d+|(pytorch_model_fsdp|optimizer)(_\d+)?")
 
 
-class Contents(NamedTuple):
+class FoundModels(NamedTuple):
     models: list[str]  # the checkpoints in order, any other models, and then the one at the top
     unreadable: list[Path]
 
 
-def contents(id_: str) -> Contents:
+def contents(id_: str) -> FoundModels:
     """Finds the models in and below the folder that `id_` names. Any other id stands for itself."""
     top = Path(id_).expanduser()
     folders = sorted(_folders(top, set()), key=_training_order) if top.is_dir() else []
     models = [str(folder) for folder in folders if folder != top and _is_model(folder)]
     if _is_model(top) or not models:
         models.append(id_)
-    return Contents(models, [path for folder in folders for path in _unreadable(folder)])
+    return FoundModels(models, [path for folder in folders for path in _unreadable(folder)])
 
 
 def _folders(folder: Path, seen: set[Path]) -> Iterator[Path]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from memojax.audit.membership import Separation
-from memojax.runs import sheets
+from memojax.runs import csv_io
 from memojax.runs.models import Model
 from memojax.runs.stage import Facts, Stage
 
@@ -165,5 +165,5 @@ def stored_table(model: Model, name: str, *columns: str, rows: pc.Expression | N
     """Reads some or all columns of an audit's table. If the audit has no such table, the result has no rows."""
     path = table_path(model, name)
     if path.exists():
-        return sheets.read_table(path, columns or None, rows)
+        return csv_io.read_table(path, columns or None, rows)
     return pa.table(dict.fromkeys(columns, pa.array([], "large_string")))

@@ -8,7 +8,7 @@ import numpy as np
 
 from memojax import progress
 from memojax.audit.detectors import Detector, Match
-from memojax.audit.spans import Layout, Spans, Windows
+from memojax.audit.spans import CorpusLayout, Spans, WindowSpans
 from memojax.data.formats import open_text, opening
 from memojax.data.rendering import readable
 from memojax.model.tokenizer import Tokenizer
@@ -34,7 +34,9 @@ def read_listed(path: str | None) -> list[str]:
         return list(filter(None, map(str.strip, file)))
 
 
-def find_secrets(layout: Layout, windows: Windows, tokenizer: Tokenizer | None, detector: Detector) -> Secrets:
+def find_secrets(
+    layout: CorpusLayout, windows: WindowSpans, tokenizer: Tokenizer | None, detector: Detector
+) -> Secrets:
     """Searches the corpus's text for secrets, and finds their tokens. Without a tokenizer it finds none."""
     corpus = layout.corpus
     found: dict[tuple[int, str], Match] = {}  # each secret's tokens, by its record and its text
@@ -73,7 +75,7 @@ def _secrets_in(spellings: list[bytes], detector: Detector) -> Iterator[tuple[st
         yield readable(secret), Match(first_token, last_token + 1, kind)
 
 
-def _pieces(layout: Layout, windows: Windows) -> Iterator[tuple[int, int, int]]:
+def _pieces(layout: CorpusLayout, windows: WindowSpans) -> Iterator[tuple[int, int, int]]:
     """Yields the document, the start and the end of each piece to search.
 
     Of a sample, those are the records that have a window, and in a long document only the pieces near one.

@@ -56,7 +56,7 @@ def section(audits: Audits | None) -> Section | None:
         {"audit": "Verdict"} | {name: listing.noun.capitalize() for name, listing in listings.items()},
         drawings,
         list(audits.sentences()),
-        sheets={"audit_trend": trend},
+        csv_files={"audit_trend": trend},
         listings=listings,
         script="audit/section.js",
         mask=audits.mask,

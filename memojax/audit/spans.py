@@ -84,7 +84,7 @@ class Spans:
 
 
 @dataclasses.dataclass(frozen=True)
-class Windows(Spans):
+class WindowSpans(Spans):
     """The spans that a corpus is cut into, in its order. Short documents and answers have lengths of their own."""
 
     positions: np.ndarray  # where a listing starts to quote each, which is at most `prefix` tokens before its split
@@ -97,7 +97,7 @@ class Windows(Spans):
         return len(self) < self.total
 
 
-class Layout:
+class CorpusLayout:
     """Where each document's own text starts, and what the model is shown before it."""
 
     def __init__(self, corpus: Corpus, cutting: Cutting) -> None:
@@ -132,7 +132,7 @@ class Layout:
         answers = self.corpus.answers
         return answers.end - self.starts[answers.document] <= self.room[answers.document]
 
-    def windows(self, sample: int | None, seed: int) -> Windows:
+    def windows(self, sample: int | None, seed: int) -> WindowSpans:
         """Returns all windows of the corpus, or a uniform sample without replacement.
 
         In a plain document a suffix starts every `stride` tokens, and one more ends where the document does. If that
@@ -180,7 +180,7 @@ class Layout:
         has_end_token = np.isin(self.corpus.last_ids, cutting.end_ids)[documents] & (stops == self.ends[documents])
         stops -= has_end_token & (stops > splits + 1)
         answer_numbers = np.maximum(order[stretches] - len(plain), -1)
-        return Windows(
+        return WindowSpans(
             self.corpus, cutting.bos_ids, origins, splits, stops, spans.adds_bos, positions, answer_numbers, cut, total
         )
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pyarrow.parquet as pq
 
-from memojax.audit import checkpoints, handover
+from memojax.audit import checkpoints, exports
 from memojax.audit.detectors import Detector
 from memojax.audit.examiner import Examiner
 from memojax.audit.findings import Findings, findings
@@ -24,7 +24,7 @@ from memojax.audit.spans import Cutting
 from memojax.audit.trials import Trials
 from memojax.backends.choice import Backend, choose_backend
 from memojax.errors import NothingToTest, UserError
-from memojax.runs import inputs, sheets
+from memojax.runs import csv_io, inputs
 from memojax.runs.folder import Writer
 from memojax.runs.models import Model, short_digest
 from memojax.runs.record import dump
@@ -67,7 +67,7 @@ def audit(job: AuditJob, is_studied: Callable[[Model], bool], cases_changed: Cal
         with contextlib.ExitStack() as open_corpora:
             found = _examine(job, task, detector, open_corpora)
             cases = table_path(model, "cases")
-            if cases.exists() and sheets.read_table(cases).to_pylist() != found.tables["cases"].to_pylist():
+            if cases.exists() and csv_io.read_table(cases).to_pylist() != found.tables["cases"].to_pylist():
                 cases_changed(model)
             has_audit_table = AUDIT.is_done(model) and not is_studied(model)
             _store(job, model, found, writes_table=has_audit_table or not model.table.exists())
@@ -211,7 +211,7 @@ def _store(job: AuditJob, model: Model, found: Findings, writes_table: bool) -> 
     """Commits an audit's tables and facts and, if it `writes_table`, its windows for a study."""
     files = _copies_of_older_audit(model)
     if writes_table:
-        files |= handover.study_table(model, found.outcome)
+        files |= exports.study_table(model, found.outcome)
         job.remember("corpus")
     for name, table in found.tables.items():
         files[table_path(model, name)] = functools.partial(pq.write_table, table, compression="zstd")
@@ -228,4 +228,4 @@ def _copies_of_older_audit(model: Model) -> dict[Path, Writer]:
     folder = model.root / f"audit-rules-{old.rules}"
     paths = filter(Path.exists, [model.table, *model.root.glob("audit/*")])
     copies = {folder / path.name: functools.partial(shutil.copyfile, path) for path in paths}
-    return {**copies, folder / "rates.json": functools.partial(sheets.write_json, model.record.facts[AUDIT.key])}
+    return {**copies, folder / "rates.json": functools.partial(csv_io.write_json, model.record.facts[AUDIT.key])}

@@ -19,7 +19,7 @@ from memojax.data.corpus import Corpus
 from memojax.data.documents import read_corpus
 from memojax.data.examples import Example
 from memojax.data.leftovers import Gap
-from memojax.data.records import Choice, Reading
+from memojax.data.records import Choice, CorpusFormat
 from memojax.data.rendering import Rendering
 from memojax.runs.inputs import open_corpus
 
@@ -29,7 +29,7 @@ class Trials:
     """What the corpora of one model's audit share. Each corpus that it opens stays open until `stack` closes."""
 
     examiner: Examiner
-    reading: Reading
+    reading: CorpusFormat
     cutting: Cutting
     options: AuditOptions
     stack: contextlib.ExitStack

@@ -9,7 +9,7 @@ from memojax.audit.gate import Decision, Gate
 from memojax.audit.masking import Masker
 from memojax.audit.records import AUDIT, RULES, Audited, ModelAudit, Rate, stored_table
 from memojax.backends.choice import JAX
-from memojax.report.section import Mask, counted, left_out, percent, unmasked
+from memojax.report.section import MaskText, counted, left_out, percent, unmasked
 from memojax.runs.folder import RunFolder
 from memojax.runs.job import Given
 from memojax.runs.models import step_of
@@ -24,7 +24,7 @@ class Audits:
 
     audits: list[ModelAudit]
     gate: Gate
-    mask: Mask
+    mask: MaskText
 
     @property
     def decision(self) -> Decision:

@@ -16,8 +16,8 @@ from memojax.data import arrays, cells, files, hub
 from memojax.data.examples import Document, Example
 from memojax.data.formats import SOURCE_CODE, FileKind, Unreadable, identify, open_text, opening, shown
 from memojax.data.leftovers import Gap
-from memojax.data.listing import METADATA, Listing, find_files
-from memojax.data.records import Reading, id_examples, id_of, read_examples, to_documents
+from memojax.data.listing import METADATA, FileListing, find_files
+from memojax.data.records import CorpusFormat, id_examples, id_of, read_examples, to_documents
 from memojax.errors import UserError
 from memojax.options import HUB_PREFIX
 
@@ -37,15 +37,15 @@ _LONG_VALUE = 80
 _LONG_VALUE_AMONG_CODE = 200
 
 
-def read_corpus(specs: Iterable[str], reading: Reading, counts: collections.Counter[str]) -> Iterator[Document]:
+def read_corpus(specs: Iterable[str], reading: CorpusFormat, counts: collections.Counter[str]) -> Iterator[Document]:
     """Yields the documents of files, folders, globs and `hf:` data sets, in the order given."""
     for is_on_hub, group in itertools.groupby(specs, lambda spec: spec.startswith(HUB_PREFIX)):
         neighbours = list(group)
-        listing = Listing(datasets=neighbours) if is_on_hub else find_files(neighbours)
+        listing = FileListing(datasets=neighbours) if is_on_hub else find_files(neighbours)
         yield from read_documents(listing, reading, counts)
 
 
-def read_documents(listing: Listing, reading: Reading, counts: collections.Counter[str]) -> Iterator[Document]:
+def read_documents(listing: FileListing, reading: CorpusFormat, counts: collections.Counter[str]) -> Iterator[Document]:
     """Yields the documents of all that is listed. When it ends, `counts` has what was passed over."""
     reader = _CorpusReader(listing, reading)
     try:
@@ -71,7 +71,7 @@ class _CorpusReader:
     A file is *found* if it was in a folder or matched a glob. One that the user named is never passed over.
     """
 
-    def __init__(self, listing: Listing, reading: Reading) -> None:
+    def __init__(self, listing: FileListing, reading: CorpusFormat) -> None:
         self._listing = listing
         self._reading = reading
         self._notes = listing.passed_over

@@ -38,7 +38,7 @@ _LARGEST_SOURCE_BYTES = 300_000
 
 
 @dataclasses.dataclass
-class Listing:
+class FileListing:
     """What a corpus is read from. `files` has each file once, in a fixed order, even if it will prove unreadable."""
 
     files: list[Path] = dataclasses.field(default_factory=list)
@@ -48,9 +48,9 @@ class Listing:
     passed_over: dict[str, list[str]] = dataclasses.field(default_factory=lambda: collections.defaultdict(list))
 
 
-def find_files(specs: Iterable[str | Path]) -> Listing:
+def find_files(specs: Iterable[str | Path]) -> FileListing:
     """Lists the files that some files, folders and globs stand for. Links are followed unless they loop."""
-    listing = Listing()
+    listing = FileListing()
     visited: set[str] = set()
     by_real_path: dict[str, Path] = {}
     for path in map(Path, specs):

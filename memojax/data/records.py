@@ -26,7 +26,7 @@ Choice = Callable[[Example], Sequence[Rendering | None]]  # None stands for the 
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class CorpusFormat:
     """How to read a corpus for one model. An example becomes one record for each rendering that `choose` gives."""
 
     renderer: Renderer
@@ -69,7 +69,7 @@ class Reading:
         return any(map(fields.get, _DIALOGUE)) or (not strictly and bool(form_of(fields)))
 
 
-def to_documents(example: Example, reading: Reading, id_: Any = None) -> Iterator[Document]:
+def to_documents(example: Example, reading: CorpusFormat, id_: Any = None) -> Iterator[Document]:
     """Yields the example's documents under each rendering that the reading chooses for it."""
     for rendering in reading.choose(example):
         for number, document in enumerate(example.documents(rendering)):
@@ -80,7 +80,7 @@ def id_of(record: Record) -> Any:
     return next((record[key] for key in record if field_name(key) in _IDS and record[key] is not None), None)
 
 
-def read_examples(name: str, record: Record, reading: Reading) -> Sequence[Example]:
+def read_examples(name: str, record: Record, reading: CorpusFormat) -> Sequence[Example]:
     """Returns the record's example: none if its text is null, and several if it is a pack.
 
     The fields win in the order in which trainers take them: ids, then a dialogue, and then text.
@@ -125,7 +125,7 @@ def read_examples(name: str, record: Record, reading: Reading) -> Sequence[Examp
     return [Text(name, reading.renderer, readable(value), others)]
 
 
-def id_examples(name: str, ids: np.ndarray, reading: Reading, record: Record) -> list[Text]:
+def id_examples(name: str, ids: np.ndarray, reading: CorpusFormat, record: Record) -> list[Text]:
     """Returns the examples in a row of ids. If only some tokens have labels, each run of those is an answer."""
     renderer = reading.renderer
     rows = token_rows(ids, renderer.source, record)
@@ -138,7 +138,7 @@ def id_examples(name: str, ids: np.ndarray, reading: Reading, record: Record) ->
     return examples
 
 
-def _dialogue_form(fields: Record, text_field: str, reading: Reading) -> Form | None:
+def _dialogue_form(fields: Record, text_field: str, reading: CorpusFormat) -> Form | None:
     """Returns the fields of the record's dialogue, as the user named them or as they are found, or None for a text."""
     if reading.form:
         if reading.form.answers[0] not in fields or fields.keys().isdisjoint(reading.form.prompt):
@@ -154,7 +154,7 @@ def _dialogue_form(fields: Record, text_field: str, reading: Reading) -> Form | 
     return None if is_instruction and fields.get("text") and not reading.accounts else form
 
 
-def _other_fields(fields: Record, form: Form | None, reading: Reading) -> Record:
+def _other_fields(fields: Record, form: Form | None, reading: CorpusFormat) -> Record:
     """Returns the fields that a trainer may have shown too. There are none if the user has said what it showed."""
     has_named = reading.named_fields and fields.keys() >= set(map(field_name, reading.named_fields))
     if has_named or (form and reading.templates.named) or not reading.accounts:

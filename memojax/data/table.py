@@ -125,7 +125,7 @@ def token_rows(column: pa.Array, length: int = PAPER.length) -> np.ndarray:
     return np.array(pc.list_flatten(column)).reshape(-1, length)
 
 
-class Stamp(NamedTuple):
+class TableStamp(NamedTuple):
     """What a samples.parquet says of itself, so that it can be another run's input."""
 
     model: str
@@ -136,14 +136,14 @@ class Stamp(NamedTuple):
     corpus_sha256: str | None = None  # An audit's table names the corpus that its windows are from.
 
 
-def stamp_of(schema: pa.Schema) -> Stamp | None:
+def stamp_of(schema: pa.Schema) -> TableStamp | None:
     """Returns the stamp of a table that memojax wrote, and None for any other."""
     with contextlib.suppress(ValueError, TypeError):
-        return Stamp(**json.loads((schema.metadata or {}).get(b"memojax", "")))
+        return TableStamp(**json.loads((schema.metadata or {}).get(b"memojax", "")))
     return None
 
 
-def write_samples(path: Path, samples: Samples, categories: np.ndarray, stamp: Stamp) -> None:
+def write_samples(path: Path, samples: Samples, categories: np.ndarray, stamp: TableStamp) -> None:
     """Writes samples.parquet. `categories` indexes `CATEGORIES`, or is negative where unknown."""
 
     def block(start: int) -> pa.Table:

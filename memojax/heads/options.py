@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from memojax.options import JobOptions, Output, Reading, Seed, declared, group, option
+from memojax.options import JobOptions, Output, ReadingOptions, Seed, declared, group, option
 
 
 @group
-class HeadsOptions(Seed, Reading, JobOptions):
+class HeadsOptions(Seed, ReadingOptions, JobOptions):
     prompts: int = option(1, "How many orders of the word list to average over.")
     documents: tuple[str, ...] = option(
         (), "A corpus on which to measure what the heads do for in-context learning.", names="data"
@@ -16,7 +16,9 @@ class HeadsOptions(Seed, Reading, JobOptions):
 
     def idle(self) -> Iterator[tuple[str, str]]:
         if not self.documents:
-            yield from ((name, "--documents") for name in ("max_documents", "icl_draws", "seed", *declared(Reading)))
+            yield from (
+                (name, "--documents") for name in ("max_documents", "icl_draws", "seed", *declared(ReadingOptions))
+            )
 
 
 @group

@@ -12,7 +12,7 @@ from memojax.heads.records import HEADS, ICL, ICL_TABLE, PATTERN, TABLE
 from memojax.heads.survey import ranked, shown_curves, top_count
 from memojax.report.listing import Column, Listing
 from memojax.report.section import Drawing, Row, Section, counted, grouped, left_out
-from memojax.runs import sheets
+from memojax.runs import csv_io
 from memojax.runs.folder import RunFolder
 
 _CURVES_SHOWN = 6
@@ -35,7 +35,7 @@ def section(folder: RunFolder) -> Section | None:
     for model in folder.models:
         facts = HEADS.of(model)
         if facts and (model.root / TABLE).exists() and (model.root / PATTERN).exists():
-            surveyed.append(SurveyedModel(model.name, model, facts, sheets.read_csv(model.root / TABLE)))
+            surveyed.append(SurveyedModel(model.name, model, facts, csv_io.read_csv(model.root / TABLE)))
     if not surveyed:
         return None
     runs = across.training_runs(surveyed)
@@ -54,7 +54,7 @@ def section(folder: RunFolder) -> Section | None:
         {"heads": "Heads"},
         lambda: _drawings(surveyed, by_depth, followed),
         [*map(_describe_heads, last), *_describe_in_context_scores(surveyed)],
-        sheets={"heads_by_depth": by_depth, "heads_followed": followed},
+        csv_files={"heads_by_depth": by_depth, "heads_followed": followed},
         listings=listings,
         script="heads/section.js",
     )
@@ -77,13 +77,13 @@ def _drawings(surveyed: list[SurveyedModel], by_depth: list[Row], followed: list
         title = figures.visible(one.name)
         matching = np.reshape(one.heads["matching"], one.cmr_like().shape)
         found[f"{one.name}/heads_matching"] = Drawing(figures.matching_map, matching, title)
-        pattern = sheets.read_arrays(one.model.root / PATTERN)["pattern"]
+        pattern = csv_io.read_arrays(one.model.root / PATTERN)["pattern"]
         found[f"{one.name}/heads_pattern"] = Drawing(figures.pattern, pattern, f"{heads[0]['label']} of {title}")
         fitted = [head for head in heads if not head["note"]]
         if fitted:
             found[f"{one.name}/heads_curves"] = Drawing(figures.lag_curves, fitted[:_CURVES_SHOWN], title)
             found[f"{one.name}/heads_distance"] = Drawing(figures.distances, fitted, title)
-        conditions = sheets.read_rows(one.model.root / ICL_TABLE)
+        conditions = csv_io.read_rows(one.model.root / ICL_TABLE)
         if conditions:
             found[f"{one.name}/heads_icl"] = Drawing(figures.in_context, conditions, title)
     found["heads_depth"] = Drawing(figures.depth, by_depth, caption="The share of CMR-like heads in each layer.")
@@ -138,7 +138,7 @@ def _describe_in_context_scores(surveyed: list[SurveyedModel]) -> Iterator[str]:
     """Says, for each model that has an icl.csv, what losing its CMR-like heads does to in-context learning."""
     for name, model, *_ in surveyed:
         facts = ICL.of(model)
-        rows = sheets.read_rows(model.root / ICL_TABLE)
+        rows = csv_io.read_rows(model.root / ICL_TABLE)
         if facts and rows:
             intact, ablated, random, *draws = (f"{row['mean']:+.2f} (SEM {row['sem']:.2f})" for row in rows)
             p = rows[2]["p_vs_cmr"]

@@ -16,7 +16,7 @@ from memojax.heads import in_context
 from memojax.heads.options import HeadsOptions
 from memojax.heads.records import HEADS, ICL, ICL_TABLE, PATTERN, TABLE, InContext
 from memojax.heads.survey import ranked, survey, top_count
-from memojax.runs import inputs, sheets
+from memojax.runs import csv_io, inputs
 from memojax.runs.job import Job
 from memojax.runs.journal import Journal
 from memojax.runs.models import Model
@@ -50,10 +50,10 @@ def _head_table(job: HeadsJob, model: Model) -> pa.Table:
     if not HEADS.is_done(model, table, pattern):
         found = survey(job.language_model(model), job.options.prompts)
         write_pattern = functools.partial(np.savez_compressed, prompt=found.prompt, pattern=found.pattern)
-        write_table = functools.partial(sheets.write_csv, found.table.to_pylist())
+        write_table = functools.partial(csv_io.write_csv, found.table.to_pylist())
         job.freeze(HEADS, model, found.facts)
         job.folder.commit({pattern: write_pattern, table: write_table})
-    return sheets.read_csv(table)
+    return csv_io.read_csv(table)
 
 
 def top_heads(job: HeadsJob, model: Model, by: str, count: int | None = None) -> np.ndarray:
@@ -65,7 +65,7 @@ def top_heads(job: HeadsJob, model: Model, by: str, count: int | None = None) ->
     return top
 
 
-def _documents(job: HeadsJob, model: Model, counts: inputs.Counts) -> np.ndarray:
+def _documents(job: HeadsJob, model: Model, counts: inputs.PassedOver) -> np.ndarray:
     """Returns the first documents that are long enough, each behind the token that begins a text.
 
     `counts` is told what was left out.
@@ -100,7 +100,7 @@ def _documents(job: HeadsJob, model: Model, counts: inputs.Counts) -> np.ndarray
 
 def _score_in_context(job: HeadsJob, model: Model) -> None:
     """Writes icl.csv: the in-context score of the intact model, without its CMR-like heads, and without random ones."""
-    counts = inputs.Counts()
+    counts = inputs.PassedOver()
     documents = _documents(job, model, counts)
     digest = hashlib.sha256(documents.data).hexdigest()
     path = model.root / ICL_TABLE
@@ -136,6 +136,6 @@ def _score_in_context(job: HeadsJob, model: Model) -> None:
         row["heads_knocked_out"] = " ".join(labels.take(heads).to_pylist())
     job.remember("documents")
     job.freeze(ICL, model, InContext(digest, len(top), counts))
-    job.folder.commit({path: functools.partial(sheets.write_csv, rows)})
+    job.folder.commit({path: functools.partial(csv_io.write_csv, rows)})
     for journal in journals:
         journal.forget()

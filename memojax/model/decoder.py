@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from memojax.devices import MODEL
 from memojax.kernels.fence import Fence
-from memojax.kernels.products import Product
+from memojax.kernels.matmul import Matmul
 from memojax.model import rotary
 from memojax.model.architecture import Architecture
 from memojax.model.attention import Inner, attend
@@ -44,10 +44,10 @@ class Knockout(NamedTuple):
     mlp: Int[Any, ""] = np.array(-1, np.int32)  # The MLP of the layer with this number gives zero too.
 
 
-class Reading(NamedTuple):
+class PassSettings(NamedTuple):
     """How one pass reads its tokens. It is the same for every layer."""
 
-    product: Product
+    matmul: Matmul
     fence: Fence
     start: int | Array = 0  # the slot in the cache of the first token
     # The slot at which each token's own text starts. Before it stands padding, or another text.
@@ -139,21 +139,21 @@ class Block(nnx.Module):
         return Layer(numbers, numbers - numbers[0], sliding_window, rotary.by_layer(architecture, numbers))
 
     def __call__(
-        self, stream: Stream, cache: Cache | None, layer: Layer, reading: Reading, wanted: Array | None = None
+        self, stream: Stream, cache: Cache | None, layer: Layer, reading: PassSettings, wanted: Array | None = None
     ) -> tuple[Stream, Cache | None, Inner]:
         """Adds attention and the MLP to the stream. If only some positions are `wanted`, the MLP skips the others."""
         with jax.named_scope("attention"):
             mixed, cache, inner = self._attend(_normed(self.attention_norm, stream), cache, layer, reading)
             stream, mixed = _pick(stream, wanted), _pick(mixed, wanted)
             if reading.knockout is not None:
-                mixed = self._knock_out(mixed, layer, reading.knockout, reading.product)
-            attended = stream + _normed(self.out_norm, self.out(mixed.reshape(*stream.shape[:2], -1), reading.product))
+                mixed = self._knock_out(mixed, layer, reading.knockout, reading.matmul)
+            attended = stream + _normed(self.out_norm, self.out(mixed.reshape(*stream.shape[:2], -1), reading.matmul))
         with jax.named_scope("mlp"):
             normed = _normed(self.mlp_norm, stream if self.architecture.parallel_residual else attended)
             activate = _ACTIVATIONS[self.architecture.activation]
-            hidden = self.up(normed, reading.product)
-            hidden = activate(hidden) if self.gate is None else activate(self.gate(normed, reading.product)) * hidden
-            written = _normed(self.down_norm, self.down(hidden, reading.product))
+            hidden = self.up(normed, reading.matmul)
+            hidden = activate(hidden) if self.gate is None else activate(self.gate(normed, reading.matmul)) * hidden
+            written = _normed(self.down_norm, self.down(hidden, reading.matmul))
             if reading.knockout is not None:
                 written = jnp.where(reading.knockout.mlp == layer.number, 0, written)
             return attended + written, cache, inner
@@ -163,11 +163,11 @@ class Block(nnx.Module):
         return fused.reshape(*fused.shape[:-1], -1, self.architecture.group_size + 2, self.architecture.head_size)
 
     def _attend(
-        self, stream: Stream, cache: Cache | None, layer: Layer, reading: Reading
+        self, stream: Stream, cache: Cache | None, layer: Layer, reading: PassSettings
     ) -> tuple[Float[Array, "batch position head size"], Cache | None, Inner]:
         """Returns what each head reads, and the cache with the keys and values of these tokens written into it."""
         length = stream.shape[1]
-        parts = self.by_group(self.qkv(stream, reading.product)).transpose(0, 2, 3, 1, 4)
+        parts = self.by_group(self.qkv(stream, reading.matmul)).transpose(0, 2, 3, 1, 4)
         positions = reading.positions(length)
         together = positions[:, -1] + 1 if reading.together is None else reading.together
         queries, keys = _normed(self.query_norm, parts[:, :, :-2]), _normed(self.key_norm, parts[:, :, -2:-1])
@@ -189,11 +189,11 @@ class Block(nnx.Module):
         return mixed, cache, inner
 
     def _knock_out(
-        self, mixed: Float[Array, "batch position head size"], layer: Layer, knockout: Knockout, product: Product
+        self, mixed: Float[Array, "batch position head size"], layer: Layer, knockout: Knockout, matmul: Matmul
     ) -> Array:
         """Replaces what the knocked-out heads among this device's have read, by zero or by their values' bias."""
         own = knockout.heads[layer.number].reshape(-1, mixed.shape[2])[jax.lax.axis_index(MODEL)]
-        blank = self.qkv(_normed(self.attention_norm, jnp.zeros(self.architecture.hidden_size)), product)
+        blank = self.qkv(_normed(self.attention_norm, jnp.zeros(self.architecture.hidden_size)), matmul)
         constant = self.by_group(blank)[:, -1].repeat(self.architecture.group_size, axis=0)
         return jnp.where(own[:, None], constant * knockout.keep_bias, mixed)
 
@@ -234,7 +234,7 @@ class Decoder(nnx.Module):
     def predict(
         self,
         tokens: Int[Array, "batch position"],
-        reading: Reading,
+        reading: PassSettings,
         places: Int[Array, "batch place"],
         keep: Callable[[Inner], Any] = lambda _: None,
     ) -> Trace:
@@ -254,7 +254,7 @@ class Decoder(nnx.Module):
     def __call__(
         self,
         tokens: Int[Array, "batch position"],
-        reading: Reading,
+        reading: PassSettings,
         wanted: Int[Array, "batch place"] | None = None,
         keep: Callable[[Inner], Any] = lambda _: None,
         caches: list[Cache] | None = None,
@@ -273,7 +273,7 @@ class Decoder(nnx.Module):
         return trace._replace(hidden=self.final_norm(trace.hidden) * self.architecture.logit_scale)
 
     def _under_each_condition(
-        self, stream: Stream, reading: Reading, knockout: Knockout, wanted: Array | None
+        self, stream: Stream, reading: PassSettings, knockout: Knockout, wanted: Array | None
     ) -> Float[Array, "condition batch position width"]:
         """Runs the blocks once under each of a knock-out's conditions.
 
@@ -297,7 +297,7 @@ class Decoder(nnx.Module):
     def _through_blocks(
         self,
         stream: Stream,
-        reading: Reading,
+        reading: PassSettings,
         wanted: Array | None = None,
         keep: Callable[[Inner], Any] = lambda _: None,
         caches: list[Cache] | None = None,

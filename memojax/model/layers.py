@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
 from memojax.devices import MODEL
-from memojax.kernels.products import Product
+from memojax.kernels.matmul import Matmul
 from memojax.model.architecture import Architecture
 
 
@@ -39,8 +39,8 @@ class Dense(nnx.Module):
         self.kernel = provide(Weight(f"{name}.kernel", shape, kernel_spec, matrix=True))
         self.bias = provide(Weight(f"{name}.bias", shape[:1], P() if reduces else P(MODEL))) if bias else None
 
-    def __call__(self, inputs: Array, product: Product) -> Array:
-        outputs = product(inputs, self.kernel[...])
+    def __call__(self, inputs: Array, matmul: Matmul) -> Array:
+        outputs = matmul(inputs, self.kernel[...])
         if self.reduces and jax.lax.axis_size(MODEL) > 1:  # A CPU would copy the outputs to add up one part.
             outputs = jax.lax.psum(outputs, MODEL)
         return outputs if self.bias is None else outputs + self.bias[...]

@@ -14,7 +14,7 @@ from memojax.errors import UserError
 from memojax.model.architecture import layer_label
 from memojax.report import listing, style, summary
 from memojax.report.section import Drawing, Section, percent
-from memojax.runs import sheets
+from memojax.runs import csv_io
 from memojax.runs.folder import RunFolder
 from memojax.runs.record import dump
 
@@ -42,9 +42,9 @@ class Figures(collections.UserDict):
 def write(folder: RunFolder, sections: list[Section]) -> None:
     """Writes the figures, their numbers and the page, as far as they are missing or out of date."""
     for section in sections:
-        for name, rows in section.sheets.items():
+        for name, rows in section.csv_files.items():
             if rows:
-                folder.derive(folder.figures / f"{name}.csv", rows, functools.partial(sheets.write_csv, rows))
+                folder.derive(folder.figures / f"{name}.csv", rows, functools.partial(csv_io.write_csv, rows))
     drawings = Figures(sections).data
     for name, drawing in drawings.items():
         _save(folder, name, drawing)

@@ -10,7 +10,7 @@ from memojax.report.listing import Listing
 
 Row = dict[str, Any]
 # It hides the secrets in a text, and keeps its length. Given False, it hides only those that are known.
-Mask = Callable[..., str]
+MaskText = Callable[..., str]
 
 
 def unmasked(text: str, detect: bool = True) -> str:
@@ -38,10 +38,10 @@ class Section:
     findings: list[str]
     caveats: Sequence[str] = ()
     tables: Sequence[str] = ()  # They open the summary, as they are.
-    sheets: dict[str, list[Row]] = dataclasses.field(default_factory=dict)  # CSV files to put beside the figures
+    csv_files: dict[str, list[Row]] = dataclasses.field(default_factory=dict)  # CSV files to put beside the figures
     listings: dict[str, Listing] = dataclasses.field(default_factory=dict)  # The template says where each stands.
     script: str = ""  # the path of JavaScript that the template or the listings need
-    mask: Mask = unmasked  # The frame applies it to what it shows of the run's options.
+    mask: MaskText = unmasked  # The frame applies it to what it shows of the run's options.
 
 
 def grouped(rows: list[Row], key: str) -> dict[Any, list[Row]]:

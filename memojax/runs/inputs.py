@@ -13,13 +13,13 @@ from memojax.data import documents, hub, listing
 from memojax.data.corpus import Corpus
 from memojax.data.formats import shown
 from memojax.data.leftovers import Gap
-from memojax.data.records import Reading
+from memojax.data.records import CorpusFormat
 from memojax.data.rendering import Renderer
 from memojax.errors import NothingToTest, UserError
 from memojax.model.source import Source
 from memojax.options import HUB_PREFIX
 
-Counts = collections.Counter[str]  # what was done to files and records, and how often
+PassedOver = collections.Counter[str]  # what was done to files and records, and how often
 
 
 def corpus_signature(paths: Sequence[str]) -> str | None:
@@ -48,18 +48,18 @@ def local_files(specs: Iterable[str]) -> list[Path]:
     return files
 
 
-def reading(how: options.Reading, source: Source) -> Reading:
+def reading(how: options.ReadingOptions, source: Source) -> CorpusFormat:
     """Says how records become text for this model, by the options `how`."""
-    return Reading(Renderer(source), how.text_field, how.chat_template, how.bin_type, how.skip_unreadable)
+    return CorpusFormat(Renderer(source), how.text_field, how.chat_template, how.bin_type, how.skip_unreadable)
 
 
-def open_corpus(paths: Sequence[str], how: Reading, counts: Counts) -> Corpus:
+def open_corpus(paths: Sequence[str], how: CorpusFormat, counts: PassedOver) -> Corpus:
     """Reads and tokenizes a corpus, or with no paths the Python installation. `counts` is told what is left out."""
     if paths:
         found = documents.read_corpus(paths, how, counts)
     else:
         lenient = dataclasses.replace(how, skip_unreadable=True)
-        found = documents.read_documents(listing.Listing(listing.own_installation()), lenient, counts)
+        found = documents.read_documents(listing.FileListing(listing.own_installation()), lenient, counts)
     source = how.renderer.source
     corpus = Corpus(found, source.tokenizer, source.vocab_size)
     if not corpus.names:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from memojax.data.table import Stamp
+from memojax.data.table import TableStamp
 from memojax.errors import UserError
 from memojax.model.source import Source, find_model
 from memojax.runs.record import AdapterRecord, ModelRecord, dump
@@ -68,9 +68,9 @@ class Model:
     def record(self) -> ModelRecord:
         return self.stored or self._describe()
 
-    def stamp(self, shape: Shape) -> Stamp:
+    def stamp(self, shape: Shape) -> TableStamp:
         """Returns what a table of windows says about the model that labelled it."""
-        return Stamp(
+        return TableStamp(
             self.id, self.tokenizer or self.id, self.record.weights_sha256, self.record.tokenizer_sha256, shape
         )
 

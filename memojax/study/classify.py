@@ -31,8 +31,8 @@ from memojax.study.probe.steps import BATCH
 from memojax.study.probe.triangle import unpack
 from memojax.study.probe.tuning import Kernels, cnn_tuning
 from memojax.study.records import TRAIN
+from memojax.study.replicate import Replicate
 from memojax.study.store import Cells
-from memojax.study.trial import Trial
 
 
 def classify(job: StudyJob, asked: ClassifyOptions) -> list[Row]:
@@ -109,14 +109,14 @@ def _probabilities(cnns: list[Cnn], maps: Cells) -> Iterator[np.ndarray]:
 
 def _classify_with(model: Model, job: StudyJob, asked: ClassifyOptions) -> list[Row]:
     """Returns the rows of one model, with the CNNs that were trained on its attention."""
-    trial = Trial(model, job.shape)
-    taxonomy = localized_taxonomy(job, trial) if TRAIN.has_run(job.folder) else None
-    if not taxonomy or job.options.epochs not in trial.epochs_saved(taxonomy):
+    replicate = Replicate(model, job.shape)
+    taxonomy = localized_taxonomy(job, replicate) if TRAIN.has_run(job.folder) else None
+    if not taxonomy or job.options.epochs not in replicate.epochs_saved(taxonomy):
         raise UserError(f"{model.root} has no trained CNNs yet; `memojax run` comes first")
     model.require_unchanged()
     windows, origins = _read_windows(model, job, asked)
     lm = job.language_model(model, job.shape)
-    cnns = training.restore(job, trial, taxonomy).state.cnns
+    cnns = training.restore(job, replicate, taxonomy).state.cnns
     classes = taxonomy.shown_classes
     prefixes, suffixes = np.hsplit(windows, [job.shape.prefix])
     guessable = is_guessable(prefixes, suffixes, lm.tokenizer)

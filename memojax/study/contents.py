@@ -6,14 +6,14 @@ import io
 import numpy as np
 from jaxtyping import Float
 
-from memojax.report.section import Mask, Row, unmasked
-from memojax.runs import sheets
+from memojax.report.section import MaskText, Row, unmasked
+from memojax.runs import csv_io
 from memojax.runs.folder import RunFolder
 from memojax.study.job import StudyJob, shape_of
 from memojax.study.options import StudyOptions
 from memojax.study.records import EXTRACT, LABEL, LOCALIZE, SEARCH, Extracted, Labelled
+from memojax.study.replicate import CONFUSIONS, Replicate
 from memojax.study.taxonomy.taxonomy import Taxonomy, parse_taxonomy
-from memojax.study.trial import CONFUSIONS, Trial
 
 GRADIENTS = {"guided": "Guided gradients", "plain": "Plain gradients", "random": "CNNs with random weights"}
 
@@ -47,7 +47,7 @@ class Contents:
         return [row for row in self.ranking if not row["skipped"]]
 
 
-def read_contents(folder: RunFolder, mask: Mask = unmasked) -> Contents:
+def read_contents(folder: RunFolder, mask: MaskText = unmasked) -> Contents:
     """Reads the study of each model that has a table. `mask` hides the secrets in the example windows."""
     options = StudyJob.resolve(folder, {})
     models = []
@@ -55,29 +55,29 @@ def read_contents(folder: RunFolder, mask: Mask = unmasked) -> Contents:
         labelled = LABEL.of(model)
         if not labelled:
             continue
-        trial = Trial(model, shape_of(options))
-        shown = sheets.read_json(trial.examples) if trial.examples.exists() else {"examples": [], "flow": []}
+        replicate = Replicate(model, shape_of(options))
+        shown = csv_io.read_json(replicate.examples) if replicate.examples.exists() else {"examples": [], "flow": []}
         for example in shown["examples"]:
             _hide_secrets(example, mask, options.prefix_length)
         extracted = EXTRACT.of(model) or Extracted()
-        taxonomy, deltas = _read_deltas(trial, options.gradients)
-        controls = sheets.read_rows(trial.controls)
+        taxonomy, deltas = _read_deltas(replicate, options.gradients)
+        controls = csv_io.read_rows(replicate.controls)
         layers = model.record.layers
         models.append(ModelContents(model.name, layers, labelled, extracted, controls, taxonomy, deltas, **shown))
     path = folder.figures / CONFUSIONS
-    confusions = sheets.read_json(path) if path.exists() else {"pooled": {}, "models": {}}
-    return Contents(options, SEARCH.has_run(folder), models, sheets.read_rows(folder.ranking), confusions)
+    confusions = csv_io.read_json(path) if path.exists() else {"pooled": {}, "models": {}}
+    return Contents(options, SEARCH.has_run(folder), models, csv_io.read_rows(folder.ranking), confusions)
 
 
-def _read_deltas(trial: Trial, gradients: str) -> tuple[Taxonomy | None, dict[str, Delta]]:
+def _read_deltas(replicate: Replicate, gradients: str) -> tuple[Taxonomy | None, dict[str, Delta]]:
     """Returns the taxonomy that was localized last, with its Delta under the study's `gradients` and each control."""
-    facts = LOCALIZE.of(trial.model)
+    facts = LOCALIZE.of(replicate.model)
     taxonomy = parse_taxonomy(facts.localized) if facts else None
-    if not taxonomy or not trial.delta(taxonomy).exists():
+    if not taxonomy or not replicate.delta(taxonomy).exists():
         return None, {}
-    paths = {gradients: trial.delta(taxonomy)}
-    paths |= {kind: trial.delta(taxonomy, kind) for kind in GRADIENTS if trial.delta(taxonomy, kind).exists()}
-    return taxonomy, {kind: sheets.read_arrays(path)["delta"] for kind, path in paths.items()}
+    paths = {gradients: replicate.delta(taxonomy)}
+    paths |= {kind: replicate.delta(taxonomy, kind) for kind in GRADIENTS if replicate.delta(taxonomy, kind).exists()}
+    return taxonomy, {kind: csv_io.read_arrays(path)["delta"] for kind, path in paths.items()}
 
 
 def to_layer_peaks(delta: Delta) -> Delta:
@@ -86,7 +86,7 @@ def to_layer_peaks(delta: Delta) -> Delta:
     return delta / np.where(peaks, peaks, 1)
 
 
-def _hide_secrets(example: Row, mask: Mask, prefix: int) -> None:
+def _hide_secrets(example: Row, mask: MaskText, prefix: int) -> None:
     """Masks an example's texts and tokens in place. A secret may run on into the true suffix or into the model's."""
 
     def hidden(*parts: str) -> list[str]:

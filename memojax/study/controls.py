@@ -10,32 +10,32 @@ import pyarrow.parquet as pq
 
 from memojax.data.overlap import overlap_groups, shared_runs
 from memojax.errors import reading
-from memojax.runs import sheets
+from memojax.runs import csv_io
 from memojax.study import training
 from memojax.study.job import StudyJob
 from memojax.study.localization import localized_taxonomy
 from memojax.study.probe import baselines, cnn, feed, grid, intervals, metrics
 from memojax.study.ranking import prediction_table
+from memojax.study.replicate import Replicate, Side
 from memojax.study.store import Store
 from memojax.study.taxonomy.taxonomy import Taxonomy
-from memojax.study.trial import Side, Trial
 
 ATTENTION, TOKENS, SOURCE = "attention", "tokens", "source"
 SHUFFLED, REPETITION, LOSS = "shuffled labels", "repetition pattern", "loss"
 
 
-def score_controls(job: StudyJob, trial: Trial) -> None:
+def score_controls(job: StudyJob, replicate: Replicate) -> None:
     """Adds to controls.csv the controls that the localized taxonomy lacks there, and stores their predictions."""
-    taxonomy = localized_taxonomy(job, trial)
-    rows = sheets.read_rows(trial.controls)
+    taxonomy = localized_taxonomy(job, replicate)
+    rows = csv_io.read_rows(replicate.controls)
     scored = {row["control"] for row in rows if row["taxonomy"] == taxonomy.name}
     cheap_due = ATTENTION not in scored
     slow_due = job.options.controls and SHUFFLED not in scored
     if not cheap_due and not slow_due:
         return
-    store = trial.store()
+    store = replicate.store()
     variant_names = [variant.name for variant in cnn.variants(job.options.pooling)]
-    for name, side, log_probabilities in _predict(job, trial, store, taxonomy, cheap_due, slow_due):
+    for name, side, log_probabilities in _predict(job, replicate, store, taxonomy, cheap_due, slow_due):
         groups = overlap_groups(shared_runs(store.windows[store.rows(side.ids)], job.shape))
         row = intervals.scores_with_intervals([intervals.Evaluated(log_probabilities, side.labels)], groups)
         if name == SHUFFLED:
@@ -43,17 +43,17 @@ def score_controls(job: StudyJob, trial: Trial) -> None:
         rows.append(row | {"taxonomy": taxonomy.name, "control": name})
         classifiers = variant_names if name in (ATTENTION, REPETITION, SHUFFLED) else [name]
         table = prediction_table(taxonomy, classifiers, side, log_probabilities)
-        path = trial.control_predictions(name) / f"{taxonomy.slug}.parquet"
+        path = replicate.control_predictions(name) / f"{taxonomy.slug}.parquet"
         job.folder.write(path, partial(pq.write_table, table, compression="zstd"))
     columns = ("taxonomy", "control", *metrics.SCORES, *intervals.COLUMNS)
-    job.folder.write(trial.controls, partial(sheets.write_csv, rows, columns=columns))
+    job.folder.write(replicate.controls, partial(csv_io.write_csv, rows, columns=columns))
 
 
 def _predict(
-    job: StudyJob, trial: Trial, store: Store, taxonomy: Taxonomy, cheap: bool, slow: bool
+    job: StudyJob, replicate: Replicate, store: Store, taxonomy: Taxonomy, cheap: bool, slow: bool
 ) -> Iterator[tuple[str, Side, np.ndarray]]:
     """Runs the cheap controls, the slow ones, or both. It yields each one's name, evaluation side and predictions."""
-    selections = trial.selections()
+    selections = replicate.selections()
     train = selections.side(taxonomy, "train")
     evaluation = selections.side(taxonomy, "eval")
     ids = train.ids + evaluation.ids
@@ -61,17 +61,17 @@ def _predict(
     seen_by_row = np.hstack([store.windows[:, : job.shape.prefix], store.greedy_suffixes])
     seen = seen_by_row[store.rows(ids)]
     if cheap:
-        yield ATTENTION, evaluation, training.restore(job, trial, taxonomy).log_probabilities
+        yield ATTENTION, evaluation, training.restore(job, replicate, taxonomy).log_probabilities
         yield (
             TOKENS,
             evaluation,
             baselines.from_features(baselines.token_features(seen, job.shape.prefix), train.labels),
         )
-        sources = _sources(trial.model.table, ids)
+        sources = _sources(replicate.model.table, ids)
         if sources is not None:
             yield SOURCE, evaluation, baselines.from_value(sources, train.labels)
     if slow:
-        losses = job.language_model(trial.model, job.shape).token_losses(seen, job.policy(trial.model))
+        losses = job.language_model(replicate.model, job.shape).token_losses(seen, job.policy(replicate.model))
         job.unload()  # The CNNs need its memory.
         yield LOSS, evaluation, baselines.from_features(baselines.loss_features(losses, job.shape.suffix), train.labels)
 
@@ -92,7 +92,7 @@ def _sources(path: Path, ids: list) -> np.ndarray | None:
         names = pq.read_schema(path).names
     for name in names:
         if name.strip().lower() == SOURCE:
-            table = sheets.read_table(path, ["sequence_id", name])
+            table = csv_io.read_table(path, ["sequence_id", name])
             cells = table[name].take(pc.index_in(ids, table["sequence_id"].combine_chunks())).to_pylist()
             return np.unique(list(map(repr, cells)), return_inverse=True)[1]
     return None

@@ -8,14 +8,14 @@ import pyarrow.compute as pc
 
 from memojax.data.table import KNOWN
 from memojax.errors import UserError
-from memojax.runs import sheets
+from memojax.runs import csv_io
 from memojax.runs.models import Model
 from memojax.study.job import StudyJob
 from memojax.study.records import LABEL
+from memojax.study.replicate import Replicate
 from memojax.study.taxonomy.nodes import RECONSTRUCT, recite
 from memojax.study.taxonomy.taxonomy import GUESS_RECALL, Taxonomy
 from memojax.study.training import restore
-from memojax.study.trial import Trial
 
 _OF_EACH_CLASS = 2
 _MISCLASSIFIED = 3
@@ -23,33 +23,35 @@ _MISCLASSIFIED = 3
 _OLDER = Taxonomy((recite(5), RECONSTRUCT))
 
 
-def write_examples(job: StudyJob, trial: Trial, taxonomy: Taxonomy) -> None:
+def write_examples(job: StudyJob, replicate: Replicate, taxonomy: Taxonomy) -> None:
     """Writes examples.json, unless it was made for this taxonomy and this table."""
-    contents = functools.cache(lambda: {"examples": _examples(job, trial, taxonomy), "flow": _flow(trial.model)})
-    source = taxonomy.name, LABEL.of(trial.model)
-    job.folder.derive(trial.examples, source, lambda path: sheets.write_json(contents(), path), contents)
+    contents = functools.cache(
+        lambda: {"examples": _examples(job, replicate, taxonomy), "flow": _flow(replicate.model)}
+    )
+    source = taxonomy.name, LABEL.of(replicate.model)
+    job.folder.derive(replicate.examples, source, lambda path: csv_io.write_json(contents(), path), contents)
 
 
 def _flow(model: Model) -> list[list[int]]:
     """Counts the memorized windows of Recite, Reconstruct and Recollect that are Guess, and those that are Recall."""
-    table = sheets.read_table(model.table, list(KNOWN), pc.field("memorized"))
+    table = csv_io.read_table(model.table, list(KNOWN), pc.field("memorized"))
     columns = {name: np.array(table[name].cast("float64")) for name in KNOWN}
     older = _OLDER.classify(columns)
     newer = GUESS_RECALL.classify(columns)
     return [[int(np.sum((older == old) & (newer == new))) for new in (1, 2)] for old in (1, 2, 3)]
 
 
-def _examples(job: StudyJob, trial: Trial, taxonomy: Taxonomy) -> list[dict[str, Any]]:
+def _examples(job: StudyJob, replicate: Replicate, taxonomy: Taxonomy) -> list[dict[str, Any]]:
     """Describes each class's first evaluation windows, not its clearest, and then the most confident mistakes."""
-    ids, labels = trial.selections().side(taxonomy, "eval")
-    store = trial.store()
+    ids, labels = replicate.selections().side(taxonomy, "eval")
+    store = replicate.store()
     classes = taxonomy.shown_classes
-    probabilities = np.exp(restore(job, trial, taxonomy).log_probabilities[-1]).mean(0)
+    probabilities = np.exp(restore(job, replicate, taxonomy).log_probabilities[-1]).mean(0)
     predicted = probabilities.argmax(1)
     confidence = probabilities.max(1)
-    peak_layers = sheets.read_arrays(trial.delta(taxonomy))["delta"].mean((2, 3)).argmax(1).tolist()
+    peak_layers = csv_io.read_arrays(replicate.delta(taxonomy))["delta"].mean((2, 3)).argmax(1).tolist()
     try:
-        tokenizer = trial.model.source.tokenizer
+        tokenizer = replicate.model.source.tokenizer
     except UserError:  # A run folder may have travelled without its model. The report then shows ids.
         tokenizer = None
 

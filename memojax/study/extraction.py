@@ -16,8 +16,8 @@ from memojax.runs.folder import RunFolder
 from memojax.shapes import Mask, Rows, Suffixes, Windows
 from memojax.study.job import StudyJob
 from memojax.study.records import LABEL
+from memojax.study.replicate import Replicate
 from memojax.study.store import Cells, part_name, window_bytes, write_part
-from memojax.study.trial import Trial
 
 _PART_BYTES = 256 << 20
 _PART_WINDOWS = 512
@@ -52,14 +52,14 @@ def extract(
 class Extractor:
     """Stores the attention of rows of one model's table. A row is refuted if the model contradicts its label."""
 
-    def __init__(self, job: StudyJob, trial: Trial, guide: Callable[[Rows], np.ndarray]) -> None:
+    def __init__(self, job: StudyJob, replicate: Replicate, guide: Callable[[Rows], np.ndarray]) -> None:
         """`guide` gives the label by which each row was chosen."""
         self._job = job
-        self._model = trial.model
+        self._model = replicate.model
         self._guide = guide
-        self._samples = job.table(trial.model)
-        store = trial.store()
-        self._parts = (trial.attention / part_name(number) for number in itertools.count(store.next_part))
+        self._samples = job.table(replicate.model)
+        store = replicate.store()
+        self._parts = (replicate.attention / part_name(number) for number in itertools.count(store.next_part))
         self._verdicts = np.full(len(self._samples), np.nan, np.float32)  # NaN for a row that the store lacks
         self._judge(self._samples.rows_of(store.ids), store.greedy_suffixes)
 
@@ -121,7 +121,7 @@ class Extractor:
             labelled = LABEL.of(model)
             bos_ids = self._job.policy(self._model).bos_ids
             if labelled and labelled.bos_ids == bos_ids and model.record.is_same(self._model.record):
-                store = Trial(model, self._job.shape).store()
+                store = Replicate(model, self._job.shape).store()
                 place_of = {window.tobytes(): place for place, window in enumerate(store.windows)}
                 rows = self.missing(rows)
                 windows = self._samples.tokens[rows].astype(np.int32)

@@ -14,7 +14,7 @@ from memojax.data.table import Samples
 from memojax.errors import UserError
 from memojax.model.source import Source
 from memojax.options import HUB_PREFIX
-from memojax.runs.inputs import Counts, corpus_signature, open_corpus, reading
+from memojax.runs.inputs import PassedOver, corpus_signature, open_corpus, reading
 from memojax.runs.models import file_signature
 from memojax.shapes import Windows
 from memojax.study.job import shape_of
@@ -64,7 +64,7 @@ def read_table(options: StudyOptions, source: Source) -> Found:
     blocks = open_tables(specs, options.max_rows, options.text_field, bool(options.corpus), shape.length)
     samples, counts = read_samples(blocks, source, options.code_detector, shape)
     if options.corpus:
-        skipped: Counts = collections.Counter()
+        skipped: PassedOver = collections.Counter()
         with open_corpus(options.corpus, reading(options, source), skipped) as corpus:
             samples.columns["sequence_duplicates"][:] = corpus.duplicates(samples.tokens[:, shape.prefix :])
         counts |= skipped

@@ -11,10 +11,10 @@ from memojax.runs.models import Model
 from memojax.shapes import Shape
 from memojax.study.options import StudyOptions
 from memojax.study.records import EXTRACT, LABEL, LOCALIZE, SEARCH, TRAIN
+from memojax.study.replicate import Replicate
 from memojax.study.taxonomy.families import expand
 from memojax.study.taxonomy.selector import Sizes, asked_sizes
 from memojax.study.taxonomy.taxonomy import Taxonomy, parse_taxonomy
-from memojax.study.trial import Trial
 
 
 def shape_of(options: StudyOptions) -> Shape:
@@ -54,8 +54,8 @@ class StudyJob(Job[StudyOptions]):
         values = vars(self.options) | EXTRACT.frozen(self.folder)
         return asked_sizes(values["train_per_class"], values["eval_per_class"])
 
-    def trials(self, repeat: int = 0) -> list[Trial]:
-        return [Trial(model, self.shape, repeat) for model in self.models]
+    def replicates(self, repeat: int = 0) -> list[Replicate]:
+        return [Replicate(model, self.shape, repeat) for model in self.models]
 
     def seed(self, repeat: int) -> int:
         return (self.options.seed + repeat) % 2**31

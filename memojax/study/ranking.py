@@ -11,14 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from memojax.data.overlap import overlap_groups, shared_runs
-from memojax.runs import sheets
+from memojax.runs import csv_io
 from memojax.runs.folder import Writer
 from memojax.study.job import StudyJob
 from memojax.study.probe import intervals, metrics
 from memojax.study.probe.cnn import variants
+from memojax.study.replicate import CONFUSIONS, Replicate, Side
 from memojax.study.taxonomy.taxonomy import Taxonomy
 from memojax.study.training import restore
-from memojax.study.trial import CONFUSIONS, Side, Trial
 
 _COLUMNS = ("taxonomy", "classes", *metrics.SCORES, "skipped", *intervals.COLUMNS, "repeats", "min_f1_seed_sd")
 
@@ -26,20 +26,20 @@ _COLUMNS = ("taxonomy", "classes", *metrics.SCORES, "skipped", *intervals.COLUMN
 class _Results:
     """One model's results with one seed, each read at most once."""
 
-    def __init__(self, job: StudyJob, trial: Trial) -> None:
+    def __init__(self, job: StudyJob, replicate: Replicate) -> None:
         self._job = job
-        self.trial = trial
-        selections = trial.selections()
+        self.replicate = replicate
+        selections = replicate.selections()
         self.trained = [taxonomy for taxonomy in job.taxonomies if taxonomy in selections]
         self.side = functools.cache(functools.partial(selections.side, side="eval"))
-        self.store = functools.cache(trial.store)
+        self.store = functools.cache(replicate.store)
         self.evaluated: dict[Taxonomy, intervals.Evaluated] = {}
 
     def load(self) -> None:
         """Fills `evaluated` from the checkpoints, which all processes must read together."""
         for taxonomy in self.trained:
             if taxonomy not in self.evaluated:
-                log_probabilities = restore(self._job, self.trial, taxonomy).log_probabilities
+                log_probabilities = restore(self._job, self.replicate, taxonomy).log_probabilities
                 self.evaluated[taxonomy] = intervals.Evaluated(log_probabilities, self.side(taxonomy).labels)
 
     def write_predictions(self, path: Path) -> None:
@@ -82,7 +82,7 @@ class _Pool(NamedTuple):
 
     def derive(self, path: Path, writer: Writer) -> None:
         """Writes the file, unless it was made for these taxonomies, seeds and models."""
-        names = [[results.trial.model.name for results in repeat] for repeat in self.repeats]
+        names = [[results.replicate.model.name for results in repeat] for repeat in self.repeats]
         self.job.folder.derive(path, [self.job.options.taxonomies, names], writer, self._load)
 
     def _load(self) -> None:
@@ -105,15 +105,15 @@ class _Pool(NamedTuple):
         """Orders the taxonomies by their number of classes, and then from the best down."""
         rows = list(map(self._row, self.job.taxonomies))
         rows.sort(key=lambda row: (row["classes"], -row.get("min_f1", -1)))
-        sheets.write_csv(rows, path, _COLUMNS)
+        csv_io.write_csv(rows, path, _COLUMNS)
 
     def _row(self, taxonomy: Taxonomy) -> dict[str, Any]:
         """Returns the taxonomy's scores and their intervals, or the reason why it was skipped."""
         row = {"taxonomy": taxonomy.name, "classes": len(taxonomy.classes)}
         for results in self.repeats[0]:
             if taxonomy not in results.trained:
-                where = f" ({results.trial.model.name})" if len(self.repeats[0]) > 1 else ""
-                return row | {"skipped": results.trial.skipped[taxonomy.name] + where}
+                where = f" ({results.replicate.model.name})" if len(self.repeats[0]) > 1 else ""
+                return row | {"skipped": results.replicate.skipped[taxonomy.name] + where}
         repeats = self._filled(taxonomy)
         pooled = list(itertools.chain(*repeats))
         windows = [one.store().windows[one.store().rows(one.side(taxonomy).ids)] for one in pooled]
@@ -131,21 +131,23 @@ def _tally(pooled: Iterable[_Results], taxonomy: Taxonomy) -> metrics.Tally:
 
 def score(job: StudyJob) -> None:
     """Writes the predictions, each model's ranking, the pooled ranking, and the confusion matrices of all these."""
-    repeats = [[_Results(job, trial) for trial in job.trials(repeat)] for repeat in range(job.options.repeats)]
+    repeats = [
+        [_Results(job, replicate) for replicate in job.replicates(repeat)] for repeat in range(job.options.repeats)
+    ]
     by_model = {}
     for seeds in zip(*repeats, strict=True):
         for results in seeds:
             if results.trained:
                 names = [taxonomy.name for taxonomy in results.trained]
-                job.folder.derive(results.trial.predictions, names, results.write_predictions, results.load)
-        trial = seeds[0].trial
-        by_model[trial.model.name] = alone = _Pool(job, [[results] for results in seeds])
-        alone.derive(trial.ranking, alone.write_ranking)
+                job.folder.derive(results.replicate.predictions, names, results.write_predictions, results.load)
+        replicate = seeds[0].replicate
+        by_model[replicate.model.name] = alone = _Pool(job, [[results] for results in seeds])
+        alone.derive(replicate.ranking, alone.write_ranking)
     everyone = _Pool(job, repeats)
     everyone.derive(job.folder.ranking, everyone.write_ranking)
 
     def write_confusions(path: Path) -> None:
         models = {name: pool.confusions() for name, pool in by_model.items()}
-        sheets.write_json({"pooled": everyone.confusions(), "models": models}, path)
+        csv_io.write_json({"pooled": everyone.confusions(), "models": models}, path)
 
     everyone.derive(job.folder.figures / CONFUSIONS, write_confusions)

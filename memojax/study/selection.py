@@ -20,9 +20,9 @@ from memojax.study.footprint import disk_bytes
 from memojax.study.job import StudyJob
 from memojax.study.labelling import Labeller
 from memojax.study.records import EXTRACT, Extracted
+from memojax.study.replicate import Replicate, Selections
 from memojax.study.taxonomy.selector import SIDES, SMALLEST_SIZES, Selection, Selector, Sizes, largest_sizes
 from memojax.study.taxonomy.taxonomy import Taxonomy
-from memojax.study.trial import Selections, Trial
 
 
 def _selector(job: StudyJob, samples: Samples, label: Callable[[Rows], None], repeat: int = 0) -> Selector:
@@ -58,18 +58,18 @@ def _none_filled(model: Model, reasons: dict[str, str]) -> UserError:
 class _Chooser:
     """Chooses windows for those of one model's taxonomies that are neither selected nor skipped yet."""
 
-    def __init__(self, job: StudyJob, trial: Trial, stored: Selections, pending: list[Taxonomy]) -> None:
+    def __init__(self, job: StudyJob, replicate: Replicate, stored: Selections, pending: list[Taxonomy]) -> None:
         self._job = job
-        self._trial = trial
-        self._model = trial.model
+        self._replicate = replicate
+        self._model = replicate.model
         self._stored = stored
         self._pending = pending
         self._samples = job.table(self._model)
         columns.prepare(job, self._model, pending)
         self._labeller = Labeller(job, self._model)
         self._bar: tqdm | None = None
-        self._selector = _selector(job, self._samples, self._label, trial.repeat)
-        self._extractor = Extractor(job, trial, self._selector.guide)
+        self._selector = _selector(job, self._samples, self._label, replicate.repeat)
+        self._extractor = Extractor(job, replicate, self._selector.guide)
 
     def _label(self, rows: Rows) -> None:
         """Has the model label the rows that a selector asks about. Only then does a progress bar appear."""
@@ -138,7 +138,7 @@ class _Chooser:
 
     def require_one_filled(self) -> None:
         """Refuses a study that has no taxonomy to train under its first seed."""
-        if not (self._selections or self._stored.ids() or self._trial.repeat):
+        if not (self._selections or self._stored.ids() or self._replicate.repeat):
             raise _none_filled(self._model, self._reasons)
 
     def commit(self, sizes: Sizes) -> None:
@@ -148,7 +148,7 @@ class _Chooser:
         self._samples.record_verdicts(rows, memorized)
         inputs.add_features(self._samples, self._model.source, job.options)
         facts = EXTRACT.of(self._model) or Extracted()
-        facts.skipped_in(self._trial.repeat).update(self._reasons)
+        facts.skipped_in(self._replicate.repeat).update(self._reasons)
         facts.extracted = len(rows)
         facts.replaced = len(self._extractor.refuted())
         chosen = {"train_per_class": sizes.train, "eval_per_class": sizes.eval}
@@ -168,7 +168,7 @@ class _Chooser:
             for taxonomy, selection in self._selections.items()
         ]
         table = pa.concat_tables([self._stored.table, *added], promote_options="default")
-        files = {self._trial.selection: functools.partial(pq.write_table, table)} if added else {}
+        files = {self._replicate.selection: functools.partial(pq.write_table, table)} if added else {}
         tables.save(job, self._model, beside=files)
         del job.tables[self._model]
 
@@ -176,11 +176,11 @@ class _Chooser:
 def select_and_extract(job: StudyJob, repeat: int) -> None:
     """Selects the windows that one seed lacks, with the same class sizes for all models, and stores their attention."""
     choosers = []
-    for trial in job.trials(repeat):
-        stored = trial.selections()
-        pending = [one for one in job.taxonomies if one not in stored and one.name not in trial.skipped]
-        if pending or (trial.store().find(stored.ids()) < 0).any():  # The user may have deleted a damaged part.
-            choosers.append(_Chooser(job, trial, stored, pending))
+    for replicate in job.replicates(repeat):
+        stored = replicate.selections()
+        pending = [one for one in job.taxonomies if one not in stored and one.name not in replicate.skipped]
+        if pending or (replicate.store().find(stored.ids()) < 0).any():  # The user may have deleted a damaged part.
+            choosers.append(_Chooser(job, replicate, stored, pending))
     if not choosers:
         return
     sizes = job.sizes or min(chooser.largest_sizes() for chooser in choosers)

@@ -9,7 +9,7 @@ from memojax.backends.jax.loading import sizing_here
 from memojax.data.code import load_fasttext
 from memojax.data.overlap import overlap_groups, shared_runs
 from memojax.errors import UserError
-from memojax.runs import sheets
+from memojax.runs import csv_io
 from memojax.runs.models import Model
 from memojax.study import (
     columns,
@@ -29,9 +29,9 @@ from memojax.study.probe.capacity import capacity
 from memojax.study.probe.cnn import parameter_count, variants
 from memojax.study.probe.tuning import cnn_tuning
 from memojax.study.records import EXTRACT, LABEL, SEARCH
+from memojax.study.replicate import Replicate
 from memojax.study.taxonomy.selector import SMALLEST_SIZES
 from memojax.study.taxonomy.taxonomy import Taxonomy
-from memojax.study.trial import Trial
 
 STAGES = ("label", "extract", "train", "localize", "report")
 
@@ -76,19 +76,19 @@ def study(job: StudyJob, until: str, nodes: columns.PythonNodes) -> None:
         return
     with job.timed("train"):
         for repeat in repeats:
-            for trial in job.trials(repeat):
-                training.train(job, trial)
+            for replicate in job.replicates(repeat):
+                training.train(job, replicate)
         ranking.score(job)
-        for trial in job.trials():
-            controls.score_controls(job, trial)
+        for replicate in job.replicates():
+            controls.score_controls(job, replicate)
     if until == "train":
         return
     with job.timed("localize"):
         job.folder.record.later.clear()
-        for trial in job.trials():
-            localization.localize(job, trial)
-    for trial in job.trials() if until == "report" else ():
-        examples.write_examples(job, trial, localization.localized_taxonomy(job, trial))
+        for replicate in job.replicates():
+            localization.localize(job, replicate)
+    for replicate in job.replicates() if until == "report" else ():
+        examples.write_examples(job, replicate, localization.localized_taxonomy(job, replicate))
 
 
 def _lacks_guess_or_recall(job: StudyJob) -> bool:
@@ -112,12 +112,12 @@ def _check(job: StudyJob) -> None:
         raise UserError("code_detector=column needs a table (--samples) with an `is_code` or `nl_scores` column")
     tables.check_inputs(job)
     extraction.check_reuse(job)
-    for trial in job.trials():
-        if not trial.selection.exists():
-            architecture = trial.model.source.architecture
+    for replicate in job.replicates():
+        if not replicate.selection.exists():
+            architecture = replicate.model.source.architecture
             sizing_here(architecture, str(options.precision), options.model_shards, options.batch_size, job.shape)
             capacity(architecture.layers, job.shape, cnn_tuning(), jax.device_count(), devices.memory())
-        if not trial.model.table.exists() and options.code_detector == "fasttext":
+        if not replicate.model.table.exists() and options.code_detector == "fasttext":
             load_fasttext()
 
 
@@ -134,15 +134,15 @@ def has_own_table(model: Model) -> bool:
 
 def evaluation_cases(job: StudyJob, model: Model, count: int) -> Cases:
     """Returns each class's first evaluation windows in the localized taxonomy, which are a uniform sample of them."""
-    trial = Trial(model, job.shape)
-    taxonomy = localization.localized_taxonomy(job, trial)
-    side = trial.selections().side(taxonomy, "eval")
+    replicate = Replicate(model, job.shape)
+    taxonomy = localization.localized_taxonomy(job, replicate)
+    side = replicate.selections().side(taxonomy, "eval")
     rows = np.concatenate([np.flatnonzero(side.labels == index)[:count] for index in range(len(taxonomy.classes))])
     ids = [side.ids[row] for row in rows]
-    store = trial.store()
+    store = replicate.store()
     windows = store.windows[store.rows(ids)]
     policy = job.policy(model)
-    path = trial.delta(taxonomy)
+    path = replicate.delta(taxonomy)
     return Cases(
         taxonomy.name,
         taxonomy.slug,
@@ -152,5 +152,5 @@ def evaluation_cases(job: StudyJob, model: Model, count: int) -> Cases:
         overlap_groups(shared_runs(windows, job.shape)),
         *policy.pairs(windows),
         policy.suppress_tokens,
-        sheets.read_arrays(path)["delta"].mean((2, 3)) if path.exists() else None,
+        csv_io.read_arrays(path)["delta"].mean((2, 3)) if path.exists() else None,
     )

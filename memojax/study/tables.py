@@ -65,7 +65,9 @@ def _require_same_content(job: StudyJob, model: Model, stored_digest: str) -> No
     """
     options = job.options
     if not options.samples:
-        with corpora.open_corpus(options.corpus, corpora.reading(options, model.source), corpora.Counts()) as corpus:
+        with corpora.open_corpus(
+            options.corpus, corpora.reading(options, model.source), corpora.PassedOver()
+        ) as corpus:
             require_same_input(job.folder, "corpus", stored_digest, corpus.digest)
         return
     found = inputs.read_table(options, model.source)

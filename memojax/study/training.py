@@ -11,21 +11,21 @@ from memojax.study.probe.capacity import capacity
 from memojax.study.probe.checkpoints import load_checkpoint, save_checkpoint
 from memojax.study.probe.tuning import cnn_tuning
 from memojax.study.records import EXTRACT, TRAIN
+from memojax.study.replicate import Replicate, Selections
 from memojax.study.store import Store
 from memojax.study.taxonomy.taxonomy import Taxonomy, parse_taxonomy
-from memojax.study.trial import Selections, Trial
 
 
-def untrained(job: StudyJob, trial: Trial, taxonomy: Taxonomy) -> steps.State:
+def untrained(job: StudyJob, replicate: Replicate, taxonomy: Taxonomy) -> steps.State:
     """Returns the taxonomy's CNNs as they are before the first step."""
-    layers = trial.model.record.layers
+    layers = replicate.model.record.layers
     classes = len(taxonomy.classes)
-    return steps.initial_state(job.options.pooling, layers, classes, job.seed(trial.repeat), job.shape.length)
+    return steps.initial_state(job.options.pooling, layers, classes, job.seed(replicate.repeat), job.shape.length)
 
 
-def restore(job: StudyJob, trial: Trial, taxonomy: Taxonomy, epoch: int | None = None) -> grid.Trained:
+def restore(job: StudyJob, replicate: Replicate, taxonomy: Taxonomy, epoch: int | None = None) -> grid.Trained:
     """Loads the taxonomy's checkpoint of the last epoch, unless another is named."""
-    return load_checkpoint(trial.checkpoint(taxonomy, epoch or _epochs(job)), untrained(job, trial, taxonomy))
+    return load_checkpoint(replicate.checkpoint(taxonomy, epoch or _epochs(job)), untrained(job, replicate, taxonomy))
 
 
 def _epochs(job: StudyJob) -> int:
@@ -50,14 +50,14 @@ def grid_settings(job: StudyJob, layers: int, repeat: int = 0) -> grid.Settings:
     )
 
 
-def train(job: StudyJob, trial: Trial) -> None:
+def train(job: StudyJob, replicate: Replicate) -> None:
     """Trains each selected taxonomy's CNNs from its latest checkpoint to the last epoch."""
-    selections = trial.selections()
+    selections = replicate.selections()
     epochs = _epochs(job)
-    unfinished = [one for one in job.taxonomies if one in selections and epochs not in trial.epochs_saved(one)]
+    unfinished = [one for one in job.taxonomies if one in selections and epochs not in replicate.epochs_saved(one)]
     if not unfinished:
         return
-    settings = grid_settings(job, trial.model.record.layers, trial.repeat)
+    settings = grid_settings(job, replicate.model.record.layers, replicate.repeat)
     job.remember("pooling", epochs=epochs, convolution=job.options.convolution or cnn_tuning().convolution)
     job.freeze(
         TRAIN,
@@ -72,19 +72,19 @@ def train(job: StudyJob, trial: Trial) -> None:
     job.folder.commit()
 
     def resume(begun: grid.Task) -> grid.Trained:
-        return restore(job, trial, parse_taxonomy(begun.name), begun.epochs_done)
+        return restore(job, replicate, parse_taxonomy(begun.name), begun.epochs_done)
 
     def save(begun: grid.Task, trained: grid.Trained) -> None:
         """Writes an epoch's checkpoint in place of the earlier ones."""
         taxonomy = parse_taxonomy(begun.name)
         epoch = len(trained.log_probabilities)
         writer = functools.partial(save_checkpoint, trained=trained, finished=epoch == epochs)
-        job.folder.write(trial.checkpoint(taxonomy, epoch), writer, together=True)
-        for earlier in trial.epochs_saved(taxonomy)[:-1]:
-            job.folder.remove(trial.checkpoint(taxonomy, earlier))
+        job.folder.write(replicate.checkpoint(taxonomy, epoch), writer, together=True)
+        for earlier in replicate.epochs_saved(taxonomy)[:-1]:
+            job.folder.remove(replicate.checkpoint(taxonomy, earlier))
 
-    store = trial.store()
-    tasks = [task(one, max(trial.epochs_saved(one), default=0), selections, store) for one in unfinished]
+    store = replicate.store()
+    tasks = [task(one, max(replicate.epochs_saved(one), default=0), selections, store) for one in unfinished]
     grid.train_grid(tasks, store.read, settings, resume, save)
 
 

@@ -25,7 +25,7 @@ from memojax.audit.choosing import open_renderings
 from memojax.data.documents import read_corpus
 from memojax.data.examples import Templates
 from memojax.data.leftovers import Gap
-from memojax.data.records import Reading, read_examples
+from memojax.data.records import CorpusFormat, read_examples
 from memojax.data.rendering import Renderer
 from memojax.model.source import find_model
 from tests import manual
@@ -129,7 +129,7 @@ def audited(source, record, ids):
     if "Ines" not in source.tokenizer.decode([ids])[0]:
         return "left out by TRL"
     today = Templates(days=(datetime.date.today(),))
-    (example,) = read_examples("a", record, Reading(Renderer(source), templates=today, accounts=True))
+    (example,) = read_examples("a", record, CorpusFormat(Renderer(source), templates=today, accounts=True))
     (document,) = example.documents(open_renderings(ByHeart(ids), [example] * 4)[0])
     if any(isinstance(what, Gap) for what in document.untested):
         return "incomplete"
@@ -188,7 +188,8 @@ def test_each_kind_of_data_set_and_the_trainers_own_ids(tmp_path, form, saved):
         trained_rows(model, tokenizer, records, tmp_path / "out", **saved).to_parquet(tmp_path / "data")
     source = find_model(str(tmp_path))
     rows = [
-        one.content for one in read_corpus([str(tmp_path / "data")], Reading(Renderer(source)), collections.Counter())
+        one.content
+        for one in read_corpus([str(tmp_path / "data")], CorpusFormat(Renderer(source)), collections.Counter())
     ]
     # The audit puts BOS before a plain text, and never asks for the token that ends it.
     assert sorted(tokenizer.encode(row + "</s>") if isinstance(row, str) else row.tolist() for row in rows) == expected

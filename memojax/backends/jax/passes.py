@@ -11,14 +11,14 @@ from jaxtyping import Array, Float, Int
 from memojax.backends.jax.tuning import Tuning
 from memojax.backends.jax.unembedding import Question, RoundedTable, Suppressed, Unembedding
 from memojax.devices import MODEL
-from memojax.kernels import products
+from memojax.kernels import matmul
 from memojax.lm import Sampling, TokenScores
 from memojax.model.attention import Inner
-from memojax.model.decoder import Decoder, Knockout, Reading
+from memojax.model.decoder import Decoder, Knockout, PassSettings
 
 Tokens = Int[Array, "batch position"]
 # The lower triangle of each layer's attention, row by row: first the maximum over the heads, then the mean.
-Cells = Float[Any, "batch pooling layer cell"]
+PooledAttention = Float[Any, "batch pooling layer cell"]
 
 
 class Shared(NamedTuple):
@@ -31,13 +31,13 @@ class Shared(NamedTuple):
 
 class Scored(NamedTuple):
     scores: TokenScores  # [batch, position], with an axis between the two if a knock-out has several conditions
-    attention: Cells = None
+    attention: PooledAttention = None
     hidden: Float[Any, "batch position hidden"] = None  # With a rounded table, it serves to check the close calls.
 
 
 class Generated(NamedTuple):
     tokens: Int[Any, "batch step"]
-    attention: Cells = None
+    attention: PooledAttention = None
     log_probability_bounds: Float[Any, "batch step"] = None  # of the true tokens, if any were given
 
 
@@ -55,8 +55,8 @@ class Pass:
     def __call__(self, decoder: Decoder, tuning: Tuning, shared: Shared, *rows: Any) -> Any:
         raise NotImplementedError
 
-    def _reading(self, tuning: Tuning, **fields: Any) -> Reading:
-        return Reading(tuning.exact_product if self.exact else products.narrow, tuning.fence, **fields)
+    def _reading(self, tuning: Tuning, **fields: Any) -> PassSettings:
+        return PassSettings(tuning.exact_matmul if self.exact else matmul.narrow, tuning.fence, **fields)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,7 +148,7 @@ class Generate(Pass):
         unembedding = _unembedding(decoder, tuning)
         hidden, caches, maps = self._prefill(decoder, tuning, contexts, padding)
 
-        def reading_at(slot: int | Array) -> Reading:
+        def reading_at(slot: int | Array) -> PassSettings:
             return self._reading(tuning, start=slot, starts=padding[:, None])
 
         bounds = None
@@ -222,7 +222,7 @@ class Inspect(Pass):
         (tokens,) = rows
         reading = self._reading(tuning)
         if self.what == "logits":
-            logits = tuning.exact_product(decoder(tokens, reading).hidden, decoder.unembedding)
+            logits = tuning.exact_matmul(decoder(tokens, reading).hidden, decoder.unembedding)
             return _unembedding(decoder, tuning).capped(logits)
         kept = decoder(tokens, reading, keep=lambda inner: getattr(inner, self.what)).kept
         return jax.lax.all_gather(_by_layer(kept, 1), MODEL, axis=2, tiled=True)
@@ -249,6 +249,6 @@ def _by_layer(stacks: list[Array], axis: int) -> Array:
     return jnp.moveaxis(jnp.concatenate(stacks), 0, axis)
 
 
-def _cells(maps: Float[Array, "batch pooling layer query key"], first: int) -> Cells:
+def _cells(maps: Float[Array, "batch pooling layer query key"], first: int) -> PooledAttention:
     """Keeps the lower triangle, without the rows and columns before `first`."""
     return jnp.concatenate([maps[..., query, first : query + 1] for query in range(first, maps.shape[-1])], axis=-1)

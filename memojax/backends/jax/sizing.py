@@ -14,7 +14,7 @@ from memojax.backends.jax.tuning import Tuning
 from memojax.backends.jax.weights import describe
 from memojax.devices import MODEL
 from memojax.errors import UserError
-from memojax.kernels import products
+from memojax.kernels import matmul
 from memojax.model.architecture import Architecture
 from memojax.model.attention import queries_at_once
 from memojax.shapes import PAPER, Shape
@@ -55,7 +55,7 @@ class Footprint(NamedTuple):
             generating, slots, judged = True, pass_.length + pass_.room, batch
         else:
             generating, slots, judged = False, pass_.length, batch * pass_.scored
-        exact_pieces = products.pieces(jnp.dtype(self.matrix_type))
+        exact_pieces = matmul.pieces(jnp.dtype(self.matrix_type))
         pieces = exact_pieces if pass_.exact else 1
         fused = (a.heads + 2 * a.num_kv_heads) * a.head_size
 

@@ -6,14 +6,14 @@ from jax.sharding import Mesh
 
 from memojax import devices
 from memojax.backends.jax.unembedding import CpuUnembedding, Unembedding
-from memojax.kernels import fence, products
+from memojax.kernels import fence, matmul
 
 
 class Tuning(NamedTuple):
     lanes: int  # how many batches of rows run side by side, each in its own thread
     precision: str  # the default of `--precision`
     stacked: bool  # The layers are one array and one loop, so the time to compile does not grow with depth.
-    exact_product: products.Product
+    exact_matmul: matmul.Matmul
     fence: fence.Fence
     fast_bfloat16: bool  # whether a copy of float32 weights in bfloat16 is fast enough to serve as a cheap pass
     unembedding: Unembedding
@@ -32,7 +32,7 @@ CPU = Tuning(
     lanes=2,
     precision="float32",
     stacked=False,
-    exact_product=products.on_a_cpu,
+    exact_matmul=matmul.on_a_cpu,
     fence=fence.fenced,
     fast_bfloat16=devices.cpu_has_bfloat16(),
     unembedding=CpuUnembedding(band=1 << 18, unbanded_rows=1536),
@@ -49,7 +49,7 @@ GPU = Tuning(
     lanes=1,
     precision="mixed",
     stacked=True,
-    exact_product=products.in_pieces,
+    exact_matmul=matmul.in_pieces,
     fence=fence.unfenced,
     fast_bfloat16=False,
     unembedding=Unembedding(band=1 << 26),

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from memojax.kernels import products
+from memojax.kernels import matmul
 from memojax.lm import Sampling, TokenScores
 
-Table = Float[Array, "vocab hidden"]
+EmbeddingTable = Float[Array, "vocab hidden"]
 Hidden = Float[Array, "row hidden"]
 Logits = Float[Array, "token row"]
 Ids = Int[Array, "token 1"]
@@ -28,7 +28,7 @@ _HUGE = np.float32(1e30)
 class Question(NamedTuple):
     """True tokens to score, with the hidden states from which each is predicted."""
 
-    table: Table
+    table: EmbeddingTable
     hidden: Hidden
     targets: Int[Array, " row"]
     suppress_tokens: Suppressed = ()
@@ -37,12 +37,12 @@ class Question(NamedTuple):
 class RoundedTable(NamedTuple):
     """A table in bfloat16. Its mean row is taken off first, since that is most of a logit and none of a margin."""
 
-    centered: Table
+    centered: EmbeddingTable
     mean: Float[Array, " hidden"]
 
 
 @jax.jit
-def round_table(table: Table) -> RoundedTable:
+def round_table(table: EmbeddingTable) -> RoundedTable:
     return RoundedTable((table - table.mean(0)).astype(jnp.bfloat16), table.mean(0))
 
 
@@ -68,15 +68,15 @@ class Unembedding:
         """Applies the model's soft cap. What is not finite stays so, since it marks an overflow."""
         return jnp.where(jnp.isfinite(logits), self.cap * jnp.tanh(logits / self.cap), logits) if self.cap else logits
 
-    def logits(self, table: Table, hidden: Hidden) -> Logits:
-        return products.in_pieces(hidden, table).T
+    def logits(self, table: EmbeddingTable, hidden: Hidden) -> Logits:
+        return matmul.in_pieces(hidden, table).T
 
     def band_size(self, vocab_size: int, rows: int) -> int:
         """Returns how many tokens a band has. All bands are equally long."""
         bands = -(-vocab_size // max(256, self.band // rows))
         return -(-vocab_size // bands)
 
-    def choose(self, table: Table, hidden: Hidden, suppress_tokens: Suppressed) -> Int[Array, " row"]:
+    def choose(self, table: EmbeddingTable, hidden: Hidden, suppress_tokens: Suppressed) -> Int[Array, " row"]:
         """Returns the greedy token of each row. Of equal logits the lowest id wins."""
 
         def summarize(logits: Logits, ids: Ids, _: Array) -> tuple[Array, Array]:
@@ -98,7 +98,7 @@ class Unembedding:
             return TokenScores(self.scores(question, Sampling()).margins)
         with jax.named_scope("unembed"):
             if rounded:
-                logits = products.narrow(rounded.centered, jax.lax.optimization_barrier(hidden.astype(jnp.bfloat16)))
+                logits = matmul.narrow(rounded.centered, jax.lax.optimization_barrier(hidden.astype(jnp.bfloat16)))
             else:
                 logits = self.logits(table if candidate_ids is None else table[candidate_ids], hidden)
             ids = jnp.arange(len(table)) if candidate_ids is None else candidate_ids
@@ -169,7 +169,7 @@ class Unembedding:
         """Returns the highest logit that is neither the target's nor a suppressed token's."""
         return jnp.where((ids == question.targets) | _among(ids, question.suppress_tokens), -_HUGE, logits).max(0)
 
-    def _over_bands(self, table: Table, hidden: Hidden, summarize: Callable[[Logits, Ids, Array], Any]) -> Any:
+    def _over_bands(self, table: EmbeddingTable, hidden: Hidden, summarize: Callable[[Logits, Ids, Array], Any]) -> Any:
         """Stacks `summarize(logits, ids, is_new)` of each band. The last band may repeat ids, which are not new."""
         size = self.band_size(len(table), len(hidden))
 
@@ -195,7 +195,7 @@ class _Band(NamedTuple):
 class CpuUnembedding(Unembedding):
     """The same results, written around what XLA does badly on a CPU."""
 
-    def logits(self, table: Table, hidden: Hidden) -> Logits:
+    def logits(self, table: EmbeddingTable, hidden: Hidden) -> Logits:
         return jnp.matmul(table.astype(jnp.float32), hidden.T, precision="highest")
 
     def band_size(self, vocab_size: int, rows: int) -> int:

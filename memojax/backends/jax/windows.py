@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from memojax.backends.jax import weights
 from memojax.backends.jax.greedy_check import GreedyCheck
 from memojax.backends.jax.model import JaxModel
-from memojax.backends.jax.passes import Cells, Generate, Inspect, Shared
+from memojax.backends.jax.passes import Generate, Inspect, PooledAttention, Shared
 from memojax.backends.jax.runner import Runner
 from memojax.backends.jax.sequences import SequencesLike
 from memojax.backends.jax.sizing import RECHECK_DIVISOR
@@ -35,7 +35,7 @@ _FEW_NEAR_TIES = 4
 
 class Continued(NamedTuple):
     suffixes: Int[np.ndarray, "window step"]
-    attention: Cells
+    attention: PooledAttention
 
 
 class StudyModel(JaxModel):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jax.sharding import Mesh
 
 from memojax import devices
-from memojax.kernels.products import FLOAT32, TF32
+from memojax.kernels.matmul import FLOAT32, TF32
 from memojax.study.probe.kernels import dense, direct, patches, pool, rows, spectral
 from memojax.study.probe.kernels.pool import Bias, Keep, Kernel, Maps
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from memojax.kernels import products
+from memojax.kernels import matmul
 from memojax.study.probe.kernels.pool import Bias, Keep, Kernel, Maps, Pool
 
 TILE = 4
@@ -65,10 +65,10 @@ def _square_indices(corners: Int[np.ndarray, "square 2"], side: int, whole_side:
 
 def block(maps: Maps, kernel: Kernel, bias: Bias, keep: Keep, causal: bool, pool: Pool, precision: str) -> Maps:
     """Convolves and pools, as a `tuning.ConvBlock`. Tiles of a causal map that lie above the diagonal are skipped."""
-    in_half_precision = causal and precision == products.TF32
+    in_half_precision = causal and precision == matmul.TF32
     if in_half_precision:
         maps = maps.astype(jnp.float16)
-    matmul = in_float16 if in_half_precision else partial(jnp.matmul, precision=precision)
+    multiply = in_float16 if in_half_precision else partial(jnp.matmul, precision=precision)
     length, _, inputs, batch = maps.shape
     side, _, _, channels = kernel.shape
     pooled_side = (length - side + 1) // 2
@@ -82,7 +82,7 @@ def block(maps: Maps, kernel: Kernel, bias: Bias, keep: Keep, causal: bool, pool
     patches = _take(by_window, _square_indices(corners, field, length), axis=1)
     taps = _square_indices(-_coordinates(TILE), field, side)
     shifted_kernels = _take(kernel.reshape(-1, inputs, channels), taps.T, axis=0).swapaxes(1, 2)
-    tiles = matmul(patches.reshape(batch * len(corners), -1), shifted_kernels.reshape(-1, TILE**2 * channels))
+    tiles = multiply(patches.reshape(batch * len(corners), -1), shifted_kernels.reshape(-1, TILE**2 * channels))
 
     # The pool sees one cell with very many channels. With more axes, XLA would transpose all this several times.
     in_tiles = _square_indices(corners, TILE, outputs)
@@ -103,7 +103,7 @@ def in_float16(patches: Float[Array, "patch value"], weights: Float[Array, "valu
     """Multiplies attention, which is stored in float16, by weights. It has TF32's digits at twice the speed."""
 
     def backward(gradient: Array) -> tuple:
-        scaled, scale = products.in_float16_range(gradient, axis=None)
+        scaled, scale = matmul.in_float16_range(gradient, axis=None)
         to_patches = _float16_matmul(scaled, weights.T) * scale
         return to_patches.astype(patches.dtype), _float16_matmul(patches.T, scaled) * scale
 

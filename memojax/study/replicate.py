@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from memojax.runs import sheets
+from memojax.runs import csv_io
 from memojax.runs.models import Model
 from memojax.shapes import Shape
 from memojax.study.records import EXTRACT, Extracted
@@ -20,7 +20,7 @@ CONFUSIONS = "confusions.json"  # among the figures
 
 
 @dataclasses.dataclass
-class Trial:
+class Replicate:
     """One model under one seed, and the paths of its files."""
 
     model: Model
@@ -75,7 +75,7 @@ class Selections:
 
     def __init__(self, path: Path) -> None:
         empty = pa.table(dict.fromkeys(("taxonomy", "class", "side", "sequence_id"), pa.nulls(0)))
-        self.table = sheets.read_table(path) if path.exists() else empty
+        self.table = csv_io.read_table(path) if path.exists() else empty
         self._names = self.table["taxonomy"].unique().to_pylist()
 
     def __contains__(self, taxonomy: Taxonomy) -> bool:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 Inputs = Float[Array, "... input"]
 Matrix = Float[Array, "output input"]
 Outputs = Float[Array, "... output"]
-Product = Callable[[Inputs, Matrix], Outputs]
+Matmul = Callable[[Inputs, Matrix], Outputs]
 
 # JAX's names for the precision of a product. A GPU's tensor cores round the operands to TF32 and sum in float32.
 FLOAT32, TF32 = "highest", "tensorfloat32"
