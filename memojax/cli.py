@@ -141,6 +141,14 @@ def perform(verb: str, config: Config) -> tuple[str, int]:
     return output if devices.is_leader() else "", status
 
 
+def _resend_lost_interrupt(unraisable: Any) -> None:
+    """Sends Ctrl-C again if it hit a finalizer or a callback of the garbage collector, where Python only prints it."""
+    if unraisable.exc_type is KeyboardInterrupt:
+        threading.Timer(0.05, signal.raise_signal, [signal.SIGTERM]).start()
+    else:
+        sys.__unraisablehook__(unraisable)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command line, prints its result or one line about its failure, and returns the exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
@@ -157,6 +165,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A result may quote characters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.unraisablehook = _resend_lost_interrupt
     config = Config()
     try:
         verb, config = parse(arguments)

@@ -7,7 +7,9 @@ import os
 import resource
 import shutil
 import signal
+import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -59,6 +61,22 @@ def test_a_signal(study, model, table, tmp_path, number):
     kept = snapshot(tmp_path / "tiny" / "attention")
     assert memojax.run(Config(out=tmp_path, **SMALL), "train").ranking == study.ranking
     assert snapshot(tmp_path / "tiny" / "attention") == kept
+
+
+def test_a_signal_that_hits_a_finalizer_still_stops_the_job(monkeypatch):
+    class Interrupted:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    def perform(*_):
+        Interrupted()
+        for _ in range(500):
+            time.sleep(0.01)
+        return "", 0
+
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
+    monkeypatch.setattr(cli, "perform", perform)
+    assert cli.main(["run"]) == 130
 
 
 @pytest.mark.parametrize(
