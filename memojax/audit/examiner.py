@@ -36,6 +36,10 @@ class Examiner:
         self._zscores = bool(job.options.heldout)  # Only the membership scores need them.
         self._scores = TokenJournal(job, model, ("scores", *self._topic, self._sampling, self._zscores))
 
+    def journal(self, topic: tuple, **columns: type) -> Journal:
+        """Opens a journal for this model's replies on a topic."""
+        return Journal(self._job, self._model, (*topic, *self._topic), **columns)
+
     def compare(self, spans: Spans, title: str) -> np.recarray:
         """Decodes greedily from each span's context, and compares the result with the span.
 
@@ -60,8 +64,7 @@ class Examiner:
             bounds[rows] = comparison.log_probability_bounds
             return [matches, bounds]
 
-        topic = "compared", *self._topic, self._sampling
-        journal = Journal(self._job, self._model, topic, matches=np.int32, bound=np.float32)
+        journal = self.journal(("compared", self._sampling), matches=np.int32, bound=np.float32)
         found = journal.nothing(len(spans))
         for rows in _with_progress(spans, title):
             found[rows] = journal(_keys(spans[rows]), functools.partial(ask, spans[rows]))

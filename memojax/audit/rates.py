@@ -88,15 +88,16 @@ def record_counts(outcome: Outcome) -> Records:
 def highest_share(outcome: Outcome) -> float | None:
     """Returns the most that the share of flagged records may be, with 97.5% confidence, if this was only a sample.
 
-    A flagged record has at least one window that shows it, so there are no more such records than such windows.
+    It bounds the number of windows that lie in flagged records. Each such record has at least one of them.
     """
     windows = outcome.questions.windows
     if not windows.is_sample:
         return None
-    showing = flagged_records(outcome)[windows.records].sum()
-    most_windows = scipy.stats.binomtest(showing, len(windows)).proportion_ci().high * windows.total
-    most_windows = min(most_windows, showing + windows.total - len(windows))
-    return min(1.0, most_windows / len(np.unique(record_keys(windows.corpus))))
+    windows_of_flagged = flagged_records(outcome)[windows.records].sum()
+    most_windows = scipy.stats.binomtest(windows_of_flagged, len(windows)).proportion_ci().high * windows.total
+    most_windows = min(most_windows, windows_of_flagged + windows.total - len(windows))
+    testable = windows.corpus.records[outcome.questions.layout.lengths > 1]
+    return min(1.0, most_windows / len(np.unique(record_keys(windows.corpus)[testable])))
 
 
 def secret_counts(outcome: Outcome) -> SecretCounts:

@@ -213,7 +213,8 @@ def _token_columns(
     """Returns three lists for each text: where its tested tokens end, their probabilities, and which are greedy.
 
     Each text ends with the tokens of some spans that touch, and `firsts` has the first span of each text. Where spans
-    overlap, a token gets its odds from the first. Without a tokenizer there is no text, and there are no columns.
+    overlap, a token gets its probability from the first. `addresses` says where the examiner has each span's scores.
+    Without a tokenizer there is no text, and there are no columns.
     """
     tokenizer = outcome.questions.tokenizer
     if not tokenizer:
@@ -231,11 +232,11 @@ def _token_columns(
 
     offsets = np.r_[0, np.add.reduceat(new_tokens, firsts).cumsum()]  # where each text's tokens start among all
     # Counting from a text's end keeps us in step with a tokenizer that drops the space before it.
-    written = characters.cumsum()
-    shifts = np.array(pc.utf8_length(texts)) - written[offsets[1:] - 1]
-    ends = written + shifts.repeat(np.diff(offsets))
+    characters_so_far = characters.cumsum()
+    shifts = np.array(pc.utf8_length(texts)) - characters_so_far[offsets[1:] - 1]
+    character_ends = characters_so_far + shifts.repeat(np.diff(offsets))
     columns = {
-        "token_ends": pa.array(ends.clip(0), pa.int32()),
+        "token_ends": pa.array(character_ends.clip(0), pa.int32()),
         "token_probabilities": pa.array(probabilities),
         "token_greedy": pa.array(is_greedy),
     }
@@ -272,10 +273,14 @@ def membership_table(trained: Outcome, heldout: Outcome) -> pa.Table:
 
 
 def _scored_spans(outcome: Outcome) -> tuple[Spans, list[Rows]]:
-    """Returns the spans on which membership is scored, and the rows of each record among them, by rising record."""
+    """Returns the spans on which membership is scored, and for each record in turn the indices of its spans.
+
+    Those spans are the answers, and the start of each plain document.
+    """
     spans = outcome.questions.answers.joined(outcome.questions.openings)
     order = spans.splits.argsort()
-    return spans, np.split(order, np.flatnonzero(np.diff(spans.records[order])) + 1) if spans else []
+    rows_by_record = np.split(order, np.flatnonzero(np.diff(spans.records[order])) + 1) if spans else []
+    return spans, rows_by_record
 
 
 def _model_scores(outcome: Outcome) -> np.ndarray:

@@ -127,25 +127,28 @@ class StudyModel(JaxModel):
         for rows, tokens, added in policy.shown(windows):
             tokens = self.matrix(tokens)
             split = added + prefix
+            if split <= self.architecture.rotary_switch < split + suffix:
+                raise UserError(f"pooled attention cannot span token {self.architecture.rotary_switch} of this model")
             is_likely = likely_memorized[rows]
             must_decode = ~is_likely
             if is_likely.any():
                 scored = self.check.score(tokens[is_likely], split, policy.suppress_tokens, attention_from=added)
                 cells[rows[is_likely]] = scored.attention
-                # An overflow loses the attention, and decoding makes it again with float32's range.
+                # Any overflow reaches the last layer's last cell. Decoding then makes the attention again in float32.
                 overflowed = np.isnan(scored.attention[:, :, -1, -1]).any(1)
                 must_decode[is_likely] = overflowed | ~is_verbatim(scored.scores.margins)
             count = must_decode.sum()
             if not count:
                 continue
-            if split <= self.architecture.rotary_switch < split + suffix:
-                raise UserError(f"pooled attention cannot span token {self.architecture.rotary_switch} of this model")
             are_few = is_likely.all() and count <= _FEW_NEAR_TIES * self.runner.replicas
             pass_ = Generate(
                 split, suffix, policy.suppress_tokens, added, batch_divisor=NEAR_TIES_DIVISOR if are_few else 1
             )
-            arguments = tokens[must_decode, :split], np.zeros(count, int), np.full(count, suffix), None
-            suffixes[rows[must_decode]], cells[rows[must_decode]], _ = self.runner.run(pass_, arguments)
+            padding = np.zeros(count, int)
+            steps = np.full(count, suffix)
+            generated = self.runner.run(pass_, (tokens[must_decode, :split], padding, steps, None))
+            suffixes[rows[must_decode]] = generated.tokens
+            cells[rows[must_decode]] = generated.attention
         self.require_finite((suffixes != NOT_FINITE).all())
         return Continued(suffixes, cells)
 
