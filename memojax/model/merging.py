@@ -46,24 +46,31 @@ class Merged:
         return (ours,) if ours in self._adapter.tables else self._base.sources(ours, layer)
 
     def read(self, name: str) -> np.ndarray:
-        """Returns a tensor of the base with whatever the adapter changes in it."""
+        """Returns a tensor of the base with whatever the adapter changes in it.
+
+        The adapter may bring a whole tensor in place of the base's: that of a module which was trained in full (peft's
+        `modules_to_save`, the role "saved"), or else its own copy of the base's layer (the role "base"). LoRA's update
+        is then added to whichever tensor counts.
+        """
         adapter = self._adapter
         if name in adapter.tables:
             return self._read_table(name)
-        module, _, leaf = name.rpartition(".")
+        module, _, parameter = name.rpartition(".")  # The parameter is "weight" or "bias".
         path = self._paths.get(module)
-        tensor = self._base.read(name)
+        in_base = self._base.read(name)
         if path is None:
-            return tensor
-        own = _first(adapter.read(path, f"saved {leaf}"), adapter.read(path, f"base {leaf}"), tensor)
-        if own.shape != tensor.shape:
+            return in_base
+        fully_trained = adapter.read(path, f"saved {parameter}")
+        copy_of_base = adapter.read(path, f"base {parameter}")
+        before_lora = _first(fully_trained, copy_of_base, in_base)
+        if before_lora.shape != in_base.shape:
             raise adapter.misfit(path)
-        if leaf == "bias":
-            added = adapter.read(path, "up bias")
-            return own if added is None else own + adapter.scale(path) * added
+        if parameter == "bias":
+            lora_bias = adapter.read(path, "up bias")
+            return before_lora if lora_bias is None else before_lora + adapter.scale(path) * lora_bias
         # An embedding of positions is stored [input, output], as are all of GPT-2's matrices.
         is_transposed = self.layout.inputs_first or module.rpartition(".")[2] == self.layout.outer.get("positions")
-        return adapter.updated(path, own.T).T if is_transposed else adapter.updated(path, own)
+        return adapter.updated(path, before_lora.T).T if is_transposed else adapter.updated(path, before_lora)
 
     def _read_table(self, ours: str) -> np.ndarray:
         """Returns the "embedding" or the "unembedding" with whatever the adapter changes in it."""
