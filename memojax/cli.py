@@ -82,11 +82,14 @@ def parse(arguments: Sequence[str]) -> tuple[str, Config]:
         _, *words = values(["memojax", *arguments])
     except flags.Error as error:
         raise UserError(str(error)) from error
+    # A stray word may be a piece of a pattern or a text whose quotes were forgotten.
+    may_be_secret = values["secret_pattern"].present or values["text"].present
+    quoted = ["" if may_be_secret else f" {word!r}" for word in words]
     if not words or words[0] not in VERBS:
-        fault = f"unknown verb {words[0]!r}" if words else "no verb"
+        fault = f"unknown verb{quoted[0]}" if words else "no verb"
         raise UserError(f"{fault}; use one of {', '.join(VERBS)}")
     if len(words) > 1:
-        raise UserError(f"unexpected argument {words[1]!r}; put quotes around a value with spaces")
+        raise UserError(f"unexpected argument{quoted[1]}; put quotes around a value with spaces")
     given = {name: values[name].value for name in OPTIONS if values[name].present}
     return words[0], Config(**given) if values.config is None else Config.from_toml(values.config, **given)
 

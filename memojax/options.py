@@ -77,7 +77,7 @@ class Option(NamedTuple):
             text = os.fspath(value) if isinstance(value, os.PathLike) else value
             if isinstance(text, str) and text.strip() and "\0" not in text:
                 return text
-            expected = "text that is not empty"
+            raise UserError(f"{self.name} must be text that is not empty")  # The value may spell a secret.
         raise UserError(f"{self.name} must be {expected}, not {value!r:.60}")
 
 

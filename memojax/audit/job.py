@@ -27,7 +27,7 @@ from memojax.runs.job import Given, Job, given_models
 from memojax.runs.models import Model
 from memojax.runs.record import load
 
-_INPUTS = ("model", "corpus", "heldout", "reference_model", "secrets", "secret_pattern")
+_INPUTS = ("model", "corpus", "heldout", "reference_model", "secrets", "allow")
 _TEMPLATE_NAMES = (SAVED, TEXT, *FORMATS)
 _TRAINING_DAYS = 2  # Training data is rendered on the day on which the weights are saved, or not long before.
 
@@ -52,8 +52,21 @@ class AuditJob(Job[AuditOptions]):
 
     @classmethod
     def inherited(cls, folder: RunFolder) -> dict[str, Any]:
-        """Returns only the inputs. Any other option of an earlier scan could narrow what is tested."""
+        """Returns only the inputs. Any other option of an earlier scan could narrow what is tested.
+
+        An allow list narrows only what is flagged, and the verdict counts what it let through.
+        """
         return {name: folder.record.config.get(name) for name in _INPUTS}
+
+    @classmethod
+    def resolve(cls, folder: RunFolder, given: Given) -> AuditOptions:
+        """Returns the options, with the folder's secret patterns unless others are given."""
+        patterns = given.get("secret_pattern") or folder.secret_patterns()
+        return super().resolve(folder, {**given, "secret_pattern": patterns})
+
+    def is_private(self) -> bool:
+        """An audit always is, since it gathers what is most private in a corpus."""
+        return True
 
     def audited_model(self, model: Model, backend: str) -> LanguageModel:
         """Loads the model with this backend, in place of the last one."""

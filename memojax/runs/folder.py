@@ -2,12 +2,13 @@
 
 import contextlib
 import errno
+import functools
 import hashlib
 import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ import numpy as np
 
 from memojax import devices
 from memojax.errors import UserError, first_line
-from memojax.runs import privacy
+from memojax.runs import csv_io, privacy
 from memojax.runs.models import Model
 from memojax.runs.record import FORMAT_VERSION, RunRecord, dump, upgraded
 
@@ -35,6 +36,7 @@ class RunFolder:
         self.journals = self._work / "labels"  # where a model's answers wait until their table is written
         self._partial = self._work / "partial"  # files that are still being written
         self._committed = self._work / "commit"  # complete files that have yet to be moved into place
+        self._patterns_file = self._work / "secret_patterns.json"
         self.writes = 0
         self._is_private = False  # whether what we write is for the owner alone
         self._load_record()
@@ -95,12 +97,29 @@ class RunFolder:
             raise UserError(
                 f"{self._record_file} is damaged, or was not written by memojax; choose another folder"
             ) from error
-        self._record_on_disk = dump(self.record)
         config = self.record.config
+        self._unsaved_patterns: tuple[str, ...] = ()
+        if "secret_pattern" in config:  # Older releases kept them in run.json.
+            self.keep_secret_patterns(config.pop("secret_pattern") or ())
+        self._record_on_disk = dump(self.record)
         self._models = {
             one.id: Model(one.id, self.root / name, one, config.get("tokenizer"), config.get("base_model"))
             for name, one in self.record.models.items()
         }
+
+    def keep_secret_patterns(self, patterns: Sequence[str]) -> None:
+        """Has the next commit store the values of --secret_pattern apart from run.json, which only counts them."""
+        self._unsaved_patterns = tuple(patterns)
+        self.record.secret_patterns = len(patterns) or None
+
+    def secret_patterns(self) -> tuple[str, ...]:
+        """Returns the patterns of the last scan. Their loss is refused, since a scan would then test less."""
+        if self._unsaved_patterns or not self.record.secret_patterns:
+            return self._unsaved_patterns
+        try:
+            return tuple(json.loads(self._patterns_file.read_bytes()))
+        except (FileNotFoundError, ValueError):
+            raise UserError(f"{self._patterns_file} is missing or damaged; give each --secret_pattern again") from None
 
     def _require_unused(self, name: str) -> None:
         """Refuses a name that we are about to use for the first time, if something of the user's has it."""
@@ -146,13 +165,15 @@ class RunFolder:
                     self._require_unused(name)
             yield
 
-    def protect(self, inputs: Iterable[Path], remote: bool) -> None:
-        """Leaves all our files to their owner if an input is not public, or is `remote` so that we cannot know.
+    def protect(self, is_private: bool) -> None:
+        """Leaves all our files to their owner if the job `is_private`, an earlier one was, or the folder has an audit.
 
-        The mode of run.json tells later jobs, which may no longer see the inputs.
+        The mode of run.json tells later jobs, which may no longer see the inputs. A new file is never open to others,
+        because it is written in the working folder, which this closes, and gets its mode before it is moved.
         """
         was_private = self.exists and privacy.is_private(self._record_file)
-        self._is_private = was_private or remote or not privacy.are_public(inputs, self.root)
+        has_audit = any("audit" in model.facts for model in self.record.models.values())
+        self._is_private = is_private or was_private or has_audit
         if self._is_private:
             ours = map(self.root.joinpath, (*_RESERVED_NAMES, *self.record.models))
             devices.on_leader(lambda: privacy.make_private(*ours))
@@ -177,6 +198,8 @@ class RunFolder:
         record = dump(self.record)
         if record != self._record_on_disk:
             files[self._record_file] = lambda path: path.write_text(json.dumps(record, indent=2) + "\n")
+        if files and self._unsaved_patterns:
+            files[self._patterns_file] = functools.partial(csv_io.write_json, self._unsaved_patterns)
 
         def write_all() -> None:
             staged = self._partial / "commit"
@@ -189,6 +212,7 @@ class RunFolder:
         if files:
             devices.on_leader(write_all)
             self._record_on_disk = record
+            self._unsaved_patterns = ()
             self.writes += 1
 
     def _finish_commit(self) -> None:

@@ -19,6 +19,7 @@ from memojax.data import hub
 from memojax.errors import UserError
 from memojax.model.source import Source, find_model
 from memojax.options import HUB_PREFIX, JobOptions, declared
+from memojax.runs import privacy
 from memojax.runs.folder import RunFolder
 from memojax.runs.inputs import local_files
 from memojax.runs.models import Model
@@ -111,18 +112,19 @@ class Job(Generic[Options]):
             job.options.refuse_idle(given)
             progress.note(f"memojax is running on {devices.describe()}, in {job.options.precision} precision.")
             if writes:
-                job._protect_folder()
+                folder.protect(job.is_private())
             yield job
 
-    def _protect_folder(self) -> None:
-        """Makes the folder as private as the data that the options name."""
+    def is_private(self) -> bool:
+        """Tells whether any data that the options name are not public, or are on the Hub, where we cannot know."""
         specs: list[str] = []
         for name, option in declared(self.kind).items():
             value = getattr(self.options, name)
             if value and option.names == "data":
                 specs += value if option.many else [value]
         specs = [hub.fill_size(spec, model.id) for spec in specs for model in self.models]
-        self.folder.protect(local_files(specs), remote=any(spec.startswith(HUB_PREFIX) for spec in specs))
+        is_remote = any(spec.startswith(HUB_PREFIX) for spec in specs)
+        return is_remote or not privacy.are_public(local_files(specs), self.folder.root)
 
     def _follow_moved_models(self) -> None:
         """Takes a newly named folder for a recorded model that is gone, if it has that model's weights."""
@@ -169,6 +171,8 @@ class Job(Generic[Options]):
         Later jobs inherit the options that are declared as kept.
         """
         values = {name: getattr(self.options, name) for name in names} | chosen
+        if "secret_pattern" in values:
+            self.folder.keep_secret_patterns(values.pop("secret_pattern"))
         self.folder.record.config |= {name: dump(value) for name, value in values.items() if value is not None}
 
     def freeze(

@@ -90,6 +90,7 @@ class RunRecord:
     models: dict[str, ModelRecord] = dataclasses.field(default_factory=dict)
     outputs: dict[str, str] = dataclasses.field(default_factory=dict)  # a digest of what each derived file came from
     gate: dict[str, Any] | None = None  # what the last scan was asked to decide
+    secret_patterns: int | None = None  # how many the folder keeps in a file of their own, as they may spell secrets
     seconds: dict[str, float] = dataclasses.field(default_factory=dict)
     libraries: dict[str, str | None] = dataclasses.field(default_factory=dict)
     devices: dict[str, Any] = dataclasses.field(default_factory=dict)
