@@ -162,8 +162,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(usage(next((word for word in arguments if word in VERBS), None)))
         return 0
     # These libraries' notes, such as that PyTorch is missing, say nothing to our users.
-    for variable in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY"):
+    for variable in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"):
         os.environ.setdefault(variable, "error")
+    os.environ.setdefault("DATASETS_VERBOSITY", "critical")  # It logs its parsers' errors, which may quote a record.
     logging.getLogger("absl").disabled = True  # Orbax logs the traceback of an error that it then raises.
     if isinstance(sys.stdout, io.TextIOWrapper):  # A result may quote characters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -189,8 +190,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(_STOPPED, file=sys.stderr)
         return _INTERRUPTED
-    except Exception:  # Python's own status for this is 1, which would say that a model leaks.
-        traceback.print_exc()
+    except Exception as error:  # Python's own status for this is 1, which would say that a model leaks.
+        print("Traceback (most recent call last):", file=sys.stderr)
+        traceback.print_tb(error.__traceback__)
+        print(
+            f"{type(error).__name__} (its text may quote your data, so only the Python API shows it)", file=sys.stderr
+        )
         print("memojax: this is a fault of memojax, and says nothing about the model.", file=sys.stderr)
         return _CRASH
     return status

@@ -16,14 +16,17 @@ class NothingToTest(UserError):
 
 
 def first_line(error: BaseException) -> str:
-    """Returns what a library's exception says, short enough to quote in a `UserError`."""
+    """Returns what a library's exception says, short enough to quote in a `UserError`.
+
+    This is not for a library that was handed the user's data, which it may quote. No message shows any of those.
+    """
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
 
 
 def damaged(path: object, error: BaseException) -> UserError:
     """Returns the error for a damaged piece of a run folder, which the same command can make again."""
-    return UserError(f"{path} is damaged; delete it and run the command again ({first_line(error):.80})")
+    return UserError(f"{path} is damaged; delete it and run the command again ({type(error).__name__})")
 
 
 @contextlib.contextmanager
@@ -34,7 +37,7 @@ def reading(path: object) -> Iterator[None]:
     except PermissionError:
         raise
     except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile) as error:
-        raise damaged(path, error) from error
+        raise damaged(path, error) from None
 
 
 @contextlib.contextmanager

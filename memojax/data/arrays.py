@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from memojax.data.formats import FileKind, opening, shown, unpacked
+from memojax.data.formats import FileKind, Malformed, opening, shown, unpacked
 from memojax.errors import UserError
 from memojax.shapes import Windows
 
@@ -35,7 +35,9 @@ def read_ids(path: Path, kind: FileKind, vocab: int, bin_type: str | None) -> It
                 "give --bin_type=uint16 or --bin_type=uint32"
             )
         if ids.dtype.kind not in "iu" or ids.ndim not in (1, 2):
-            raise ValueError(f"it must hold integer token ids in one or two dimensions, not {ids.dtype} {ids.shape}")
+            raise Malformed(
+                f"it must hold integer token ids in one or two dimensions, not {ids.dtype.name} {ids.shape}"
+            )
         yield from enumerate(ids, 1) if ids.ndim == 2 else [(0, ids)]
 
 
@@ -45,10 +47,10 @@ def read_windows(path: Path, kind: FileKind, length: int) -> Windows:
         if kind == "npy":
             ids = np.lib.format.open_memmap(plain, "r")
             if ids.shape[1:] != (length,):
-                raise ValueError(f"it has shape {ids.shape}; windows must have {length} tokens: shape (rows, {length})")
+                raise Malformed(f"it has shape {ids.shape}; windows must have {length} tokens: shape (rows, {length})")
             return ids
         if plain.stat().st_size % (2 * _PYTHIA_ROW_TOKENS) or _guess_type(plain, _UINT16_VOCAB) in ("<u4", "<i8"):
-            raise ValueError("it is not whole rows of 2,049 uint16 tokens; if it is a shard, join the shards")
+            raise Malformed("it is not whole rows of 2,049 uint16 tokens; if it is a shard, join the shards")
         return np.memmap(plain, "<u2", "r").reshape(-1, _PYTHIA_ROW_TOKENS)[:, :length]
 
 
@@ -88,16 +90,16 @@ def _megatron_documents(path: Path, index: Path) -> Iterator[np.ndarray]:
         header = file.read(_INDEX_HEADER.size).ljust(_INDEX_HEADER.size)
         mark, version, type_code, sequence_count, bound_count = _INDEX_HEADER.unpack(header)
         if (mark, version) != (b"MMIDIDX\0\0", 1) or type_code not in _INDEX_TYPES:
-            raise ValueError("it is not a Megatron index of integer ids")
+            raise Malformed("it is not a Megatron index of integer ids")
         lengths = np.fromfile(file, "<i4", sequence_count)
         byte_offsets = np.fromfile(file, "<i8", sequence_count)
         bounds = np.fromfile(file, "<i8", bound_count)
         if (len(byte_offsets), len(bounds)) != (sequence_count, bound_count):
-            raise ValueError("it is cut short")
+            raise Malformed("it is cut short")
     ids = np.memmap(path, _INDEX_TYPES[type_code], "r")
     starts = np.r_[0, lengths.cumsum()]
     if starts[-1] != len(ids) or (byte_offsets != starts[:-1] * ids.itemsize).any() or (lengths < 0).any():
-        raise ValueError(f"it has {len(ids):,} ids, and {shown(index.name)} lists other ones ({starts[-1]:,})")
+        raise Malformed(f"it has {len(ids):,} ids, and {shown(index.name)} lists other ones ({starts[-1]:,})")
     # Some writers mark no documents, and then each sequence is one.
     if bound_count > 1 and (bounds[0], bounds[-1]) == (0, sequence_count) and np.diff(bounds).min() >= 0:
         starts = starts[bounds]

@@ -42,6 +42,11 @@ def is_text(column: pa.Array) -> bool:
     return column.type in ("string", "large_string", "string_view")
 
 
+def type_name(type_: pa.DataType) -> str:
+    """Names a type for a message, without its parts: the fields of a struct may be keys that are data."""
+    return str(type_).partition("<")[0]
+
+
 def is_id_list(value: Any) -> bool:
     """Tells whether a value of JSON is a list of integers, by its first item."""
     return isinstance(value, list) and bool(value) and type(value[0]) is int
@@ -96,7 +101,7 @@ def checked_floats(column: pa.Array, name: str, place: Place) -> np.ndarray:
     is_valid |= np.isnan(values)
     if not is_valid.all():
         row = int(is_valid.argmin())
-        raise UserError(f"{place(row)}: `{name}` is {column[row].as_py()!r:.60}; it must be {expected}")
+        raise UserError(f"{place(row)}: `{name}` must be {expected}")
     return values
 
 
@@ -105,17 +110,17 @@ def token_ids(column: pa.Array, place: Place, length: int) -> Windows:
     if is_text(column):
         column = pa.array([token_list(cell, f"{place(row)}: `tokens`") for row, cell in enumerate(column.to_pylist())])
     if not hasattr(column.type, "value_type"):
-        raise UserError(f"{place(0)}: `tokens` must be a list of {length} token ids, not {column.type}")
+        raise UserError(f"{place(0)}: `tokens` must be a list of {length} token ids, not {type_name(column.type)}")
     lengths = np.array(pc.list_value_length(column).fill_null(0))
     row = int(np.argmax(lengths != length))  # the first of another length, if there is one
     if lengths[row] != length:
         raise UserError(f"{place(row)}: the window has {lengths[row]} tokens; it must have {length}")
     tokens = np.asarray(column.flatten()).reshape(-1, length)
     if tokens.dtype.kind not in "iuf":
-        raise UserError(f"{place(0)}: `tokens` must hold integer ids, not {column.type.value_type}")
+        raise UserError(f"{place(0)}: `tokens` must hold integer ids, not {type_name(column.type.value_type)}")
     if tokens.dtype.kind == "f" and (tokens != np.floor(tokens)).any():
         row, position = np.argwhere(tokens != np.floor(tokens))[0]
-        raise UserError(f"{place(row)}: `tokens` holds {tokens[row, position]}, which is not a token id")
+        raise UserError(f"{place(row)}: item {position + 1} of `tokens` is not a token id")
     return tokens
 
 
@@ -123,8 +128,8 @@ def token_list(cell: str | None, what: str) -> np.ndarray:
     """Parses a list of ids that is spelled as text. `what` names the cell in a message."""
     try:
         return np.array(_WRAPPING.sub(" ", cell or "").split(), float)
-    except ValueError as error:
-        raise UserError(f"{what} is not a whole list of token ids: {cell!r:.60}") from error
+    except ValueError:
+        raise UserError(f"{what} is not a whole list of token ids") from None
 
 
 def sequence_ids(column: pa.Array, place: Place) -> pa.Array:
@@ -133,5 +138,7 @@ def sequence_ids(column: pa.Array, place: Place) -> pa.Array:
         raise UserError(f"{place(np.flatnonzero(column.is_null())[0])}: `sequence_id` is empty")
     try:
         return pc.utf8_trim_whitespace(column.cast("string")) if is_text(column) else column.cast("int64")
-    except pa.ArrowException as error:
-        raise UserError(f"{place(0)}: `sequence_id` must hold text or 64-bit integers, not {column.type}") from error
+    except pa.ArrowException:
+        raise UserError(
+            f"{place(0)}: `sequence_id` must hold text or 64-bit integers, not {type_name(column.type)}"
+        ) from None

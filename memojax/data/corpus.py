@@ -181,10 +181,9 @@ def _blocks(rows: np.ndarray) -> list[np.ndarray]:
 
 def require_known(name: str, ids: np.ndarray, vocab: int) -> None:
     """Refuses ids that the model has no embedding for, since a test of that text would mean nothing."""
-    unknown = ids[(ids < 0) | (ids >= vocab)]
-    if unknown.size:
+    if ((ids < 0) | (ids >= vocab)).any():
         raise UserError(
-            f"{name}: token id {unknown[0]} is out of the model's range 0 to {vocab - 1}; "
+            f"{name}: a token id is out of the model's range 0 to {vocab - 1}; "
             "the tokenizer may not be the model's, or may have tokens that the model's embedding lacks"
         )
 

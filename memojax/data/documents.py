@@ -14,7 +14,7 @@ from typing import Any
 
 from memojax.data import arrays, cells, files, hub
 from memojax.data.examples import Document, Example
-from memojax.data.formats import SOURCE_CODE, FileKind, Unreadable, identify, open_text, opening, shown
+from memojax.data.formats import SOURCE_CODE, FileKind, Malformed, Unreadable, identify, open_text, opening, shown
 from memojax.data.leftovers import Gap
 from memojax.data.listing import METADATA, FileListing, find_files
 from memojax.data.records import CorpusFormat, id_examples, id_of, read_examples, to_documents
@@ -221,5 +221,5 @@ def _text_parts(path: Path) -> Iterator[str]:
     with opening(path), open_text(path) as file:
         for part in iter(functools.partial(file.read, _CHARACTERS_AT_ONCE), ""):
             if "\0" in part:
-                raise ValueError("it has null characters, so it is not plain text")
+                raise Malformed("it has null characters, so it is not plain text")
             yield part

@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from memojax.data import arrays, cells
-from memojax.data.formats import FileKind, has_heading, identify, open_text, opening, suffix, unpacked
+from memojax.data.formats import FileKind, Malformed, has_heading, identify, open_text, opening, suffix, unpacked
 from memojax.data.table import BLOCK
 from memojax.shapes import PAPER
 
@@ -63,7 +63,7 @@ def read_blocks(
                 ids = windows[start : start + BLOCK].astype(windows.dtype.newbyteorder("="))
                 yield pa.table({"tokens": pa.FixedSizeListArray.from_arrays(ids.ravel(), length)})
         else:
-            raise ValueError("unknown kind of table; use Parquet, Arrow, JSON, CSV, TSV, .npy or .bin")
+            raise Malformed("unknown kind of table; use Parquet, Arrow, JSON, CSV, TSV, .npy or .bin")
 
 
 def stated_rows(path: Path, length: int) -> int:
@@ -135,7 +135,7 @@ def _as_block(records: dict[int, Record], text_heading: str) -> pa.Table:
                 continue
         if cells.field_name(name) == cells.field_name(text_heading):
             number = next(number for number in records if not isinstance(records[number].get(name), str | None))
-            raise ValueError(f"record {number}: `{name}` must hold text")
+            raise Malformed(f"record {number}: `{name}` must hold text")
         columns[name] = cells.as_text(values)
     return pa.table(columns)
 
@@ -145,7 +145,7 @@ def _lines(path: Path) -> Iterator[str]:
     with open_text(path, newline="") as file:
         for line in iter(functools.partial(file.readline, LONGEST_LINE), ""):
             if len(line) == LONGEST_LINE:
-                raise ValueError(f"it has a line of more than {LONGEST_LINE:,} characters")
+                raise Malformed(f"it has a line of more than {LONGEST_LINE:,} characters")
             yield line
 
 
@@ -173,7 +173,7 @@ def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
             yield number, json.loads(line.lstrip("\ufeff"))  # Files that were joined keep their byte-order marks.
         except ValueError as error:
             if is_json_lines:
-                raise ValueError(f"line {number}: not JSON Lines ({error})") from error
+                raise Malformed(f"line {number}: not JSON Lines ({error})") from error
             yield from enumerate(_whole_json(path), 1)
             return
         is_json_lines = True
@@ -184,12 +184,12 @@ def _whole_json(path: Path) -> list[Any]:
     with open_text(path) as file:
         text = file.read(LONGEST_LINE)
     if len(text) == LONGEST_LINE:
-        raise ValueError(f"it has more than {LONGEST_LINE:,} characters; save it as JSON Lines")
+        raise Malformed(f"it has more than {LONGEST_LINE:,} characters; save it as JSON Lines")
     text = re.sub(r"([}\]])(?=\s*\n[{\[])", r"\1,", text)  # A comma between the values makes them one array's items.
     try:
         return json.loads(f"[{text}]")
     except ValueError as error:
-        raise ValueError(f"it is neither JSON nor JSON Lines ({error})") from error
+        raise Malformed(f"it is neither JSON nor JSON Lines ({error})") from error
 
 
 def _csv_records(path: Path, headings: Iterable[str]) -> NumberedRecords:
@@ -208,11 +208,11 @@ def _csv_records(path: Path, headings: Iterable[str]) -> NumberedRecords:
     header: list[str] = []
     for place, heading in enumerate(next(rows, []), 1):
         if heading in header and has_heading([heading], cells.READ.union(headings)):
-            raise ValueError(f"it has two columns named `{heading}`")
+            raise Malformed(f"it has two columns named `{heading}`")
         header.append(f"{heading}_{place}" if heading in header else heading or f"column_{place}")
     for number, row in enumerate(rows, 1):
         if any(row[len(header) :]):
-            raise ValueError(f"row {number}: {len(row)} cells under {len(header)} headings; check its quotes")
+            raise Malformed(f"row {number}: {len(row)} cells under {len(header)} headings; check its quotes")
         yield number, {name: cell or None for name, cell in itertools.zip_longest(header, row) if name}
 
 

@@ -4,6 +4,7 @@ The first bytes count for more than the name, so that a renamed shard is still r
 """
 
 import contextlib
+import csv
 import functools
 import io
 import itertools
@@ -18,7 +19,7 @@ import charset_normalizer
 import pyarrow as pa
 
 from memojax.data.cells import field_name
-from memojax.errors import UserError, first_line
+from memojax.errors import UserError
 
 # "json" is also JSON Lines, and "csv" also TSV. "binary" is any other file, such as a picture or an archive.
 FileKind = Literal["parquet", "arrow", "npy", "bin", "json", "csv", "text", "program", "binary"]
@@ -60,6 +61,10 @@ class Unreadable(UserError):
     """A file cannot be read as what it is. These are the only faults that --skip_unreadable passes over."""
 
 
+class Malformed(ValueError):
+    """Says what is wrong with a file, in words of ours that quote none of it. `opening` adds the file's name."""
+
+
 def shown(path: object) -> str:
     """Returns a path as text that can be printed and stored, even if the file's name is not UTF-8."""
     return os.fsencode(str(path)).decode(errors="backslashreplace")
@@ -77,10 +82,19 @@ def opening(path: Path) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except UnicodeDecodeError as error:
-        raise Unreadable(f"{shown(path)} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8") from error
+    except UnicodeDecodeError:
+        raise Unreadable(f"{shown(path)} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8") from None
     except Exception as error:  # Each decompressor and each parser has exceptions of its own.
-        raise Unreadable(f"cannot read {shown(path)}: {first_line(error)}") from error
+        raise Unreadable(f"cannot read {shown(path)}: {_cause(error)}") from None
+
+
+def _cause(error: Exception) -> str:
+    """Says why a file cannot be read. A library's own words may quote the file, so only fixed ones are passed on."""
+    if isinstance(error, Malformed | csv.Error | EOFError | ImportError):
+        return str(error)
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)
+    return f"it is damaged, cut short or in another format ({type(error).__name__})"
 
 
 def identify(path: Path, headings: Iterable[str] = ("text", "tokens")) -> FileKind:
@@ -88,11 +102,11 @@ def identify(path: Path, headings: Iterable[str] = ("text", "tokens")) -> FileKi
     with opening(path):
         if not path.is_file():
             missing = "it does not exist, or is a link to a file that does not"
-            raise ValueError("it is not a regular file or a folder that can be listed" if path.exists() else missing)
+            raise Malformed("it is not a regular file or a folder that can be listed" if path.exists() else missing)
         with _open_bytes(path) as file:
             head = file.read(_KIND_SAMPLE_BYTES)
         if head.startswith(b"version https://git-lfs"):
-            raise ValueError("it is only a Git LFS pointer; run `git lfs pull`")
+            raise Malformed("it is only a Git LFS pointer; run `git lfs pull`")
     for pattern, kind in _KIND_BY_FIRST_BYTES.items():
         if re.match(pattern, head):
             return kind

@@ -108,9 +108,17 @@ def _stream(dataset: str, split: str, field: str | None) -> Iterator[pa.Table]:
             yield block.append_column("memorized", pa.repeat(True, len(block))) if is_memorized_evals else block
     except Exception as error:  # `datasets` passes on those of its file systems and HTTP libraries.
         raise UserError(
-            f"cannot read the split {split} of {dataset} (to work offline, first run `memojax fetch`): "
-            f"{first_line(error)}"
-        ) from error
+            f"cannot read the split {split} of {dataset} (to work offline, first run `memojax fetch`): {_cause(error)}"
+        ) from None
+
+
+def _cause(error: Exception) -> str:
+    """Passes on why a split was not found or reached. Any other error of `datasets` may quote its rows."""
+    is_from_hub = type(error).__module__.startswith(("huggingface_hub", "httpx", "requests"))
+    is_about_name = str(error).startswith(("Bad split", "Config name", "BuilderConfig", "Dataset scripts"))
+    if is_from_hub or is_about_name or isinstance(error, FileNotFoundError | ConnectionError | ImportError):
+        return first_line(error)
+    return f"its files are damaged, or do not have the same columns ({type(error).__name__})"
 
 
 def _table_columns(headings: Iterable[str], field: str | None, index_is_id: bool) -> dict[str, str]:

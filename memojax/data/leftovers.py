@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from memojax.data import field_names
 from memojax.data.chats import ANSWERS
 from memojax.data.messages import texts_in
 
@@ -12,7 +13,6 @@ _PROSE_BYTES = 30
 _LABEL_NAME = re.compile(
     r"meta|source|origin|categ|topic|type|kind|label|tag|lang|date|time|creat|name|title|licen|split"
 )
-_SHOWN_NAME = re.compile(r"[a-z_]{1,30}")  # Any other key may be data itself, such as an address.
 
 
 class Gap(str):
@@ -33,7 +33,7 @@ def untested_fields(fields: Iterable[tuple[str, object]], shown: str) -> list[st
             note = "records have labels in other fields, which were not tested"
             is_phrase = len(text.split(maxsplit=1)) > 1 and not _LABEL_NAME.search(name)
             if is_prose(text) or is_phrase or name in ANSWERS:
-                field = f"`{name}`" if _SHOWN_NAME.fullmatch(name) else "another field"
+                field = f"`{name}`" if field_names.is_usual(name) else "another field"
                 note = Gap(f"records have text in {field} that was not tested")
             if note not in notes and text.strip() not in shown:
                 notes.append(note)

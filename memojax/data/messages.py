@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from memojax.data import field_names
 from memojax.errors import UserError
 
 Message = dict[str, Any]  # Its role is spelled as the record has it. Content in parts has transformers' form.
@@ -51,7 +52,7 @@ def read_message(given: dict) -> Message:
         message["content"] = _pop_first_filled(rest, _CONTENT_KEYS)
     message |= rest
     if not isinstance(message["role"], str):
-        raise UserError(f"a message has no `role` (it has {', '.join(map(str, given)):.200})")
+        raise UserError(f"a message has no `role` (it has {field_names.listed(given)})")
 
     content = message.get("content")
     if message["role"].lower() == "function_call":  # ShareGPT's form of a tool call
@@ -68,7 +69,7 @@ def read_message(given: dict) -> Message:
     if isinstance(message.get("tool_calls"), str):
         message["tool_calls"] = as_objects("tool_calls", message["tool_calls"])
     if "content" not in message and not message.get("tool_calls"):
-        raise UserError(f"a message has no `content` (it has {', '.join(map(str, given)):.200})")
+        raise UserError(f"a message has no `content` (it has {field_names.listed(given)})")
     return message
 
 

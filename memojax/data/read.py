@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from memojax import progress
-from memojax.data import cells, files, hub, listing
+from memojax.data import cells, field_names, files, hub, listing
 from memojax.data.table import CATEGORIES, KNOWN, LOSSES, Samples, memory_type, stamp_of, token_type
 from memojax.errors import UserError
 from memojax.model.source import Source
@@ -69,7 +69,7 @@ def _use_field(block: pa.Table, spec: str, field: str, optional: bool) -> pa.Tab
     if not alike:
         if optional:
             return block
-        raise UserError(f"{spec} has no `{field}` column (it has {', '.join(headings):.200})")
+        raise UserError(f"{spec} has no `{field}` column (it has {field_names.listed(headings)})")
     chosen = field if field in headings else alike[0]
     holds_ids = cells.column_name(field) == "tokens" or pa.types.is_nested(block[headings.index(chosen)].type)
     names = {heading: f"input_{heading}" for heading in headings if cells.column_name(heading) in ("text", "tokens")}
@@ -89,15 +89,19 @@ def read_samples(
     counts: collections.Counter[str] = collections.Counter()
     window_blocks = []
     tables = []
+    places = []
     total_rows = 0
     with progress.bar("Reading", None, "row", quiet_for=2) as bar:
         for spec, blocks in inputs.items():
             first_row = 0
             for block in blocks:
                 _require_room(spec, total_rows + len(block))
-                windows, table = _convert(block, spec, first_row, total_rows, source, code_detector, shape, counts)
+                windows, table, place = _convert(
+                    block, spec, first_row, total_rows, source, code_detector, shape, counts
+                )
                 window_blocks.append(windows)
                 tables.append(table)
+                places.append(place)
                 first_row += len(block)
                 total_rows += len(block)
                 bar.update(len(block))
@@ -105,7 +109,7 @@ def read_samples(
                 raise UserError(f"{spec} has no rows")
     if not any(map(len, tables)):
         raise UserError(f"{', '.join(inputs)}: every text is shorter than a window of {shape.length} tokens")
-    samples = _join(window_blocks, tables, shape)
+    samples = _join(window_blocks, tables, places, shape)
     counts["rows that repeat another's id and tokens, left out"] = sum(map(len, tables)) - len(samples)
     return samples, {what: count for what, count in counts.items() if count}
 
@@ -119,8 +123,8 @@ def _convert(
     code_detector: str,
     shape: Shape,
     counts: collections.Counter,
-) -> tuple[Windows, pa.Table]:
-    """Checks one block of a user's table, and returns its windows and a table of its other columns."""
+) -> tuple[Windows, pa.Table, cells.Place]:
+    """Checks one block of a user's table, and returns its windows, its other columns, and where each row was."""
 
     def place(row: int) -> str:
         return f"{spec}, row {first_row + row + 1}"
@@ -143,13 +147,11 @@ def _convert(
         counts[f"texts cut to their first {shape.length} tokens"] += int(np.sum(lengths > shape.length))
         counts[f"texts of fewer than {shape.length} tokens, left out"] += int(np.sum(~is_kept))
     else:
-        raise UserError(f"{spec} has no `tokens` or `text` column (it has {', '.join(block.column_names):.200})")
+        raise UserError(f"{spec} has no `tokens` or `text` column (it has {field_names.listed(block.column_names)})")
     vocab = source.vocab_size
     if tokens.min() < 0 or tokens.max() >= vocab:
         row, position = np.argwhere((tokens < 0) | (tokens >= vocab))[0]
-        raise UserError(
-            f"{place(row)}: token id {tokens[row, position]:.0f} is out of the model's range 0 to {vocab - 1}"
-        )
+        raise UserError(f"{place(row)}: the id of token {position + 1} is out of the model's range 0 to {vocab - 1}")
 
     default_ids = pa.array(first_default_id + np.arange(len(block)))
     columns["sequence_id"] = cells.sequence_ids(columns.get("sequence_id", default_ids), place)
@@ -160,7 +162,8 @@ def _convert(
             counts["rows labelled by another model, and labelled anew"] += len(block)
         for name in ("claimed_memorized", *LOSSES):
             columns.pop(name, None)
-    return tokens[is_kept].astype(token_type(vocab)), pa.table(columns).filter(is_kept)
+    windows: Windows = tokens[is_kept].astype(token_type(vocab))
+    return windows, pa.table(columns).filter(is_kept), lambda row: place(np.flatnonzero(is_kept)[row])
 
 
 def named_columns(block: pa.Table, spec: str) -> dict[str, pa.Array]:
@@ -169,7 +172,8 @@ def named_columns(block: pa.Table, spec: str) -> dict[str, pa.Array]:
     for heading, column in zip(block.column_names, block.columns, strict=True):
         name = cells.column_name(heading)
         if name in columns:
-            raise UserError(f"{spec} has two columns that mean `{name}`")
+            meaning = f"`{name}`" if name in cells.READ else "the same"
+            raise UserError(f"{spec} has two columns that mean {meaning}")
         array = column.combine_chunks()
         columns[name] = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
     return columns
@@ -209,7 +213,7 @@ def _parse_known_columns(columns: dict[str, pa.Array], place: cells.Place, code_
 def texts_of(column: pa.Array, spec: str) -> list[str]:
     """Returns the cells of a `text` column. A null is an empty text, and any other type is refused."""
     if not cells.is_text(column) and column.type != "null":
-        raise UserError(f"{spec}: `text` must hold text, not {column.type}")
+        raise UserError(f"{spec}: `text` must hold text, not {cells.type_name(column.type)}")
     return [text or "" for text in column.to_pylist()]
 
 
@@ -234,7 +238,7 @@ def _tokenize_openings(column: pa.Array, source: Source, spec: str, length: int)
     return tokens, np.array(lengths)
 
 
-def _join(window_blocks: list[Windows], tables: list[pa.Table], shape: Shape) -> Samples:
+def _join(window_blocks: list[Windows], tables: list[pa.Table], places: list[cells.Place], shape: Shape) -> Samples:
     """Joins the blocks, and keeps only the first row of each id. `window_blocks` is emptied, to save memory."""
     names = dict.fromkeys(name for table in tables for name in table.column_names)
     columns = {name: _join_column(name, tables) for name in names}
@@ -248,14 +252,14 @@ def _join(window_blocks: list[Windows], tables: list[pa.Table], shape: Shape) ->
     ids = ids.filter(is_first)
     tokens = np.empty((len(ids), shape.length), window_blocks[0].dtype)
     start = 0
-    while window_blocks:
+    for place in places:
         windows = window_blocks.pop(0)
         own = slice(start, start + len(windows))
         rows = new_rows[own]
         tokens[rows[is_first[own]]] = windows[is_first[own]]
         differs = (tokens[rows] != windows).any(1)
         if differs.any():
-            raise UserError(f"two different windows have the sequence_id {ids[rows[differs][0]].as_py()!r}")
+            raise UserError(f"{place(differs.argmax())}: an earlier row has the same `sequence_id` and another window")
         start = own.stop
 
     known = {name: columns.pop(name).to_numpy()[is_first] for name in KNOWN if name in columns}

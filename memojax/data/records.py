@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from memojax.data import field_names
 from memojax.data.cells import field_name
 from memojax.data.chats import FIELDS, Form, by_field_name, form_of, read_chats
 from memojax.data.examples import Dialogue, Document, Example, Templates, Text
@@ -111,11 +112,11 @@ def read_examples(name: str, record: Record, reading: CorpusFormat) -> Sequence[
     else:  # Only a chat whose fields are all empty may lack a text.
         is_refused = fields.keys().isdisjoint(FIELDS) or any(map(fields.get, FIELDS))
     if is_refused:
-        has = ", ".join(key for key in record if record[key] is not None)
+        has = field_names.listed(key for key in record if record[key] is not None)
         wanted = reading.field or ("messages" if reading.chat else "text")
         error = UserError if reading.is_dialogue(record) else Unreadable  # No option passes over a dialogue.
         raise error(
-            f"there is no `{wanted}` field that holds text (it has {has:.200}); for a prompt and its answer, give scan "
+            f"there is no `{wanted}` field that holds text (it has {has}); for a prompt and its answer, give scan "
             "--prompt_field and --answer_field, and for a whole document or chat, --text_field names another"
         )
     if not field:  # Any prose in its other fields is counted as that of an empty text.
@@ -143,7 +144,7 @@ def _dialogue_form(fields: Record, text_field: str, reading: CorpusFormat) -> Fo
     if reading.form:
         if reading.form.answers[0] not in fields or fields.keys().isdisjoint(reading.form.prompt):
             named = "` and `".join(reading.named_fields)
-            raise UserError(f"it does not have the fields `{named}` (it has {', '.join(fields):.200})")
+            raise UserError(f"it does not have the fields `{named}` (it has {field_names.listed(fields)})")
         return reading.form
     if reading.field:
         is_chat = text_field and (reading.chat or are_messages(fields[text_field]))

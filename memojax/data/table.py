@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from memojax.data import field_names
 from memojax.errors import UserError, reading
 from memojax.shapes import PAPER, Shape, Windows
 
@@ -77,8 +78,9 @@ class Samples:
         if name in KNOWN:
             return pa.array(self.columns[name], from_pandas=True)
         if name not in ("sequence_id", *self.carried):
-            advice = "`memojax label` computes it" if name in LOSSES else f"it has {', '.join([*KNOWN, *self.carried])}"
-            raise UserError(f"the table has no `{name}` column; {advice:.400}")
+            has = f"it has {', '.join(KNOWN)}, and of its own {field_names.listed(self.carried)}"
+            advice = "`memojax label` computes it" if name in LOSSES else has
+            raise UserError(f"the table has no `{name}` column; {advice}")
         return self.ids if name == "sequence_id" else self.carried[name].combine_chunks()
 
     def require_values(self, name: str, missing: np.ndarray) -> None:
@@ -86,7 +88,7 @@ class Samples:
         if missing.any():
             raise UserError(
                 f"`{name}` has no value in {missing.sum():,} rows that need one, "
-                f"such as the sequence_id {self.ids[int(missing.argmax())].as_py()!r}"
+                f"such as row {missing.argmax() + 1} of those that were kept"
             )
 
     def record_verdicts(self, rows: np.ndarray, memorized: np.ndarray) -> None:

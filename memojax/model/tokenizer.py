@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import re
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, overload
@@ -163,7 +164,7 @@ class Tokenizer:
                 )
             )
         except Exception as error:  # A template may raise anything.
-            raise UserError(f"the chat template refuses it: {first_line(error)}") from error
+            raise UserError(f"the chat template refuses it: {_refusal(error, template)}") from None
 
     def header_in(self, template: str) -> str:
         """Returns what a template writes between a question and its answer, or nothing if it refuses a question."""
@@ -203,6 +204,21 @@ class Tokenizer:
         if is_one_row:
             return self.decode([np.asarray(rows)])[0]
         return self._backend.decode_batch([np.asarray(row).tolist() for row in rows], skip_special_tokens=False)
+
+
+def _refusal(error: Exception, template: str) -> str:
+    """Says where and why a template failed. Its error may quote the chat, so only words of the template are shown."""
+    from jinja2 import TemplateError, TemplateSyntaxError
+
+    reason = type(error).__name__
+    message = first_line(error)
+    if isinstance(error, TemplateSyntaxError):
+        reason = message
+    elif type(error) is TemplateError:  # The template has called `raise_exception`.
+        openings = [message[: word.end()] for word in re.finditer(r"\S+", message)]
+        reason = max((opening for opening in openings if opening in template), key=len, default=reason)
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == "<template>"]
+    return f"{reason} (line {lines[-1]} of the template)" if lines else reason
 
 
 def _load(folder: Path) -> Any:
