@@ -90,7 +90,7 @@ def test_results_go_to_stdout(study, capsys):
         ({"corpus": "missing"}, "no such file or folder: .*missing"),
         ({"samples": "words.csv"}, "no `tokens` or `text` column"),
         ({"samples": "short.npy"}, "windows must have 64 tokens"),
-        ({"samples": "range.npy"}, "row 1: token id 5000 is out of the model's range"),
+        ({"samples": "range.npy"}, "row 1: the id of token 1 is out of the model's range"),
         ({"samples": "bare.npy", "taxonomies": "paper"}, "no `sequence_duplicates` column"),
         ({"model": "./nowhere"}, "unknown model ./nowhere"),
         ({"model": "not a model"}, "unknown model not a model"),

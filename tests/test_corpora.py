@@ -297,7 +297,7 @@ def test_a_width_that_the_ids_do_not_settle_is_asked_for(read, ids, tmp_path):
     with pytest.raises(UserError, match="--bin_type"):
         list(arrays.read_ids(path, "bin", 128_000, None))
     np.array([65_536 + 40] * 64, "<u4").tofile(path)
-    with pytest.raises(UserError, match="token id 65576 is out of"):
+    with pytest.raises(UserError, match="a token id is out of"):
         read(path)
 
 
@@ -348,7 +348,7 @@ def test_text_with_a_token_past_the_embedding_is_refused_by_name(model, tmp_path
     tokenizer.add_tokens([f"<{n}>" for n in range(20)])
     tokenizer.save_pretrained(shutil.copytree(model, tmp_path / "model"))
     write(tmp_path, {"a.jsonl": lines([*RECORDS, {"text": "a <19>"}, *RECORDS])})
-    with pytest.raises(UserError, match=r"a\.jsonl:4: token id 276 is out of"):
+    with pytest.raises(UserError, match=r"a\.jsonl:4: a token id is out of"):
         Reader(tmp_path / "model")(tmp_path / "a.jsonl")
 
 
