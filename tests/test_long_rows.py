@@ -8,7 +8,7 @@ import pytest
 from benchmarks.workloads.programs import abstract_decoder, compile_pass, random_model
 from memojax import devices
 from memojax.backends.jax import tuning
-from memojax.backends.jax.passes import Generate, Score
+from memojax.backends.jax.passes import Encode, Generate, Score
 from memojax.backends.jax.runner import Runner
 from memojax.backends.jax.unembedding import Unembedding
 from memojax.model import attention
@@ -23,6 +23,8 @@ LENGTH, VOCAB = 8192, 32768
         ("gpu", Score(LENGTH, LENGTH - 1, losses=True)),
         ("cpu", Generate(LENGTH - 16, 16)),
         ("gpu", Generate(LENGTH - 16, 16)),
+        ("cpu", Encode(LENGTH)),
+        ("gpu", Encode(LENGTH)),
     ],
 )
 def test_a_long_row_takes_less_memory_than_one_heads_attention(lm, monkeypatch, kind, pass_):

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from benchmarks.workloads.programs import random_model
 from memojax.backends.jax import tuning
-from memojax.backends.jax.packing import packs
+from memojax.backends.jax.packing import packed, packs
 from memojax.backends.jax.passes import Generate
+from memojax.errors import UserError
 from memojax.lm import Sampling
 from memojax.model.decoder import Knockout
 from tests import tiny
@@ -18,6 +19,7 @@ from tests import tiny
 SETTINGS = {
     "plain": {},
     "a window and learned positions": {"sliding_window": (7, 2048, 20, 2048), "learned_positions": True},
+    "growing queries": {"query_growth": (0.5, 16), "num_kv_heads": 2},
     "LongRoPE": {"original_context": 40, "long_divisors": (3.0,)},
     "dynamic scaling": {"original_context": 40, "dynamic_factor": 4},
 }
@@ -27,29 +29,85 @@ def four_layers(lm, **settings):
     return random_model(dataclasses.replace(lm.architecture, layers=4, **settings), "float32")
 
 
-@given(st.lists(st.integers(1, 700), min_size=1, max_size=40), st.booleans())
-def test_each_text_is_in_one_row_that_it_fits(lengths, share):
-    found = packs(np.array(lengths), 700, share)
-    assert sorted(text for rows in found.values() for row in rows for text in row) == list(range(len(lengths)))
-    for size, rows in found.items():
-        assert all(sum(lengths[text] for text in row) <= size <= 700 and (share or len(row) == 1) for row in rows)
+def related_texts(rng, count, longest, vocab=95):
+    """Each text goes on from some part of an earlier one, or from the whole of it, perhaps with nothing."""
+    texts = [rng.integers(1, vocab, longest // 2)]
+    for _ in range(count - 1):
+        parent = texts[rng.integers(len(texts))]
+        kept = parent[: rng.choice([1, rng.integers(1, len(parent) + 1), len(parent)])]
+        texts.append(np.r_[kept, rng.integers(1, vocab, rng.choice([0, 1, 5, longest // 4]))][:longest])
+    return texts
+
+
+def slots_of(texts):
+    return sum(size * len(rows) for size, rows in packs(texts, 2048, True).items())
+
+
+@given(st.integers(0, 1000), st.integers(1, 30), st.sampled_from([8, 100, 700]), st.booleans())
+def test_each_text_is_in_one_row_where_its_tokens_see_just_those_before_them(seed, count, context, share):
+    texts = related_texts(np.random.default_rng(seed), count, context, vocab=4)
+    positions = [np.arange(len(text)) + 1 for text in texts]
+    numbers = []
+    for size, rows in packs(texts, context, share).items():
+        assert size <= context and (share or all(len(row) == 1 for row in rows))
+        found, slots = packed(rows, size, texts, positions), np.arange(size)
+        own = [number for row in rows for number, _ in row]
+        paths = np.split(found.parents, np.cumsum([len(texts[number]) for number in own]))
+        for number, path in zip(own, paths, strict=False):
+            row, path = path[0] // size, path % size
+            assert found.tokens[row, path].tolist() == texts[number].tolist()
+            assert (path - found.starts[row, path]).tolist() == list(range(len(path)))
+            sees = (slots <= path[:, None]) & (path[:, None] < found.subtree_ends[row])
+            assert (sees == (np.isin(slots, path) & (slots <= path[:, None]))).all()
+        numbers += own
+    assert sorted(numbers) == list(range(count))
 
 
 def test_packing_leaves_little_padding():
-    lengths = np.exp(np.random.default_rng(0).uniform(np.log(20), np.log(1000), 500)).astype(int)
-    assert sum(size * len(rows) for size, rows in packs(lengths, 2048, True).items()) < 1.03 * lengths.sum()
+    rng = np.random.default_rng(0)
+    lengths = np.exp(rng.uniform(np.log(20), np.log(1000), 500)).astype(int)
+    assert slots_of([rng.integers(1, 95, length) for length in lengths]) < 1.03 * lengths.sum()
+
+
+@pytest.mark.parametrize(("prefix", "own"), [(300, 75), (60, 5), (1000, 10), (300, 400)])
+def test_a_shared_prefix_is_paid_for_by_many_texts(prefix, own):
+    rng = np.random.default_rng(0)
+    prefixes = rng.integers(1, 5000, (2, prefix))
+    texts = [np.r_[prefixes[number % 2], rng.integers(1, 5000, own)] for number in range(1000)]
+    assert slots_of(texts) < 2.1 * own * len(texts)
+
+
+def test_a_token_that_texts_share_is_unembedded_once(lm, monkeypatch):
+    counts, unembed = [], lm.unembed
+    monkeypatch.setattr(lm, "unembed", lambda *given: counts.append(len(given[2])) or unembed(*given))
+    texts = [np.r_[1:31, last] for last in (40, 41, 40, 42)]
+    assert len(lm.score_tokens(texts, [np.arange(1, 31)] * 4, Sampling()).losses) == 4 * 30
+    assert counts == [29 + 3]
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_a_text_with_nothing_to_read_gets_no_row(share):
+    assert packs([], 64, share) == packs([np.arange(0)] * 2, 64, share) == {}
+    assert list(packs([np.arange(0), np.arange(5), np.arange(0)], 64, share).values()) == [[[(1, 0)]]]
+
+
+def test_a_scored_id_out_of_range_is_refused(lm):
+    with pytest.raises(UserError, match="out of the model's range"):
+        lm.score_tokens([np.array([1, 2, lm.architecture.vocab])], [np.array([2])], Sampling())
 
 
 @pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
-def test_texts_that_share_a_row_do_not_see_each_other(lm, settings):
+def test_texts_that_share_a_row_or_a_prefix_score_as_each_does_alone(lm, settings):
     model, rng = four_layers(lm, **settings), np.random.default_rng(0)
     texts = [rng.integers(1, 95, length) for length in (30, 600, 9, 62, 55, 2, 300, 17)]
-    splits = [len(text) // 2 for text in texts]
+    texts += [np.r_[texts[1][:kept], text] for kept in (35, 400) for text in related_texts(rng, 8, 60)]
+    splits = [rng.integers(1, len(text)) for text in texts]
     found = model.score_tokens(
         texts, [np.arange(at, len(text)) for text, at in zip(texts, splits, strict=True)], Sampling()
     )
-    contexts, rests = zip(*(np.split(text, [at]) for text, at in zip(texts, splits, strict=True)), strict=True)
-    alone, filled = model.score(contexts, rests, losses=True), model.sequences(rests).filled
+    tokens, positions = model.sequences(texts), np.c_[splits] + np.arange(599)
+    alone = model.score_at(model.scoring(600, 599, losses=True), tokens.ids, positions.clip(max=599)).scores
+    filled = positions < tokens.lengths[:, None]
     np.testing.assert_allclose(found.losses, alone.losses[filled], atol=1e-4)
     np.testing.assert_allclose(found.margins, alone.margins[filled], atol=1e-4)
 

@@ -113,7 +113,7 @@ def example_arguments(pass_: Pass, architecture: Architecture, candidates: bool 
     elif isinstance(pass_, Unembed):
         rows = np.zeros((1, pass_.length, architecture.hidden_size)), ids(pass_.length)
     else:
-        rows = (ids(pass_.length),) * 3
+        rows = ids(pass_.length), ids(pass_.length), ids(pass_.length), ids()
     return rows, Shared(candidate_ids(ids(), architecture.vocab) if candidates else None)
 
 

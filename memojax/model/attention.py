@@ -1,4 +1,4 @@
-"""Causal attention of grouped heads, with a sliding window, in rows that may hold padding or several texts."""
+"""Causal attention of grouped heads, with a sliding window, in rows that may hold padding or prefix trees."""
 
 import functools
 import math
@@ -41,15 +41,20 @@ def attend(
     values: Float[Array, "batch group key size"],
     query_slots: Int[Array, " query"],
     starts: Int[Any, "#batch #query"],
+    subtree_ends: Int[Any, "batch key"] | None,
     sliding_window: Int[Any, ""],
     architecture: Architecture,
 ) -> tuple[Float[Array, "batch query head size"], Inner]:
-    """Returns each head's mix of the values. A query sees its sliding window, but nothing before its start."""
+    """Returns each head's mix of the values. A query sees its sliding window, but nothing before its start.
+
+    With `subtree_ends`, a row holds prefix trees in depth-first order. A query then sees only the keys in whose subtree
+    it stands, and its window counts positions, which are slots less `starts`.
+    """
     batch, groups, _, length, size = queries.shape
     cap = architecture.score_cap
     starts = jnp.broadcast_to(starts, (len(starts), length))
 
-    def mix(queries: Array, query_slots: Array, starts: Array, slots: int) -> tuple[Array, Inner]:
+    def mix(queries: Array, query_slots: Array, query_starts: Array, slots: int) -> tuple[Array, Inner]:
         """Attends from some of the queries to the first `slots` keys."""
         # A group's heads go through the products as one head with more queries.
         scores = _einsum("bgqd,bgkd->bgqk", queries.reshape(batch, groups, -1, size), keys[:, :, :slots])
@@ -57,8 +62,12 @@ def attend(
         if cap:
             scores = cap * jnp.tanh(scores / cap)
         distance = query_slots[:, None] - jnp.arange(slots)
-        # Padding sees itself, since a softmax over nothing would spread NaN.
-        real = (jnp.arange(slots) >= starts[:, None, :, None]) | (distance == 0)
+        if subtree_ends is None:
+            # Padding sees itself, since a softmax over nothing would spread NaN.
+            real = (jnp.arange(slots) >= query_starts[:, None, :, None]) | (distance == 0)
+        else:
+            real = (distance >= 0) & (query_slots[:, None] < subtree_ends[:, None, None, :slots])
+            distance += starts[:, None, None, :slots] - query_starts[:, None, :, None]
         # Scores can be far below any finite mask.
         attention = jax.nn.softmax(jnp.where((distance >= 0) & (distance < sliding_window) & real, scores, -jnp.inf))
         mixed = _einsum("bgqk,bgkd->bgqd", attention.reshape(batch, groups, -1, slots), values[:, :, :slots])

@@ -50,8 +50,9 @@ class PassSettings(NamedTuple):
     matmul: Matmul
     fence: Fence
     start: int | Array = 0  # the slot in the cache of the first token
-    # The slot at which each token's own text starts. Before it stands padding, or another text.
+    # Each token's slot less its position. Outside a tree, its text starts at that slot, and padding stands before it.
     starts: Int[Any, "#batch #position"] = np.zeros((1, 1), np.int32)
+    subtree_ends: Int[Any, "batch position"] | None = None  # Rows with these hold prefix trees, and take no cache.
     knockout: Knockout | None = None
     together: Int[Any, "#batch"] | None = None  # If it is given, later tokens are read as if they came one by one.
 
@@ -185,7 +186,9 @@ class Block(nnx.Module):
             cache = store(cache[0], keys), store(cache[1], values)
             keys, values = (jax.lax.dynamic_slice_in_dim(part, first, len(stream)) for part in cache)
         slots = reading.slots(length)
-        mixed, inner = attend(queries, keys, values, slots, reading.starts, layer.sliding_window, self.architecture)
+        mixed, inner = attend(
+            queries, keys, values, slots, reading.starts, reading.subtree_ends, layer.sliding_window, self.architecture
+        )
         return mixed, cache, inner
 
     def _knock_out(

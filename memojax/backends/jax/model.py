@@ -34,21 +34,26 @@ class JaxModel(LanguageModel):
         self.tolerance = MarginTolerance(floor if precision == "mixed" else 0)
 
     def score_tokens(self, texts: Texts, positions: Texts, sampling: Sampling, zscores: bool = False) -> TokenScores:
-        """Packs the texts into shared rows, and unembeds only the `positions`, and no padding or prompt."""
-        ends = np.cumsum(list(map(len, positions)))
+        """Packs the texts into rows as prefix trees. A token that several texts of a row share is scored once."""
+        ends = np.cumsum([0, *map(len, positions)])
         scores = np.empty((len(TokenScores._fields), ends[-1]), np.float32)
-        lengths = np.array(list(map(len, texts)))
+        # Nothing from a text's last scored token on needs to be read.
+        read = [text[: wanted[-1] if len(wanted) else 0] for text, wanted in zip(texts, positions, strict=True)]
+        self.require_fit([len(text) + 1 for text in read])
         may_share = not self.architecture.original_context  # Rotary rates may depend on the length of the text.
-        for size, rows in packs(lengths, self.architecture.context, may_share).items():
+        for size, rows in packs(read, self.architecture.context, may_share).items():
             at_once = _BATCHES_AT_ONCE * self.runner.full_batch(Encode(size))
             for first in range(0, len(rows), at_once):
                 some = rows[first : first + at_once]
-                tokens, starts, asked, is_asked = packed(some, size, texts, positions)
-                hidden = self.runner.run(Encode(size), (self.sequences(tokens).ids, starts, asked))
-                targets = np.take_along_axis(tokens, asked, 1)
-                places = [np.arange(ends[text] - len(positions[text]), ends[text]) for pack in some for text in pack]
-                found = self.unembed(Unembed(64, sampling, zscores), hidden[is_asked], targets[is_asked])
-                scores[:, np.concatenate(places)] = found
+                numbers = [number for row in some for number, _ in row]
+                tokens, *layout, parents = packed(some, size, read, positions)
+                hidden = np.concatenate(self.runner.run(Encode(size), (self.sequences(tokens).ids, *layout)))
+                targets = self.sequences([np.concatenate([texts[n][positions[n]] for n in numbers], dtype=int)]).ids[0]
+                pairs = parents * self.architecture.vocab + targets
+                _, distinct, copies = np.unique(pairs, return_index=True, return_inverse=True)
+                found = self.unembed(Unembed(64, sampling, zscores), hidden[parents[distinct]], targets[distinct])
+                places = np.concatenate([np.arange(ends[number], ends[number + 1]) for number in numbers])
+                scores[:, places] = np.take(found, copies, axis=1)
         result = TokenScores(*scores)
         self.require_finite(np.isfinite(result.losses).all())
         return result

@@ -98,11 +98,13 @@ class Score(Pass):
 
 
 class Encode(Pass):
-    """The first half of `Score` for rows that hold several texts. It gives the hidden states, which go to `Unembed`."""
+    """The first half of `Score` for rows of prefix trees. It gives each slot's hidden state, for `Unembed`."""
 
-    def __call__(self, decoder: Decoder, tuning: Tuning, shared: Shared, *rows: Tokens) -> Array:
-        tokens, starts, positions = rows
-        return decoder.predict(tokens, self._reading(tuning, starts=starts), positions).hidden
+    def __call__(self, decoder: Decoder, tuning: Tuning, shared: Shared, *rows: Array) -> Array:
+        tokens, starts, subtree_ends, first_scored = rows
+        # Under dynamic scaling, the tokens before the first place count as read at once.
+        places = jnp.maximum(jnp.arange(self.length) + 1, first_scored[:, None])
+        return decoder.predict(tokens, self._reading(tuning, starts=starts, subtree_ends=subtree_ends), places).hidden
 
 
 @dataclasses.dataclass(frozen=True)
