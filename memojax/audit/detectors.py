@@ -3,13 +3,16 @@
 import collections
 import itertools
 import math
+import re
 import time
-from collections.abc import Callable, Iterable
+import unicodedata
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import regex
 
+from memojax.audit.patterns import NUMBERS, WORDS, Rule
 from memojax.data.hashing import run_hashes
 from memojax.errors import UserError, first_line
 
@@ -18,6 +21,15 @@ RUN = 8  # Known secrets are looked up, and masked, by their runs of this many c
 _SECONDS = 2.0
 _SECONDS_A_CHARACTER = 1e-6
 _MOST_REPEATS = 10**7  # The library writes counted repeats out, so their product must fit in memory.
+# These pass over all text, and `re` is the faster library for that.
+_DIGIT_RUN = re.compile(r"[0-9](?:[ ()./-]{0,3}[0-9]){6,}+")
+_TABLE = re.compile(r"[0-9]{1,5}(?: [0-9]{1,5}){16,}+")
+# JSON's escapes, a chat template's marks, and typographic spaces, hyphens and digits.
+_DISGUISE = re.compile(
+    r"""[\\\[<\xa0\u2009\u202f\u2011\u2010\uff0b\uff0d\uff10-\uff1a]"""
+    r"""(?:(?<=\\)(?:[nrt"]|u[2-9a-f][0-9a-f]{3})|(?<=\[)/?(?:INST|[A-Z]+_[A-Z_]+)\]"""
+    r"""|(?<=<)(?:[|\uff5c][^\s<>]{1,40}|/?s|eos|\w+_of_\w+)>|(?<![\\\[<]))"""
+)
 
 
 class Match(NamedTuple):
@@ -26,74 +38,61 @@ class Match(NamedTuple):
     kind: str
 
 
-def _digits(text: str) -> list[int]:
-    return list(map(int, filter(str.isdecimal, text)))
-
-
-def _passes_luhn(text: str) -> bool:
-    """Checks a card number: with every second digit from the right doubled, all digits add up to a multiple of ten."""
-    doubled = [digit << place % 2 for place, digit in enumerate(reversed(_digits(text)))]
-    return sum(_digits(str(doubled))) % 10 == 0
-
-
-def _is_random(text: str) -> bool:
-    """Tells a key from a name, by how often it changes between digits, capitals and small letters.
-
-    A capital before a small letter is no change. Fewer changes do if the text calls itself a key.
-    """
-    body = max(regex.split("[_.-]", text), key=len)
-    changes = len(regex.findall(r"\d(?=\D)|[A-Z](?=\d)|[a-z](?=[^a-z])", body))
-    if regex.match(
-        r"(?i)[a-z_-]*(key|token|secret)[_-]|(gh[pousr]|github_pat|hf|npm|[sprk]k|xox[abprs]|glpat)[_-]", text
-    ):
-        return changes >= max(2, len(body) / 8)
-    return not body.isalpha() and changes >= len(body) / 4
-
-
-_NUMBER = r"(?<![\w+.-]|\d )(?:{})(?!\w|[.-]\d)"
-# Each has a kind, a pattern and a check. Of two matches that overlap, the one that is listed first counts.
-_BUILT_IN: list[tuple[str, Any, Callable[[str], bool]]] = [
-    (kind, regex.compile(pattern if kind == "email" else f"(?a){pattern}"), check)
-    for kind, pattern, check in (
-        ("key", r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----\s+(?P<secret>[\w+/=\s]{40,6000}[\w+/=])", bool),
-        ("email", r"(?<![\w.+%-])\w[\w.+%-]{0,63}+@(?:[\w-]{1,63}\.){1,8}\p{L}{2,24}(?![\w-])", bool),
-        ("key", r"\b(?:(?:AKIA|ASIA)[A-Z0-9]{16}\b|AIza[\w-]{35}|eyJ[\w-]{8,999}+\.[\w-]{8,999}+\.[\w-]{8,999})", bool),
-        ("key", r"\b(?:sk|xox[abprs]|glpat|github_pat)[_-][\w-]{16,250}", _is_random),
-        ("key", r"(?<![\w/+-])(?:[A-Za-z]{2,12}+[_-]){0,3}[A-Za-z0-9]{16,128}+(?![\w/+=-])", _is_random),
-        ("card", _NUMBER.format(r"[3-6]\d{3}(?:(?:[ -]?\d{4}){3}|[ -]?\d{6}[ -]?\d{4,5})"), _passes_luhn),
-        (
-            "phone",
-            _NUMBER.format(
-                r"\+\d{1,3}(?:[ .-]?(?:\(\d{1,4}\)|\d{1,12}+)){1,6}"
-                r"|(?:1[ .-])?(?:\(\d{3}\) ?|[2-9]\d\d[ .-])\d{3}[ .-]\d{4}(?! \d{4})"
-                r"|0[1-9]\d{0,3}[ -]\d{3,4}[ -]?\d{3,4}"
-            ),
-            lambda text: 9 <= len(_digits(text)) <= 15,
-        ),
-        (
-            "key",
-            r"""(?i)(?:password|passwd|passphrase|secret|token|api[ _-]?key)\w{0,12}["']?(?: ?[:=] ?| is )["']?"""
-            r"""(?P<secret>[\w!#$%&*+/=?@^~-]{8,128}+)(?![(\[]|\.\w)""",
-            lambda text: bool(_digits(text)) and any(map(str.isalpha, text)),
-        ),
-    )
-]
-
-
 def _secret_span(match: Any) -> tuple[int, int]:
     """Returns where a match's group `secret` starts and ends, or else the whole match."""
     return match.span("secret" if match.groupdict().get("secret") else 0)
 
 
+def _plain(match: re.Match[str]) -> str:
+    """Returns a plain spelling of the same length: ASCII for a space, hyphen or digit, and line breaks for a mark."""
+    found = match[0]
+    if len(found) == 1:
+        return unicodedata.normalize("NFKC", found).replace("\u2010", "-")
+    return ' "' if found == '\\"' else "\n" * len(found)
+
+
+def _is_in_table(text: str, start: int, end: int) -> bool:
+    """Tells whether plain groups of digits go on, with more that are as long as one of theirs."""
+    groups = text[start:end].split(" ")
+    if len(groups) == 1 or not "".join(groups).isdecimal():
+        return False
+    before = itertools.takewhile(str.isdecimal, reversed(text[max(0, start - 32) : start].split(" ")[:-1]))
+    after = itertools.takewhile(str.isdecimal, text[end : end + 32].rstrip(".").split("\n")[0].split(" ")[1:])
+    alike = sum(len(group) in map(len, groups) for group in itertools.chain(before, after))
+    return alike > (4 if end - start == 19 else 1)  # One card may follow another.
+
+
+def _checked_end(rule: Rule, text: str, start: int, end: int) -> int:
+    """Returns where a match ends if it passes its check, or else -1. A number drops its last groups until it does."""
+    while end > start and not rule.check(text[start:end]):
+        end = text.rfind(" ", start, end) if rule.is_number else -1
+    return end
+
+
+def _searches(text: str) -> Iterator[tuple[Rule, Any]]:
+    """Yields each rule with the matches of its pattern, and searches only where there can be any."""
+    small = text.lower()
+    for rule in WORDS:
+        if any(hint in small for hint in rule.hints):
+            yield rule, rule.pattern.finditer(text, overlapped=rule.is_number)
+    for run in _DIGIT_RUN.finditer(text):
+        for rule in () if _TABLE.fullmatch(run[0]) else NUMBERS:
+            yield rule, rule.pattern.finditer(text, max(0, run.start() - 3), run.end() + 2, overlapped=True)
+
+
 def built_in(text: str) -> list[Match]:
-    """Finds e-mail addresses, telephone and card numbers, and keys."""
+    """Finds e-mail addresses, keys and passwords, and telephone, card, bank account and social security numbers."""
+    text = _DISGUISE.sub(_plain, text)
     matches = []
-    covered: set[int] = set()
-    for kind, pattern, check in _BUILT_IN:
-        for start, end in map(_secret_span, pattern.finditer(text)):
-            if check(text[start:end]) and covered.isdisjoint(range(start, end)):
-                covered.update(range(start, end))
-                matches.append(Match(start, end, kind))
+    covered = bytearray(len(text))
+    for rule, found in _searches(text):
+        for start, end in map(_secret_span, found):
+            if covered[start]:
+                continue
+            end = _checked_end(rule, text, start, end)
+            if start < end and not any(covered[start:end]) and not _is_in_table(text, start, end):
+                covered[start:end] = b"\1" * (end - start)
+                matches.append(Match(start, end, rule.kind))
     return sorted(matches)
 
 
