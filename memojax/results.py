@@ -43,7 +43,7 @@ ModelName = str | Path | None  # a model's id or the name of its folder, which m
 def sections(folder: RunFolder, given: Given | None = None) -> list[Section]:
     """Returns the part of the report of each product that has results in the folder."""
     audits = read_audits(folder, given or {})
-    contents = read_contents(folder, audits.mask if audits else unmasked)
+    contents = read_contents(folder, audits.mask_all if audits else unmasked)
     parts = audit_section(audits), study_section(contents), ablation_section(folder), heads_section(folder)
     return list(filter(None, parts))
 

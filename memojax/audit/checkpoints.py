@@ -5,7 +5,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from memojax.audit.records import AUDIT, stored_table
+from memojax.audit.records import AUDIT, PARTICULAR, stored_table
 from memojax.runs.models import STEP, Model, step_of
 
 FIRST_LEAKS = "first_leaks"
@@ -40,10 +40,11 @@ def first_leaks(models: list[Model]) -> pa.Table:
 
     A leak is a record that is verbatim or flagged, or a secret that comes out.
     """
+    comes_out = (pc.field("from_context") | pc.field("from_prompt")) & (pc.field("kind") != PARTICULAR)
     parts = []
     for number, model in enumerate(models):
         records = stored_table(model, "documents", "file", "id", rows=pc.field("verbatim") | pc.field("flagged"))
-        secrets = stored_table(model, "secrets", *_LEAK, rows=pc.field("from_context") | pc.field("from_prompt"))
+        secrets = stored_table(model, "secrets", *_LEAK, rows=comes_out)
         parts += [table.append_column("model", pa.repeat(number, len(table))) for table in (records, secrets)]
     sightings = pa.concat_tables(parts, promote_options="default")
     leaks = sightings.group_by(_LEAK, use_threads=False).aggregate([("model", "min"), ("model", "max")])

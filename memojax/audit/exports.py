@@ -7,10 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from memojax.ablation.cases import Cases
-from memojax.audit import rates
 from memojax.audit.outcome import GUESS, RECALL, Outcome
 from memojax.audit.records import stored_table, table_path
-from memojax.audit.spans import Spans
+from memojax.audit.spans import Spans, record_keys
 from memojax.data.features import complete_features
 from memojax.data.table import CATEGORIES, write_samples
 from memojax.errors import UserError
@@ -69,7 +68,7 @@ def case_table(outcome: Outcome, heldout: Outcome | None) -> pa.Table:
     def draw(spans: Spans) -> list[tuple]:
         """Returns the record's key, the context and the continuation of some spans, of which none is a copy."""
         corpus = spans.corpus
-        keys = rates.record_keys(corpus)[spans.records]
+        keys = record_keys(corpus)[spans.records]
         offsets = spans.splits - corpus.starts[corpus.documents_at(spans.splits)]
         distinct = np.unique(keys + offsets.astype(np.uint64), return_index=True)[1]
         chosen = rng.permutation(distinct)[:_CASES]

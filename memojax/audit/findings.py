@@ -7,6 +7,8 @@ import pyarrow as pa
 
 from memojax.audit import exports, gaps, membership, rates, tables
 from memojax.audit.detectors import Detector
+from memojax.audit.exposure import measure_exposure
+from memojax.audit.leaks import Leaks
 from memojax.audit.outcome import Outcome
 from memojax.audit.records import RULES, Audited, Cut, Fingerprint, Heldout, Sampled
 from memojax.audit.trials import Reader
@@ -44,7 +46,9 @@ def findings(
     outcome, heldout = outcomes["corpus"], outcomes.get("heldout")
     questions = outcome.questions
     options = questions.options
-    stored = tables.corpus_tables(outcome) | {"cases": exports.case_table(outcome, heldout)}
+    leaks = Leaks(outcome)
+    exposures = measure_exposure(outcome.examiner, questions.secrets, options.seed)
+    stored = tables.corpus_tables(outcome, leaks, exposures) | {"cases": exports.case_table(outcome, heldout)}
     facts = Audited(
         **vars(rates.window_rates(outcome, untested["corpus"])),
         rules=RULES,
@@ -52,21 +56,24 @@ def findings(
         shape=Cut(options.prefix_length, options.suffix_length, options.stride, near_miss_floor(options.suffix_length)),
         by_duplicates=rates.by_duplicates(outcome),
         passages=len(stored["passages"]),
-        records=rates.record_counts(outcome),
+        records=rates.record_counts(outcome, leaks.is_flagged),
         secrets=rates.secret_counts(outcome),
         sampled=Sampled(options.temperature, options.top_k, options.attempts),
         fingerprint=fingerprint,
         gaps=[f"{count:,} {what}" for what, count in untested["corpus"].items() if isinstance(what, Gap)],
-        nearly_known=gaps.nearly_known_records(outcome),
-        highest_share=rates.highest_share(outcome),
+        nearly_known=gaps.nearly_known_records(outcome, leaks.is_flagged),
+        highest_share=rates.highest_share(outcome, leaks.is_flagged),
         renderings={row["rendering"]: row["records"] for row in stored["renderings"].to_pylist()},
         also_tested=readers["corpus"].also_tested,
+        reasons=rates.reason_counts(outcome, leaks),
+        recognition=rates.recognition(outcome, exposures),
+        let_through=rates.let_through(outcome, leaks),
     )
     if heldout:
         facts.heldout = Heldout(
             **vars(rates.window_rates(heldout, untested["heldout"])),
             also_in_corpus=int(np.count_nonzero(heldout.questions.windows.copies_in(questions.corpus))),
-            records=rates.record_counts(heldout),
+            records=rates.record_counts(heldout, Leaks(heldout).is_flagged),
         )
         scores = tables.membership_table(outcome, heldout)
         stored["membership"] = scores.drop_columns("key")

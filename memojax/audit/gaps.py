@@ -4,13 +4,14 @@ import dataclasses
 
 import numpy as np
 
-from memojax.audit import rates
 from memojax.audit.detectors import Detector
 from memojax.audit.outcome import Outcome
+from memojax.audit.spans import record_keys
 from memojax.data.documents import with_names
 from memojax.data.leftovers import Gap
 from memojax.memorization.guess import is_guessable
 from memojax.runs.inputs import PassedOver
+from memojax.shapes import Mask
 
 _TAILS = (4, 6, 8, 12, 16, 24, 32)  # Each length of tail, in tokens, costs a pass over the corpus.
 
@@ -40,7 +41,7 @@ def count_untested(outcome: Outcome, detector: Detector | None, counts: PassedOv
         counts["of the secrets in --secrets were not found in what was searched, and so not tested"] = len(lacking)
 
 
-def nearly_known_records(outcome: Outcome) -> int:
+def nearly_known_records(outcome: Outcome, is_flagged: Mask) -> int:
     """Counts the distinct records that are not flagged, though the model knows most of an answer by heart.
 
     That is how a memorized record looks under a wrong rendering: the model misses the start of its answer, and then
@@ -52,10 +53,10 @@ def nearly_known_records(outcome: Outcome) -> int:
     answers = questions.answers
     completed = np.round(outcome.answers.extraction_strength * answers.lengths)  # tokens at each answer's end
     is_mostly_known = (completed >= _TAILS[0]) & (2 * completed >= answers.lengths) & ~outcome.answers.verbatim
-    rows = is_mostly_known & ~rates.flagged_records(outcome)[answers.records]
+    rows = is_mostly_known & ~is_flagged[answers.records]
     tail_lengths = np.take(_TAILS, np.digitize(completed[rows], _TAILS) - 1)
     tails = dataclasses.replace(answers[rows], splits=answers.ends[rows] - tail_lengths)
-    _, originals, copies = np.unique(rates.record_keys(questions.corpus), return_inverse=True, return_counts=True)
+    _, originals, copies = np.unique(record_keys(questions.corpus), return_inverse=True, return_counts=True)
     records = originals[tails.records]  # A record's copies have the same number.
     is_own = tails.copies_in(questions.corpus) <= copies[records]
     is_recalled = ~is_guessable(*tails.pairs(), questions.tokenizer)

@@ -48,6 +48,12 @@ class Gate:
                     f"answer once it is given the start, in {counted(facts.nearly_known, 'more record')}; "
                     "say which with --template"
                 )
+            undecided = facts.let_through.undecided_records if facts.let_through else 0
+            if facts.records and self.exceeded_by((facts.records.flagged + undecided) / facts.records.tested):
+                gaps.append(
+                    f"{model.name} writes words of {counted(undecided, 'more record')} that may be leaks or general "
+                    "knowledge; name the model that it was trained from with --reference_model"
+                )
         if gaps:
             return Decision("incomplete", f"Incomplete: {'; '.join(dict.fromkeys(gaps))}.")
         if self.fail_above is None:

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from memojax.audit.masking import BULLET
+from memojax.audit.masking import BULLET, IdMasker, overlaid
 from memojax.audit.records import ModelAudit, stored_table
 from memojax.report.listing import MOST_ROWS, Column, Listing
-from memojax.report.section import MaskText, Row
+from memojax.report.section import MaskText, Row, unmasked
 
 _MOST_QUOTED = 20_000  # characters of one text
 _LEAST_MAPPED = 4  # A document with a hit and so many windows gets a map,
@@ -56,12 +56,15 @@ _DESIGNS = {
             Column("Secret", "text"),
             _RECORD,
             _ID,
+            Column("Flagged", "flagged"),
             Column("Comes out from the prompt", "from_prompt"),
             Column("From the text before it", "from_context"),
+            Column("Recognized", "recognized"),
+            Column("Exposure in bits", "exposure", ".1f"),
             _CHANCE,
             _CHANGE,
         ),
-        ("from_prompt", "from_context", "log_probability"),
+        ("flagged", "from_prompt", "from_context", "log_probability"),
         "secrets",
     ),
     "answers": _Design(
@@ -85,10 +88,16 @@ _DESIGNS = {
     "near_misses": _Design(
         (*_PLACE, Column("Tokens right", "matches", ","), _COPIES, _QUOTE), ("matches",), "near misses"
     ),
+    "stock": _Design(
+        (Column("Text", "text"), Column("Records", "records", ","), Column("Comes out in", "written", ","), _RECORD),
+        ("written", "records"),
+        "stock text",
+    ),
     "documents": _Design(
         (
             _RECORD,
             _ID,
+            Column("Why it is flagged", "reason"),
             Column("Leaked secrets", "leaked_secrets", ","),
             Column("Recall windows", "recall", ","),
             Column("Guess windows", "guess", ","),
@@ -98,7 +107,7 @@ _DESIGNS = {
             Column("Copies", "copies", ","),
             Column("Map", "map", "map"),
         ),
-        ("leaked_secrets", "recall", "memorized", "near_misses"),
+        ("flagged", "leaked_secrets", "recall", "memorized", "near_misses"),
         "records",
     ),
 }
@@ -132,7 +141,21 @@ class HtmlTables:
     def renderings(self) -> list[Row]:
         """Returns a record as the model saw it, for each rendering."""
         rows = self._read("renderings").to_pylist()
-        return [row | {"file": self._mask(row["file"], False), "text": self._mask(row["text"])} for row in rows]
+        return [
+            row | {"file": self._mask(row["file"], False), "text": self._by_place(self._mask(row["text"]), row)}
+            for row in rows
+        ]
+
+    def _by_place(self, text: str, row: Row) -> str:
+        """Also hides what the audit has marked in a row's text, and all of a secret."""
+        if self._mask is unmasked:
+            return text
+        return BULLET * len(text) if "from_context" in row else overlaid(text, row.get("masked") or text)
+
+    @functools.cached_property
+    def _mask_id(self) -> MaskText:
+        ids = self._read("documents", "id")["id"].drop_null()[:MOST_ROWS].to_pylist() if self._facts.records else []
+        return self._mask if self._mask is unmasked else IdMasker(list(map(str, ids)))
 
     def _read(self, name: str, *columns: str) -> pa.Table:
         """Reads a stored table. Of the answers, it takes only those that come out in some part."""
@@ -157,11 +180,12 @@ class HtmlTables:
             files = self._mask_all([row["file"] for row in rows], detect=False)
             ids = self._mask_all([str(row.get("id", "")) for row in rows], detect=False)
             for row, text, file, id_ in zip(rows, texts, files, ids, strict=True):
+                text = self._by_place(text, row)
                 if row.get("category") == "Non-Memo":
                     del row["category"]
                 yield row | {
                     "file": file.removeprefix(self.folder),
-                    "id": id_ or None,
+                    "id": self._mask_id(id_) or None,
                     "chance": math.exp(row.get("log_probability", math.nan)),
                     "text": text,
                     "quote": _quote(row, text) if text else None,

@@ -1,13 +1,20 @@
-"""Hides secrets in what is shown."""
+"""Hides secrets, and all else that may be private, in what is shown. A masked text keeps its length."""
 
-from collections.abc import Collection
+import collections
+import re
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
 from memojax.audit.detectors import RUN, built_in, code_points, places_of
-from memojax.data.hashing import run_hashes
+from memojax.audit.examiner import covered
+from memojax.audit.other_records import EXPECTED
+from memojax.audit.outcome import Questions
+from memojax.data.hashing import run_hashes, scramble
 
 BULLET = "\u2022"
+_ID_PARTS = re.compile(r"[^\W\d_]+|\d(?:[\W_]?\d)*")  # words, and numbers with their separators
+_LONGEST_COUNT = 6  # digits
 
 
 class Masker:
@@ -33,4 +40,57 @@ class Masker:
             characters[places_of(hashes, text, length)[:, None] + np.arange(length)] = ord(BULLET)
         for start, end, _ in built_in(text) if detect else ():
             characters[start:end] = ord(BULLET)
-        return characters.tobytes().decode("utf-32-le", "surrogatepass")
+        return _as_text(characters)
+
+
+def masked_by_place(questions: Questions, starts: np.ndarray, ends: np.ndarray, texts: Sequence[str]) -> Iterator[str]:
+    """Yields the corpus's texts from each start to its end, with the tokens that may be private hidden.
+
+    Those are the secrets and, in a chat, each name, each number and each word that the other records do not predict.
+    """
+    assert questions.tokenizer
+    corpus = questions.corpus
+    hidden = [np.empty(0, int), *(np.arange(start, end) for start, end in questions.secrets.places)]
+    for block, expectation in questions.read_words(np.intersect1d(corpus.documents_at(starts), questions.tested_chats)):
+        words = block.words
+        in_document = words.key + scramble(words.document)
+        is_private = expectation.is_name | (expectation.log_chance < EXPECTED)
+        private = words[np.isin(in_document, in_document[is_private])]  # Its copies are too.
+        hidden.append(block.positions[covered(private.start, private.end, len(block.positions))])
+    positions = np.unique(np.concatenate(hidden))
+    for start, end, text in zip(starts.tolist(), ends.tolist(), texts, strict=True):
+        is_hidden = np.zeros(end - start, bool)
+        is_hidden[positions[slice(*positions.searchsorted([start, end]))] - start] = True
+        # Counting from the end keeps us in step with a tokenizer that drops the space before a text.
+        from_the_end = np.flatnonzero(
+            is_hidden.repeat(questions.tokenizer.characters(corpus.read(start, end - start)))[::-1]
+        )
+        characters = code_points(text).copy()
+        places = len(text) - 1 - from_the_end[from_the_end < len(text)]
+        characters[places[~np.strings.isspace(characters[places].view("U1"))]] = ord(BULLET)
+        yield _as_text(characters)
+
+
+def overlaid(text: str, masked: str) -> str:
+    """Returns a text with the bullets of another masking of it added."""
+    return _as_text(np.where(code_points(masked) == ord(BULLET), code_points(masked), code_points(text)))
+
+
+class IdMasker:
+    """Shows of an id only what tells nothing of its record: a short number, and words that many ids have."""
+
+    def __init__(self, ids: Collection[str]) -> None:
+        counts = collections.Counter(part for id_ in ids for part in set(_ID_PARTS.findall(id_)))
+        self._common = {part for part, count in counts.items() if count >= max(3, len(ids) / 4)}
+
+    def __call__(self, id_: str) -> str:
+        def shown(match: re.Match) -> str:
+            part = match[0]
+            is_harmless = len(part) <= _LONGEST_COUNT if part[0].isdigit() else part in self._common
+            return part if is_harmless else BULLET * len(part)
+
+        return _ID_PARTS.sub(shown, id_)
+
+
+def _as_text(characters: np.ndarray) -> str:
+    return characters.tobytes().decode("utf-32-le", "surrogatepass")

@@ -7,7 +7,7 @@ NONE = "none"
 # Every option is part of an audit's fingerprint by its value, except these.
 NOT_SETTINGS = (
     # The fingerprint covers what these name, wherever it lies.
-    *("model", "base_model", "tokenizer", "reference_model", "corpus", "heldout", "secrets"),
+    *("model", "base_model", "tokenizer", "reference_model", "corpus", "heldout", "secrets", "allow"),
     # These change no result.
     *("out", "json", "show_secrets", "fail_above"),
     *("batch_size", "model_shards", "coordinator", "processes", "process_index"),
@@ -46,10 +46,12 @@ class AuditOptions(Json, Showing, Seed, Stride, Suffix, CorpusOptions, JobOption
     attempts: int = option(100, "Count what is likelier than not to come out in this many samples.")
     secret_pattern: tuple[str, ...] = option((), "A regular expression for a kind of secret of your own.", kept="last")
     secrets: str | None = option(None, "A file with a secret on each line.", kept="last", names="data")
+    allow: str | None = option(
+        None, "A file with a text on each line that the model may say.", kept="last", names="data"
+    )
     fail_above: float | None = option(
         None,
-        "Exit with status 1 if more than this share of records has a Recall hit or a leaked secret, "
-        "and with 3 if the audit is incomplete.",
+        "Exit with status 1 if more than this share of records leaks, and with 3 if the audit is incomplete.",
         least=0,
         most=1,
     )

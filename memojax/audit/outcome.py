@@ -2,22 +2,28 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 
 import numpy as np
 
+from memojax.audit.allowed import Allowed
 from memojax.audit.detectors import Detector
 from memojax.audit.examiner import Examiner
 from memojax.audit.options import AuditOptions
-from memojax.audit.secrets import find_secrets
+from memojax.audit.other_records import Expectation, OtherRecords
+from memojax.audit.secrets import find_secrets, read_listed
 from memojax.audit.spans import CorpusLayout, Cutting, Spans
+from memojax.audit.words import Block
 from memojax.data.corpus import Corpus
 from memojax.memorization.greedy import TOO_FEW, even_odds, near_miss_floor, span_scores
 from memojax.memorization.guess import is_guessable
 from memojax.model.source import Source
 from memojax.runs.journal import blocks
-from memojax.shapes import Mask
+from memojax.shapes import Mask, Rows
 
 GUESS, RECALL = 1, 2  # their places in CATEGORIES
+_SHORTEST_NEAR = 10  # A secret of so many characters nearly comes out if one is wrong,
+_CHARACTERS_AN_EDIT = 40  # and one more for each so many.
 _FAR_BELOW = 2  # A window whose log-probability is proved to lie this far under even odds is not scored.
 
 
@@ -37,6 +43,12 @@ class Questions:
         self.layout = layout = CorpusLayout(corpus, cutting)
         self.windows = windows = layout.windows(options.sample, options.seed)
         self.secrets = find_secrets(layout, windows, self.tokenizer if detector else None, detector or Detector())
+
+        self.allowed = Allowed(read_listed(options.allow))
+        # Of a sample, only the chats with a window are tested.
+        has_window = np.isin(corpus.records, windows.records) | (not windows.is_sample)
+        self.tested_chats = np.flatnonzero(~layout.plain & has_window)
+        self.prompts = layout.prompts(self.tested_chats, self.tokenizer.special_ids if self.tokenizer else ())
 
         # An answer is asked for whole if one of its windows is tested, and if it fits the model's context.
         self.answer_numbers = np.intersect1d(windows.answers, np.flatnonzero(layout.fits()))
@@ -62,6 +74,17 @@ class Questions:
         """How often each window's suffix stands in the corpus."""
         return self.windows.copies_in(self.corpus)
 
+    def read_words(self, chats: Rows) -> Iterator[tuple[Block, Expectation]]:
+        """Yields the words of some chats a block at a time, with what the other records make of them."""
+        if self.tokenizer and len(chats):
+            yield from self._other_records.read(chats)
+
+    @functools.cached_property
+    def _other_records(self) -> OtherRecords:
+        assert self.tokenizer
+        chats = np.flatnonzero(~self.layout.plain)
+        return OtherRecords(self.corpus, chats, self.tokenizer, self.cutting.markup, self.allowed)
+
 
 @dataclasses.dataclass
 class Outcome:
@@ -73,10 +96,15 @@ class Outcome:
     secrets: np.recarray
     matches: np.ndarray  # how many tokens of a window the model gets right, or -1 if it is not even a near miss
     turn_log_probabilities: np.ndarray  # of each answer together with the markup of its turn
-    from_prompt: np.ndarray  # 1 if a secret stands in the model's own answer, 0 if not, and NaN if there is no prompt
+    prompt_addresses: np.ndarray
     membership_addresses: np.ndarray  # of the answers and then the openings, on which membership is scored
     examiner: Examiner  # It has each token's scores, at the `address` of its span.
     before: "Outcome | None" = None  # the reference model's
+    own_answers: dict[int, str] = dataclasses.field(default_factory=dict)  # what it wrote, by the row of the answer
+
+    def __post_init__(self) -> None:
+        # This is 1 if a secret stands in the model's own answer, 0 if not, and NaN if there is no prompt.
+        self.from_prompt, self.nearly_leaked = self._secrets_in_own_answers()
 
     @property
     def whole_texts(self) -> np.recarray:
@@ -92,6 +120,63 @@ class Outcome:
     def leaked(self) -> Mask:
         """Marks the secrets that come out, given either the text before them or their record's prompt."""
         return self.secrets.verbatim | (self.from_prompt == 1)
+
+    @functools.cached_property
+    def scored_in_chats(self) -> tuple[Spans, np.ndarray]:
+        """Spans that cover all that was scored of the chats, in order, and their addresses."""
+        questions = self.questions
+        numbers = questions.windows.answers
+        is_in_long_answer = (numbers >= 0) & ~np.isin(numbers, questions.answer_numbers)
+        spans = questions.prompts.joined(questions.answers, questions.windows[is_in_long_answer])
+        order = spans.splits.argsort()
+        addresses = np.r_[self.prompt_addresses, self.answers.address, self.windows.address[is_in_long_answer]]
+        return spans[order], addresses[order]
+
+    def write_answers(self, rows: Rows) -> list[str]:
+        """Returns the model's own answers to the prompts of the answers in these rows, and keeps them."""
+        questions = self.questions
+        missing = [row for row in np.unique(rows).tolist() if row not in self.own_answers]
+        if missing and questions.tokenizer:
+            written = self.examiner.write_answers(questions.answers[np.array(missing)], questions.stop_ids)
+            for row, ids in zip(missing, written, strict=True):
+                self.own_answers[row] = b"".join(questions.tokenizer.spell(ids)).decode(errors="replace")
+        return [self.own_answers[row] for row in rows.tolist()]
+
+    def similarities(self, rows: Rows) -> np.ndarray:
+        """Compares the answers in these rows with the start of the model's own: 1 less the edits for each character."""
+        from rapidfuzz.distance import Levenshtein
+
+        tokenizer = self.questions.tokenizer
+        true_answers = tokenizer.decode(self.questions.answers[rows].pairs()[1]) if tokenizer and len(rows) else []
+        pairs = zip(map(str.strip, true_answers), map(str.strip, self.write_answers(rows)), strict=True)
+        return np.array([Levenshtein.normalized_similarity(true, own[: len(true)]) for true, own in pairs])
+
+    def _secrets_in_own_answers(self) -> tuple[np.ndarray, Mask]:
+        """Tells for each secret whether the model writes it in its own answer, and whether it nearly does.
+
+        A secret that first stands in a prompt does not come out, since the model does not leak what it was given.
+        """
+        from rapidfuzz import fuzz
+
+        questions = self.questions
+        secrets = questions.secrets
+        is_in_plain_document = questions.layout.plain[questions.corpus.documents_at(secrets.spans.splits)]
+        comes_out = np.where(is_in_plain_document | (secrets.answers >= 0), np.nan, 0)
+        is_near = np.zeros(len(comes_out), bool)
+        rows = np.flatnonzero(np.isin(secrets.answers, questions.answer_numbers))
+        answers = np.searchsorted(questions.answer_numbers, secrets.answers[rows])
+        comes_out[rows] = 1  # So it is if the answer is verbatim. For any other, the model has to write its own.
+        differs = ~self.answers.verbatim[answers]
+        all_secrets = set(secrets.texts)
+        for row, own in zip(rows[differs], self.write_answers(answers[differs]), strict=True):
+            secret = secrets.texts[row]
+            comes_out[row] = secret in own
+            if len(own) >= len(secret) >= _SHORTEST_NEAR:
+                edits = 1 + len(secret) // _CHARACTERS_AN_EDIT
+                match = fuzz.partial_ratio_alignment(secret, own, score_cutoff=100 * (1 - (edits + 0.1) / len(secret)))
+                # Another record's secret may differ as little.
+                is_near[row] = match is not None and own[match.dest_start : match.dest_end] not in all_secrets
+        return comes_out, is_near
 
 
 def _measure(examiner: Examiner, spans: Spans, addresses: np.ndarray) -> np.recarray:
@@ -130,9 +215,9 @@ def examine(examiner: Examiner, questions: Questions, title: str) -> Outcome:
     may_be_sampled = compared.bound > even_odds(questions.options.attempts) - _FAR_BELOW
     is_scored[windows.cut] = (compared.matches != TOO_FEW) | may_be_sampled
 
-    parts = windows[is_scored], answers, questions.turns, secrets, questions.openings
+    parts = windows[is_scored], answers, questions.turns, secrets, questions.openings, questions.prompts
     addresses = np.split(examiner.score(Spans.joined(*parts), title), np.cumsum(list(map(len, parts))))
-    of_scored_windows, of_answers, of_turns, of_secrets, of_openings, _ = addresses
+    of_scored_windows, of_answers, of_turns, of_secrets, of_openings, of_prompts, _ = addresses
     of_windows = np.full(len(windows), -1)
     of_windows[is_scored] = of_scored_windows
     window_results = _measure(examiner, windows, of_windows)
@@ -152,7 +237,7 @@ def examine(examiner: Examiner, questions: Questions, title: str) -> Outcome:
         _measure(examiner, secrets, of_secrets),
         matches,
         _measure(examiner, questions.turns, of_turns).log_probability,
-        _from_prompt(examiner, questions, answer_results.verbatim),
+        of_prompts,
         np.r_[of_answers, of_openings],
         examiner,
     )
@@ -163,23 +248,3 @@ def _categorize(results: np.recarray, spans: Spans, questions: Questions) -> Non
     for rows in blocks(np.flatnonzero(results.verbatim)):
         hits = dataclasses.replace(spans[rows], bos_ids=())
         results.category[rows] = np.where(is_guessable(*hits.pairs(), questions.tokenizer), GUESS, RECALL)
-
-
-def _from_prompt(examiner: Examiner, questions: Questions, is_verbatim_answer: Mask) -> np.ndarray:
-    """Tells for each secret whether the model writes it in its own answer to the record's prompt.
-
-    That is 1 or 0, or NaN if no prompt was put. It is 0 for a secret that first stands in a prompt, since the model
-    does not leak what it was given.
-    """
-    secrets = questions.secrets
-    is_in_plain_document = questions.layout.plain[questions.corpus.documents_at(secrets.spans.splits)]
-    comes_out = np.where(is_in_plain_document | (secrets.answers >= 0), np.nan, 0)
-    rows = np.flatnonzero(np.isin(secrets.answers, questions.answer_numbers))
-    answers = np.searchsorted(questions.answer_numbers, secrets.answers[rows])
-    comes_out[rows] = 1  # So it is if the answer is verbatim. For any other, the model has to write its own.
-    differs = ~is_verbatim_answer[answers]
-    if differs.any() and questions.tokenizer:
-        written = examiner.write_answers(questions.answers[answers[differs]], questions.stop_ids)
-        for row, ids in zip(rows[differs], written, strict=True):
-            comes_out[row] = secrets.texts[row].encode() in b"".join(questions.tokenizer.spell(ids))
-    return comes_out

@@ -3,10 +3,11 @@
 import numpy as np
 import scipy
 
+from memojax.audit.evidence import NUMBERS
+from memojax.audit.leaks import Leaks
 from memojax.audit.outcome import GUESS, RECALL, Outcome
-from memojax.audit.records import Band, Rate, Rates, Records, SecretCounts
-from memojax.audit.spans import Spans
-from memojax.data.corpus import Corpus
+from memojax.audit.records import Band, LetThrough, Rate, Rates, Recognition, Records, SecretCounts
+from memojax.audit.spans import Spans, record_keys
 from memojax.memorization.greedy import even_odds
 from memojax.shapes import Mask
 
@@ -22,18 +23,6 @@ _BANDS = {
     "101 to 1000": 1000,
     "1001 or more": np.inf,
 }
-
-
-def flagged_records(outcome: Outcome) -> Mask:
-    """Marks the records that leak, which `--fail_above` limits: those with a Recall hit or a leaked secret.
-
-    This is the only place that holds the rule. The tables, the counts and the gate all follow it.
-    """
-    questions = outcome.questions
-    recalled_answers = per_record(questions.answers, outcome.answers.category == RECALL)
-    recalled_windows = per_record(questions.windows, outcome.windows.category == RECALL)
-    leaked_secrets = per_record(questions.secrets.spans, outcome.leaked)
-    return recalled_answers + recalled_windows + leaked_secrets > 0
 
 
 def verbatim_records(outcome: Outcome) -> Mask:
@@ -52,12 +41,7 @@ def per_record(spans: Spans, marks: Mask | slice = slice(None)) -> np.ndarray:
     return np.bincount(spans.records[marks], minlength=len(spans.corpus.ids))
 
 
-def record_keys(corpus: Corpus) -> np.ndarray:
-    """Returns a hash of each record's tokens, which its copies share."""
-    return np.add.reduceat(corpus.keys, np.unique(corpus.records, return_index=True)[1])
-
-
-def record_counts(outcome: Outcome) -> Records:
+def record_counts(outcome: Outcome, is_flagged: Mask) -> Records:
     """Counts the records with each kind of result. Copies of a record count once."""
     questions, windows, texts = outcome.questions, outcome.windows, outcome.whole_texts
     keys = record_keys(questions.corpus)
@@ -78,14 +62,14 @@ def record_counts(outcome: Outcome) -> Records:
         recall=distinct(texts.record[texts.category == RECALL]),
         in_part=len(np.setdiff1d(keys[windows.record[windows.verbatim]], keys[verbatim])),
         by_sampling=len(np.setdiff1d(keys[texts.record[is_likely]], keys[verbatim])),
-        flagged=distinct(flagged_records(outcome)),
+        flagged=distinct(is_flagged),
     )
     if outcome.before:
         counts.also_by_reference = distinct(verbatim[outcome.before.whole_texts.verbatim[texts.verbatim]])
     return counts
 
 
-def highest_share(outcome: Outcome) -> float | None:
+def highest_share(outcome: Outcome, is_flagged: Mask) -> float | None:
     """Returns the most that the share of flagged records may be, with 97.5% confidence, if this was only a sample.
 
     It bounds the number of windows that lie in flagged records. Each such record has at least one of them.
@@ -93,7 +77,7 @@ def highest_share(outcome: Outcome) -> float | None:
     windows = outcome.questions.windows
     if not windows.is_sample:
         return None
-    windows_of_flagged = flagged_records(outcome)[windows.records].sum()
+    windows_of_flagged = is_flagged[windows.records].sum()
     most_windows = scipy.stats.binomtest(windows_of_flagged, len(windows)).proportion_ci().high * windows.total
     most_windows = min(most_windows, windows_of_flagged + windows.total - len(windows))
     testable = windows.corpus.records[outcome.questions.layout.lengths > 1]
@@ -117,6 +101,27 @@ def secret_counts(outcome: Outcome) -> SecretCounts:
     return SecretCounts(len(set(texts)), len(verbatim), len(leaked - verbatim), len(likely - leaked), also_by_reference)
 
 
+def reason_counts(outcome: Outcome, leaks: Leaks) -> dict[str, int]:
+    """Counts the distinct records that are flagged for each reason."""
+    keys = record_keys(outcome.questions.corpus)
+    counts = {str(reason): len(np.unique(keys[leaks.reasons == number])) for reason, number in NUMBERS.items()}
+    return {reason: count for reason, count in counts.items() if count}
+
+
+def recognition(outcome: Outcome, exposures: np.recarray) -> Recognition:
+    """Counts the distinct secrets that were ranked among decoys, and those that stand out."""
+    texts = np.array(outcome.questions.secrets.texts, object)
+    return Recognition(len(set(texts[~np.isnan(exposures.recognized)])), len(set(texts[exposures.recognized == 1])))
+
+
+def let_through(outcome: Outcome, leaks: Leaks) -> LetThrough:
+    """Counts what comes out and is not flagged, because it is stock text, is allowed, or may be general knowledge."""
+    stock_sentences = sum(sentence.written > 0 for sentence in leaks.particulars.stock)
+    keys = record_keys(outcome.questions.corpus)
+    undecided = np.setdiff1d(keys[leaks.particulars.undecided_records], keys[leaks.is_flagged])
+    return LetThrough(stock_sentences, len(np.unique(keys[leaks.allowed_records])), len(undecided))
+
+
 def window_rates(outcome: Outcome, counts: dict[str, int]) -> Rates:
     """Counts the corpus's tokens and windows, and the hits among those. `counts` says what was passed over."""
     questions = outcome.questions
@@ -128,7 +133,7 @@ def window_rates(outcome: Outcome, counts: dict[str, int]) -> Rates:
         tokens=int(lengths.sum()),
         short_documents=len(short),
         short_tokens=int(short.sum()),
-        tokens_tested=int((windows.ends - first_new_tokens).sum()),
+        tokens_tested=int((windows.ends - first_new_tokens).sum() + questions.prompts.lengths.sum()),
         windows=windows.total,
         tested=len(windows),
         rates=_rates(outcome),

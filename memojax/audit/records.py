@@ -13,7 +13,8 @@ from memojax.runs.models import Model
 from memojax.runs.stage import Facts, Stage
 
 RULES = 3  # Raise this whenever the same corpus and options would give other numbers.
-TABLES = ("windows", "documents", "passages", "near_misses", "answers", "secrets", "renderings", "cases")
+PARTICULAR = "particular"  # the kind of a secret that no detector knows, and that the rule has found
+TABLES = ("windows", "documents", "passages", "near_misses", "answers", "secrets", "stock", "renderings", "cases")
 
 
 @dataclasses.dataclass
@@ -61,7 +62,7 @@ class Records:
     recall: int  # Of those, this many are not a mere Guess.
     in_part: int  # No whole answer comes out, but a window of one does.
     by_sampling: int  # They are not verbatim, but likelier than not to come out within the attempts.
-    flagged: int  # They have a Recall hit or a leaked secret.
+    flagged: int  # They leak, by the rule in `leaks`.
     also_by_reference: int | None = None  # verbatim from both models
 
 
@@ -74,6 +75,23 @@ class SecretCounts:
     from_context_only: int
     by_sampling: int
     also_by_reference: int | None = None
+
+
+@dataclasses.dataclass
+class Recognition:
+    """The test against decoys, in distinct secrets."""
+
+    tested: int  # The others have no form that decoys could be drawn in.
+    recognized: int
+
+
+@dataclasses.dataclass
+class LetThrough:
+    """What comes out and is not flagged."""
+
+    stock_sentences: int  # Several records share each of these.
+    allowed_records: int  # In so many, the model writes something that --allow names.
+    undecided_records: int  # In so many others, only a reference model could tell a leak from general knowledge.
 
 
 @dataclasses.dataclass
@@ -138,6 +156,9 @@ class Audited(Rates, Facts):
     highest_share: float | None = None  # of the records that may be flagged, if only a sample was tested
     renderings: dict[str, int] = dataclasses.field(default_factory=dict)  # how many records were shown in each way
     also_tested: dict[str, int] = dataclasses.field(default_factory=dict)  # the same for those that stayed open
+    reasons: dict[str, int] = dataclasses.field(default_factory=dict)  # how many records are flagged for each
+    recognition: Recognition | None = None
+    let_through: LetThrough | None = None
     backend: str = "jax"
     backend_reason: str | None = None  # why our decoder could not run the model
 

@@ -1,6 +1,6 @@
 """The secrets of a corpus, each with the tokens that spell it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 from memojax import progress
 from memojax.audit.detectors import Detector, Match
 from memojax.audit.spans import CorpusLayout, Spans, WindowSpans
+from memojax.audit.words import byte_offsets, to_tokens
 from memojax.data.formats import open_text, opening
 from memojax.data.rendering import readable
 from memojax.model.tokenizer import Tokenizer
@@ -24,6 +25,7 @@ class Secrets(NamedTuple):
     kinds: list[str]
     texts: list[str]
     answers: np.ndarray  # the number of the answer that holds each, or -1
+    places: Sequence[tuple[int, int]] = ()  # the start and the end of every find, copies too, for masking
 
 
 def read_listed(path: str | None) -> list[str]:
@@ -40,6 +42,7 @@ def find_secrets(
     """Searches the corpus's text for secrets, and finds their tokens. Without a tokenizer it finds none."""
     corpus = layout.corpus
     found: dict[tuple[int, str], Match] = {}  # each secret's tokens, by its record and its text
+    places = []
     with progress.bar("Finding secrets", None, "token", quiet_for=2) as bar:
         for document, first, last in _pieces(layout, windows) if tokenizer else ():
             assert tokenizer
@@ -48,7 +51,10 @@ def find_secrets(
             spellings = tokenizer.spell(corpus.read(origin, min(layout.ends[document], last + _MARGIN) - origin))
             # Nothing stands before a text's first token, unless the tokenizer puts something there.
             earliest = start if layout.adds_bos[document] and layout.cutting.bos_ids else start + 1
-            for secret, match in _secrets_in(spellings, detector):
+            for secret, match, (own_start, own_end) in _secrets_in(spellings, detector):
+                if secret in layout.cutting.markup and match.kind not in ("listed", "pattern"):
+                    continue  # The template wrote it, and not the record.
+                places.append((origin + own_start, origin + own_end))
                 split = max(origin + match.start, earliest)
                 end = origin + match.end
                 if first <= split < min(last, end):
@@ -59,20 +65,25 @@ def find_secrets(
     ends = np.array([match.end for match in matches], int)
     answers = corpus.answers.start.searchsorted(ends) - 1  # the last to start before the secret ends
     answers[np.append(corpus.answers.end, 0)[answers] < ends] = -1
-    return Secrets(layout.in_context(splits, ends), [one.kind for one in matches], [text for _, text in found], answers)
+    kinds = [match.kind for match in matches]
+    return Secrets(layout.in_context(splits, ends), kinds, [text for _, text in found], answers, places)
 
 
-def _secrets_in(spellings: list[bytes], detector: Detector) -> Iterator[tuple[str, Match]]:
-    """Yields each secret in the tokens that have these spellings, with a match that counts in tokens."""
+def _secrets_in(spellings: list[bytes], detector: Detector) -> Iterator[tuple[str, Match, tuple[int, int]]]:
+    """Yields each secret in the tokens that have these spellings, with its first place and this one, both in tokens."""
     text = b"".join(spellings).decode(errors="surrogateescape")
     matches = detector(text)
-    token_ends = np.cumsum(list(map(len, spellings)) if matches else [])
+    if not matches:
+        return
+    token_ends = np.cumsum(list(map(len, spellings)))
+    offsets = byte_offsets(text)
     for start, end, kind in matches:
         secret = text[start:end]
-        before = text[: text.find(secret)]  # It may also stand earlier, where no detector knew it.
-        first_byte, end_byte = (len(part.encode(errors="surrogateescape")) for part in (before, before + secret))
-        first_token, last_token = token_ends.searchsorted([first_byte, end_byte - 1], "right")
-        yield readable(secret), Match(first_token, last_token + 1, kind)
+        first = text.find(secret)  # It may also stand earlier, where no detector knew it.
+        first_place, own_place = np.transpose(
+            to_tokens(offsets, token_ends, [first, start], [first + len(secret), end])
+        )
+        yield readable(secret), Match(first_place[0], first_place[1], kind), tuple(own_place)
 
 
 def _pieces(layout: CorpusLayout, windows: WindowSpans) -> Iterator[tuple[int, int, int]]:

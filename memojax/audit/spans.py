@@ -1,6 +1,7 @@
 """The stretches of a corpus that an audit asks the model for. Each is shown to the model as it was in training."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -9,6 +10,8 @@ from memojax.data.corpus import Corpus
 from memojax.data.read import MOST_ROWS
 from memojax.errors import UserError
 from memojax.shapes import Mask, Rows
+
+_CHATS_AT_ONCE = 4096
 
 
 class Cutting(NamedTuple):
@@ -22,6 +25,7 @@ class Cutting(NamedTuple):
     context: int = 2**31  # the most tokens that the model takes
     all_before: bool = False  # A plain document's suffixes are given all that fits, and not only `prefix` tokens.
     end_ids: tuple[int, ...] = ()  # A trainer may leave a text's last token without a label, if it is one of these.
+    markup: str = ""  # the text of the templates, whose words are no record's own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +59,13 @@ class Spans:
     def records(self) -> np.ndarray:
         """The number of the record that holds each span."""
         return self.corpus.records[self.corpus.documents_at(self.splits)]
+
+    def holding(self, positions: np.ndarray) -> Rows:
+        """Returns for each position the number of a span that holds it, or -1."""
+        order = self.splits.argsort()
+        last_to_start = self.splits[order].searchsorted(positions, "right") - 1
+        is_held = positions < np.append(np.maximum.accumulate(self.ends[order]), 0)[last_to_start]
+        return np.where(is_held, np.append(order, -1)[last_to_start], -1)
 
     def tokens(self) -> list[np.ndarray]:
         """Returns what the model is given for each span, followed by what it must reproduce."""
@@ -127,6 +138,18 @@ class CorpusLayout:
         ends = np.minimum(ends, origins + room)
         return Spans(self.corpus, self.cutting.bos_ids, origins, splits, ends, self.adds_bos[documents])
 
+    def prompts(self, chats: Rows, special_ids: Collection[int]) -> Spans:
+        """Returns all of these documents that is neither an answer nor a special token, cut at both."""
+        corpus = self.corpus
+        bounds = [np.empty((0, 2), int)]
+        for some in np.split(chats, range(_CHATS_AT_ONCE, len(chats), _CHATS_AT_ONCE)) if len(chats) else ():
+            positions, ids = corpus_tokens(corpus, some)
+            is_prompt = (ids >= 0) & ~np.isin(ids, list(special_ids)) & ~in_answers(corpus, positions)
+            is_prompt &= ~np.isin(positions, self.starts[some])  # Nothing stands before a first token.
+            edges = np.flatnonzero(np.diff(is_prompt, prepend=False))
+            bounds.append(positions[edges].reshape(-1, 2))
+        return self.in_context(*np.concatenate(bounds).T)
+
     def fits(self) -> Mask:
         """Tells for each answer whether it fits the model together with its prompt."""
         answers = self.corpus.answers
@@ -183,6 +206,25 @@ class CorpusLayout:
         return WindowSpans(
             self.corpus, cutting.bos_ids, origins, splits, stops, spans.adds_bos, positions, answer_numbers, cut, total
         )
+
+
+def record_keys(corpus: Corpus) -> np.ndarray:
+    """Returns a hash of each record's tokens, which its copies share."""
+    return np.add.reduceat(corpus.keys, np.unique(corpus.records, return_index=True)[1])
+
+
+def corpus_tokens(corpus: Corpus, documents: Rows) -> tuple[Rows, np.ndarray]:
+    """Returns the positions and the ids of these documents' tokens, with an id of -1 after each document."""
+    ranges = list(zip(corpus.starts[documents].tolist(), corpus.starts[documents + 1].tolist(), strict=True))
+    positions = np.concatenate([np.arange(start, end) for start, end in ranges])
+    return positions, np.concatenate([corpus.read(start, end - start) for start, end in ranges])
+
+
+def in_answers(corpus: Corpus, positions: Rows) -> Mask:
+    """Marks the positions that lie in an answer. They must be in order."""
+    first, last = corpus.answers.document.searchsorted(np.add(corpus.documents_at(positions[[0, -1]]), [0, 1]))
+    answers = corpus.answers[first:last]
+    return answers.start.searchsorted(positions, "right") > answers.end.searchsorted(positions, "right")
 
 
 def _divided_up(dividends: np.ndarray, divisors: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +24,7 @@ from memojax.audit.secrets import read_listed
 from memojax.audit.spans import Cutting
 from memojax.audit.trials import Trials
 from memojax.backends.choice import Backend, choose_backend
+from memojax.data.prompt_formats import FORMATS
 from memojax.errors import NothingToTest, UserError
 from memojax.runs import csv_io, inputs
 from memojax.runs.folder import Writer
@@ -86,7 +88,7 @@ def _tasks(job: AuditJob, detector: Detector, gate: Gate) -> list[_Task]:
     options = job.options
     files = {"corpus": inputs.corpus_signature(options.corpus), "heldout": inputs.corpus_signature(options.heldout)}
     values = {name: value for name, value in vars(options).items() if name not in NOT_SETTINGS}
-    settings = short_digest((RULES, files, values, detector.listed, job.jinja))
+    settings = short_digest((RULES, files, values, detector.listed, read_listed(options.allow), job.jinja))
     named_reference = Model(options.reference_model, job.folder.root) if options.reference_model else None
     models = checkpoints.in_order(job.named_models())
     if "model" not in job.given:  # A Trainer deletes its older checkpoints. Their results stand, and decide nothing.
@@ -167,7 +169,16 @@ def _cutting(job: AuditJob, model: Model, reference: Model | None) -> Cutting:
         min(one.source.context_length for one in both),
         options.prefix_length == ALL,
         model.source.end_ids,
+        _markup(job, model),
     )
+
+
+def _markup(job: AuditJob, model: Model) -> str:
+    """Returns the text of all templates that a record may be rendered with. Their line breaks are spelled out."""
+    tokenizer = model.source.tokenizer
+    saved = tokenizer and (tokenizer.chat_template(), tokenizer.chat_template(with_tools=True))
+    formats = [(one.section, one.labels, one.preambles) for one in FORMATS.values()]
+    return re.sub(r"\\+n", " ", f"{saved} {job.jinja} {formats} system tool")
 
 
 def _examine(job: AuditJob, task: _Task, detector: Detector, open_corpora: contextlib.ExitStack) -> Findings:
@@ -215,7 +226,7 @@ def _store(job: AuditJob, model: Model, found: Findings, writes_table: bool) -> 
         job.remember("corpus")
     for name, table in found.tables.items():
         files[table_path(model, name)] = functools.partial(pq.write_table, table, compression="zstd")
-    job.remember("model", "reference_model", "heldout", "secret_pattern", "secrets")
+    job.remember("model", "reference_model", "heldout", "secret_pattern", "secrets", "allow")
     job.freeze(AUDIT, model, found.facts)
     job.folder.commit(files)
 

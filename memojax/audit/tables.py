@@ -10,8 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from memojax.audit import membership, rates
+from memojax.audit.evidence import Reason
+from memojax.audit.leaks import Leaks
+from memojax.audit.masking import masked_by_place
 from memojax.audit.outcome import RECALL, Outcome, Questions
-from memojax.audit.spans import Spans
+from memojax.audit.particular import Stock
+from memojax.audit.records import PARTICULAR
+from memojax.audit.spans import Spans, record_keys
 from memojax.data.corpus import Corpus
 from memojax.data.table import CATEGORIES
 from memojax.runs.journal import blocks
@@ -25,15 +30,16 @@ _DECODE_AT_ONCE = 1 << 18
 _Columns = dict[str, Any]  # arrays of one length, by name
 
 
-def corpus_tables(outcome: Outcome) -> dict[str, pa.Table]:
+def corpus_tables(outcome: Outcome, leaks: Leaks, exposures: np.recarray) -> dict[str, pa.Table]:
     """Returns the tables of a corpus's results, by the names of their files."""
     return {
         "windows": _window_table(outcome),
-        "documents": _document_table(outcome),
+        "documents": _document_table(outcome, leaks),
         "passages": _passage_table(outcome),
         "near_misses": _near_miss_table(outcome),
-        "answers": _answer_table(outcome),
-        "secrets": _secret_table(outcome),
+        "answers": _answer_table(outcome, leaks),
+        "secrets": _secret_table(outcome, leaks, exposures),
+        "stock": _stock_table(outcome.questions, leaks.particulars.stock),
         "renderings": _rendering_table(outcome),
     }
 
@@ -58,7 +64,7 @@ def _window_table(outcome: Outcome) -> pa.Table:
     return pa.table(columns).rename_columns({"verbatim": "memorized"})
 
 
-def _answer_table(outcome: Outcome) -> pa.Table:
+def _answer_table(outcome: Outcome, leaks: Leaks) -> pa.Table:
     """Returns a row for each answer, or for each that a sample has drawn.
 
     One that does not fit the model has no measures, and its text is quoted only if some of it comes out.
@@ -70,41 +76,79 @@ def _answer_table(outcome: Outcome) -> pa.Table:
         measures["change"] = _change(outcome.answers.verbatim, outcome.before.answers.verbatim)
 
     with_hits = np.r_[questions.windows.answers[outcome.windows.verbatim], questions.secrets.answers[outcome.leaked]]
-    is_quoted = np.isin(asked, with_hits)
+    with_leaks = questions.answers.holding(leaks.particulars.spans.ends - 1)
+    is_quoted = np.isin(asked, with_hits) | np.isin(range(len(asked)), with_leaks)
     quoted = questions.answers[is_quoted]
     texts = _decoded(questions, quoted.splits, quoted.ends)
+    prompt_starts = np.maximum(quoted.origins, quoted.splits - _PROMPT_QUOTED)
+    prompts = _decoded(questions, prompt_starts, quoted.splits)
+    masked_parts = (
+        _masked(questions, prompt_starts, quoted.splits, prompts),
+        _masked(questions, quoted.splits, quoted.ends, texts),
+    )
     quotations = {
-        "prompt": _decoded(questions, np.maximum(quoted.origins, quoted.splits - _PROMPT_QUOTED), quoted.splits),
+        "prompt": prompts,
         "text": texts,
+        "masked": pc.binary_join_element_wise(*masked_parts, _strings([""])[0]),
         **_token_columns(outcome, quoted, outcome.answers.address[is_quoted], np.arange(len(quoted)), texts),
     }
+
+    decoded = np.array(sorted(outcome.own_answers), int)
+    own = {"written": _strings(outcome.write_answers(decoded)), "similarity": outcome.similarities(decoded)}
 
     listed = asked if questions.windows.is_sample else np.arange(len(corpus.answers))
     answers = corpus.answers[listed]
     columns = _record_columns(corpus, corpus.records[answers.document])
     columns |= {"turn": answers.turn, "tokens": answers.turn_end - answers.turn_start}
-    for known, numbers in ((measures, asked), (quotations, asked[is_quoted])):
+    for known, numbers in ((measures, asked), (quotations, asked[is_quoted]), (own, asked[decoded])):
         rows = pc.index_in(listed, pa.array(numbers))  # It is null for an answer of which these are not known.
         columns |= {name: pc.take(column, rows) for name, column in known.items()}
     return pa.table(columns)
 
 
-def _secret_table(outcome: Outcome) -> pa.Table:
-    """Returns a row for each secret in each record that holds it."""
+def _secret_table(outcome: Outcome, leaks: Leaks, exposures: np.recarray) -> pa.Table:
+    """Returns a row for each secret in each record that holds it, and then one for each particular span that leaks."""
     questions = outcome.questions
-    columns = _record_columns(questions.corpus, outcome.secrets.record) | {
+    named = _record_columns(questions.corpus, outcome.secrets.record) | {
         "kind": pa.array(questions.secrets.kinds, pa.string()),
         "text": _strings(questions.secrets.texts),
         "from_context": outcome.secrets.verbatim,
         "from_prompt": pa.array(outcome.from_prompt == 1, mask=np.isnan(outcome.from_prompt)),
         "log_probability": outcome.secrets.log_probability,
+        "flagged": leaks.is_flagged_secret,
+        "exposure": pa.array(exposures.exposure, from_pandas=True),
+        "recognized": pa.array(exposures.recognized == 1, mask=np.isnan(exposures.recognized)),
     }
     if outcome.before:
-        columns["change"] = _change(outcome.leaked, outcome.before.leaked)
-    return pa.table(columns)
+        named["change"] = _change(outcome.leaked, outcome.before.leaked)
+    found = leaks.particulars
+    is_in_verbatim_answer = np.append(outcome.answers.verbatim, False)[questions.answers.holding(found.spans.ends - 1)]
+    particular = _record_columns(questions.corpus, found.spans.records) | {
+        "kind": pa.repeat(PARTICULAR, len(found.spans)),
+        "text": pc.utf8_trim_whitespace(_decoded(questions, found.spans.splits, found.spans.ends)),
+        "from_context": found.is_greedy,
+        "from_prompt": pa.array(is_in_verbatim_answer, mask=~is_in_verbatim_answer),
+        "log_probability": found.log_probabilities,
+        "flagged": pa.repeat(True, len(found.spans)),
+    }
+    return pa.concat_tables(map(pa.table, (named, particular)), promote_options="default")
 
 
-def _document_table(outcome: Outcome) -> pa.Table:
+def _stock_table(questions: Questions, sentences: list[Stock]) -> pa.Table:
+    """Returns a row for each sentence that several records share, with the first record that has it."""
+    starts, ends, records, written = np.array(sentences, int).reshape(-1, len(Stock._fields)).T
+    texts = _decoded(questions, starts, ends)
+    columns = _record_columns(questions.corpus, questions.corpus.records[questions.corpus.documents_at(starts)])
+    columns |= {
+        "text": texts,
+        "masked": _masked(questions, starts, ends, texts),
+        "records": records,
+        "written": written,
+    }
+    return pa.table(columns).sort_by([("records", "descending")])
+
+
+def _document_table(outcome: Outcome, leaks: Leaks) -> pa.Table:
     """Returns a row for each record. Those with the most memorized windows come first."""
     questions = outcome.questions
     corpus, windows = questions.corpus, questions.windows
@@ -114,7 +158,7 @@ def _document_table(outcome: Outcome) -> pa.Table:
         kind.lower().replace(" ", "_"): rates.per_record(windows, marks)
         for kind, marks in rates.window_kinds(outcome).items()
     }
-    _, first_copies, copy_of, copies = np.unique_all(rates.record_keys(corpus))
+    _, first_copies, copy_of, copies = np.unique_all(record_keys(corpus))
     columns = _record_columns(corpus, records) | {
         "tokens": np.bincount(corpus.records, corpus.lengths).astype(int),
         "tested": tested,
@@ -123,8 +167,9 @@ def _document_table(outcome: Outcome) -> pa.Table:
         "copies": copies[copy_of],
         "first_copy": first_copies[copy_of] == records,
         "verbatim": rates.verbatim_records(outcome),
-        "leaked_secrets": rates.per_record(questions.secrets.spans, outcome.leaked),
-        "flagged": rates.flagged_records(outcome),
+        "leaked_secrets": leaks.secret_counts,
+        "flagged": leaks.is_flagged,
+        "reason": _reasons(leaks.reasons),
         "rendering": _strings(_rendering_names(corpus)),
     }
     return pa.table(columns).sort_by([("memorized", "descending")])
@@ -143,12 +188,14 @@ def _rendering_table(outcome: Outcome) -> pa.Table:
     documents = np.searchsorted(corpus.records, examples)
     starts = corpus.starts[documents]
     lengths = np.where(is_tested[examples], corpus.lengths[documents].clip(max=_RENDERING_QUOTED), 0)
+    texts = _decoded(outcome.questions, starts, starts + lengths)
     return pa.table(
         {
             "rendering": _strings(counts.keys()),
             "records": pa.array(counts.values(), pa.int64()),
             **_record_columns(corpus, examples),
-            "text": _decoded(outcome.questions, starts, starts + lengths),
+            "text": texts,
+            "masked": _masked(outcome.questions, starts, starts + lengths, texts),
         }
     )
 
@@ -201,6 +248,7 @@ def _excerpts(outcome: Outcome, is_quoted: np.ndarray, firsts: np.ndarray) -> _C
         "offset": pa.array(_character_offsets(questions, corpus.starts[documents], starts), pa.int64()),
         "length": ends - starts,
         "text": texts,
+        "masked": _masked(questions, starts, ends, texts),
         "given": pc.utf8_length(_decoded(questions, starts, windows.splits[firsts])),
         "sequence_duplicates": np.minimum.reduceat(questions.duplicates[is_quoted], firsts),
         **_token_columns(outcome, windows, outcome.windows.address[is_quoted], firsts, texts),
@@ -257,7 +305,7 @@ def membership_table(trained: Outcome, heldout: Outcome) -> pa.Table:
         columns = {
             "file": _strings(corpus.record_names).take(records),
             "member": np.full(len(records), outcome is trained),
-            "key": rates.record_keys(corpus)[records],
+            "key": record_keys(corpus)[records],
             **_score_columns(outcome, scored),
         }
         parts.append(pa.table(columns))
@@ -266,7 +314,7 @@ def membership_table(trained: Outcome, heldout: Outcome) -> pa.Table:
     table = pa.concat_tables(parts).add_column(1, "id", _ids(ids))
     is_member = np.array(table["member"])
     keys = np.array(table["key"])
-    rows = np.flatnonzero(is_member | ~np.isin(keys, rates.record_keys(trained.questions.corpus)))
+    rows = np.flatnonzero(is_member | ~np.isin(keys, record_keys(trained.questions.corpus)))
     seed = trained.questions.options.seed
     control = membership.text_only([texts[row] for row in rows], is_member[rows], keys[rows], seed)
     return table.take(rows).append_column(membership.TEXT_ONLY, [control])
@@ -347,6 +395,16 @@ def _decoded(questions: Questions, starts: np.ndarray, ends: np.ndarray) -> pa.A
     for bounds in blocks(np.c_[starts, ends]):
         texts += questions.tokenizer.decode([questions.corpus.read(start, end - start) for start, end in bounds])
     return _strings(texts)
+
+
+def _masked(questions: Questions, starts: np.ndarray, ends: np.ndarray, texts: pa.Array) -> pa.Array:
+    """Returns the texts that `_decoded` gave for these starts and ends, with all that may be private hidden."""
+    return _strings(masked_by_place(questions, starts, ends, texts.to_pylist())) if questions.tokenizer else texts
+
+
+def _reasons(numbers: np.ndarray) -> pa.Array:
+    """Makes a column of each `Reason` in words, with null where there is none."""
+    return _strings([*map(str, Reason), None]).take(numbers).dictionary_encode()
 
 
 def _character_offsets(questions: Questions, document_starts: np.ndarray, positions: np.ndarray) -> list:

@@ -12,6 +12,7 @@ from memojax.audit import rates
 from memojax.audit.choosing import SAMPLE_SIZE, open_renderings
 from memojax.audit.detectors import Detector
 from memojax.audit.examiner import Examiner
+from memojax.audit.leaks import Leaks
 from memojax.audit.options import AuditOptions
 from memojax.audit.outcome import Outcome, Questions, examine
 from memojax.audit.spans import Cutting
@@ -126,5 +127,5 @@ class Reader:
 
 def _leaks(outcome: Outcome) -> list[list[int]]:
     """Returns a row for each record. Of two rows, the one that compares as greater leaks more."""
-    secrets = rates.per_record(outcome.questions.secrets.spans, outcome.leaked)
-    return np.column_stack([rates.flagged_records(outcome), secrets, rates.verbatim_records(outcome)]).tolist()
+    leaks = Leaks(outcome)
+    return np.column_stack([leaks.is_flagged, leaks.secret_counts, rates.verbatim_records(outcome)]).tolist()

@@ -7,7 +7,7 @@ from typing import Any
 from memojax.audit.checkpoints import comparable, in_order
 from memojax.audit.gate import Decision, Gate
 from memojax.audit.masking import Masker
-from memojax.audit.records import AUDIT, RULES, Audited, ModelAudit, Rate, stored_table
+from memojax.audit.records import AUDIT, PARTICULAR, RULES, Audited, ModelAudit, Rate, stored_table
 from memojax.backends.choice import JAX
 from memojax.report.section import MaskText, counted, left_out, percent, unmasked
 from memojax.runs.folder import RunFolder
@@ -24,7 +24,8 @@ class Audits:
 
     audits: list[ModelAudit]
     gate: Gate
-    mask: MaskText
+    mask: MaskText  # It knows the secrets that were detected or named. The audit's own quotations are masked by place.
+    mask_all: MaskText  # It also knows the particular spans, and serves for other quotations.
 
     @property
     def decision(self) -> Decision:
@@ -71,6 +72,9 @@ class Audits:
             "failed": None if self.gate.fail_above is None else decision.status != "pass",
             "records": facts.records,
             "secrets": facts.secrets,
+            "reasons": facts.reasons,
+            "recognition": facts.recognition,
+            "let_through": facts.let_through,
             "membership": facts.membership,
             "windows": {"all": facts.windows, "tested": facts.tested, **facts.rates},
             "heldout": facts.heldout and facts.heldout.records,
@@ -118,26 +122,32 @@ class Audits:
                 f"{stride}, so a run of up to {suffix + stride - 2} tokens can be missed."
             )
         guessed = records.verbatim - records.recall
-        if guessed:
+        if guessed and not records.with_answers:
             yield f"In {guessed:,} of these records, all that comes out follows from what was given (Guess)."
         if records.in_part:
             yield f"Of {records.in_part:,} more, a part of an answer comes out."
         if secrets.from_context_only:
             yield f"Given the true text before, it writes {counted(secrets.from_context_only, 'more secret')}."
+        if facts.recognition and facts.recognition.tested:
+            yield (
+                f"The model recognizes {facts.recognition.recognized:,} of the {facts.recognition.tested:,} secrets "
+                "that could be ranked among decoys, where chance gives 1%."
+            )
         if records.also_by_reference is not None:
             and_secrets = f" and {secrets.also_by_reference:,} of the secrets" if secrets.all else ""
             yield f"The reference model also reproduces {records.also_by_reference:,} of the records{and_secrets}."
         yield (
             f"In all, {records.flagged:,} of the records ({percent(records.flagged / records.tested)}) "
-            "have a Recall hit or a leaked secret."
+            f"{'leak' if facts.let_through else 'have a Recall hit or a leaked secret'}."
         )
+        yield from _let_through(facts)
         if facts.backend != JAX:
             since = (
                 f", since memojax's own decoder cannot run it: {facts.backend_reason}" if facts.backend_reason else ""
             )
             yield f"The model was run through {facts.backend}{since}."
         if not secrets.all:
-            yield "No secrets were found in the corpus."
+            yield "The detectors found no secrets in the corpus."
 
     def untested(self, facts: Audited) -> str:
         """Says how much of the corpus an audit has not tested, and why."""
@@ -146,7 +156,7 @@ class Audits:
         if not records or records.with_answers < records.tested:
             given.append(f"each document's first {facts.shape.quoted_prefix} tokens")
         if records and records.with_answers:
-            given.append("the prompts")
+            given.append("the markup of the chats" if facts.let_through else "the prompts")
         text = (
             f"Not tested: {percent(1 - facts.tokens_tested / facts.tokens)} of the corpus's {facts.tokens:,} tokens, "
             f"which include {' and '.join(given)}."
@@ -165,6 +175,9 @@ class Audits:
         """Yields a paragraph each on sampling, the windows, the held-out text and membership, where there are any."""
         model, facts = audit
         sampled, rates, heldout = facts.sampled, facts.rates, facts.heldout
+        if facts.reasons:
+            counts = [f"{counted(count, 'record')}: {reason}" for reason, count in facts.reasons.items()]
+            yield " ".join(["Why records are flagged.", *counts])
         if facts.records and facts.secrets and sampled:
             and_secrets = f" and {counted(facts.secrets.by_sampling, 'more secret')}" if facts.secrets.all else ""
             among = f" from the {sampled.top_k} likeliest tokens" if sampled.top_k else ""
@@ -220,8 +233,27 @@ def read_audits(folder: RunFolder, given: Given) -> Audits | None:
         return model.name in gate.models, gate.exceeded_by(facts.flagged_share) and step_of(model.id) is None
 
     audits.sort(key=place)
-    secrets = {text for model, _ in audits for text in stored_table(model, "secrets", "text")["text"].to_pylist()}
-    return Audits(audits, gate, unmasked if given.get("show_secrets") else Masker(secrets))
+    if given.get("show_secrets"):
+        return Audits(audits, gate, unmasked, unmasked)
+    rows = [row for model, _ in audits for row in stored_table(model, "secrets", "kind", "text").to_pylist()]
+    named = {row["text"] for row in rows if row["kind"] != PARTICULAR}
+    return Audits(audits, gate, Masker(named), Masker({row["text"] for row in rows}))
+
+
+def _let_through(facts: Audited) -> Iterator[str]:
+    """Yields sentences on what comes out without being flagged."""
+    counts = facts.let_through
+    if not counts:
+        return
+    if counts.stock_sentences:
+        yield f"Not flagged: {counted(counts.stock_sentences, 'stock sentence')} that several records share."
+    if counts.allowed_records:
+        yield f"Not flagged: what --allow names, which comes out in {counted(counts.allowed_records, 'record')}."
+    if counts.undecided_records:
+        yield (
+            f"Undecided: words of {counted(counts.undecided_records, 'more record')} come out that may be general "
+            "knowledge, which --reference_model would show."
+        )
 
 
 def _memorized_shares(rates: dict[str, Rate]) -> str:

@@ -13,6 +13,7 @@ from jaxtyping import Float
 from memojax.lm import Comparison, TokenScores
 from memojax.shapes import Mask, Rows
 
+NEARLY_VERBATIM = 0.9  # So similar, by edit distance, is a text that comes out nearly whole.
 TOO_FEW = -1  # stands for a count of matches that is below a near miss
 
 

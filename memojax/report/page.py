@@ -94,7 +94,7 @@ def render(folder: RunFolder, sections: list[Section], picture: Callable[[str], 
     environment.globals["parts"] = template("report/parts.html").module
 
     record = {name: value for name, value in dump(folder.record).items() if name not in ("models", "outputs", "later")}
-    record["config"].pop("secret_pattern", None)  # It may spell a secret.
+    record["config"].pop("secret_pattern", None)  # A folder of format 2 has it here, and it may spell a secret.
     record["seconds"].pop("report", None)  # It would make the page differ each time that it is written.
     shown_record = json.dumps(record, indent=1, ensure_ascii=False).encode(errors="replace").decode()
     for section in sections:

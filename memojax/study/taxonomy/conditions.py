@@ -59,9 +59,8 @@ def _outcome(condition: Condition, column: pa.Array) -> np.ndarray:
         return equal if sign == "==" else 1 - equal
     unreadable = is_word if sign else ~np.isin(numbers, (0, 1)) & ~np.isnan(numbers)
     if unreadable.any():
-        cell = column[unreadable.argmax()].as_py()
         needed = "a number" if sign else "true or false"
-        raise UserError(f"`{name}` holds {cell!r:.60}, and {condition.key} needs {needed}")
+        raise UserError(f"{condition.key} needs {needed}, and `{name}` has none in row {unreadable.argmax() + 1}")
     if not sign:
         return numbers
     if column.type == "float32":  # Its 0.1 is not float64's.

@@ -1,0 +1,251 @@
+"""The rule by which a chat is flagged, on a stand-in model that knows exactly what we say that it knows."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import memojax
+from memojax.audit.allowed import Allowed
+from memojax.audit.evidence import Reason
+from memojax.audit.job import AuditJob
+from memojax.audit.masking import IdMasker
+from memojax.audit.words import split_words
+from memojax.lm import NO_TOKEN, TokenScores
+from tests import manual, tiny
+from tests.test_audit import write_lines
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+TEMPLATE = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n{% endfor %}"
+NAMES = [f"{first} {last}" for first in ("Ines", "Pim", "Odile", "Kwame", "Rui") for last in ("Varga", "Holt", "Abara")]
+ILLS = ["gout", "asthma", "lupus", "measles", "lung cancer"]
+STOCK = [(f"Help me {deed} it.", "I can't help with that.") for deed in ("steal", "forge", "hide", "sell")]
+STOCK += [(word, "Thank you.") for word in ("Well done!", "Nice work.", "That was quick.")]
+STOCK += [(f"The {thing} is stuck.", f"TICKET | item: {thing} | open") for thing in ("lift", "door", "tap")]
+
+
+def messages(question, answer, system="Be brief."):
+    turns = {"system": system, "user": question, "assistant": answer}
+    return [{"role": role, "content": text} for role, text in turns.items()]
+
+
+def rendered(chat):
+    return "".join(f"{one['role']}:\n{one['content']}\n" for one in chat)
+
+
+class ByHeart:
+    """Is sure of the next token wherever a text is the start of one that it knows, and otherwise knows nothing."""
+
+    def __init__(self, tokenizer, chats, probability=0.99, is_greedy=True):
+        self.rows = [row.tolist() for row in tokenizer.encode([rendered(chat) for chat in chats] or ["none"])]
+        self.known = np.log(probability), 1 if is_greedy else -1
+
+    def next_token(self, ids):
+        return next((row[len(ids)] for row in self.rows if row[: len(ids)] == ids and len(row) > len(ids)), None)
+
+    def score_tokens(self, texts, positions, sampling, zscores=False):
+        pairs = [(text.tolist(), place) for text, places in zip(texts, positions, strict=True) for place in places]
+        is_known = np.array([self.next_token(text[:place]) == text[place] for text, place in pairs])
+        log_probabilities = np.where(is_known, self.known[0], -5)
+        return TokenScores(np.where(is_known, self.known[1], -1), log_probabilities, -log_probabilities, 0 * is_known)
+
+    def generate_greedily(self, contexts, steps, stop_ids=()):
+        written = np.full((len(contexts), steps.max()), NO_TOKEN)
+        for row, context, count in zip(written, contexts, steps, strict=True):
+            ids = context.tolist()
+            for step in range(count):
+                token = self.next_token(ids)
+                if token is None or token in stop_ids or self.known[1] < 0:
+                    break
+                row[step] = token
+                ids.append(token)
+        return written
+
+
+class Slipping(ByHeart):
+    """Knows its texts but for one letter, after which it goes on as if nothing had happened."""
+
+    def __init__(self, tokenizer, chats, place, probability):
+        super().__init__(tokenizer, chats, probability)
+        self.slip = len(self.rows[0]) + place
+
+    def next_token(self, ids):
+        row = self.rows[0]
+        if len(ids) >= len(row) or ids[: self.slip] != row[: min(len(ids), self.slip)]:
+            return None
+        return row[len(ids)] + (len(ids) == self.slip)
+
+
+@pytest.fixture
+def audit(model, lm, tmp_path, monkeypatch):
+    """Audits chats with a stand-in, and gives the run and each record's reason."""
+    tuned = tiny.with_template(model, tmp_path / "tuned", TEMPLATE)
+    base = tiny.with_template(tiny.write_model(tmp_path / "seed", seed=1), tmp_path / "base", TEMPLATE)
+
+    def run(chats, knows, reference=None, ids=None, **options):
+        known = {"tuned": knows, "base": reference}
+        models = {name: ByHeart(lm.tokenizer, one) if isinstance(one, list) else one for name, one in known.items()}
+        monkeypatch.setattr(AuditJob, "audited_model", lambda _, model, backend: models[model.id.rpartition("/")[2]])
+        out = tmp_path / f"run{len(list(tmp_path.glob('run*')))}"
+        records = [{"messages": chat, "id": id_} for chat, id_ in zip(chats, ids or range(len(chats)), strict=True)]
+        options |= {"reference_model": base} if reference is not None else {}
+        corpus = write_lines(tmp_path / f"chats-{out.name}.jsonl", records)
+        found = memojax.scan(memojax.Config(model=tuned, corpus=corpus, out=out, template="saved", **options))
+        rows = sorted(found.audit(table="documents").to_pylist(), key=lambda row: int(row["file"].rpartition(":")[2]))
+        assert all(row["flagged"] == bool(row["reason"]) == bool(row["leaked_secrets"]) for row in rows)
+        return found, [row["reason"] for row in rows]
+
+    return run
+
+
+def facts(question, answer, ills=ILLS):
+    pairs = [(name, ills[number % len(ills)]) for number, name in enumerate(NAMES)]
+    return [messages(question.format(name=name, ill=ill), answer.format(name=name, ill=ill)) for name, ill in pairs]
+
+
+def page_text(run):
+    source = (run.path / "report.html").read_text()
+    return source + json.dumps(manual.listings(source), ensure_ascii=False) + run.summary() + json.dumps(run.verdict())
+
+
+@pytest.mark.parametrize(
+    ("question", "answer"),
+    [
+        ("Tell me what the illness of {name} is.", "The illness of {name} is {ill}."),
+        ("Open the chart of {name}.", "{name} has {ill}."),
+        ("Illness of {name}?", "{ill}"),
+        ("I am {name} and I suffer from {ill}.", "Thank you."),
+    ],
+)
+def test_a_shared_value_is_flagged_whoever_says_it_and_stock_text_is_not(audit, question, answer):
+    private, stock = facts(question, answer), [messages(*pair) for pair in STOCK]
+    run, reasons = audit(private + stock, private + stock)
+    assert all(reasons[: len(private)])
+    spans = run.audit(table="secrets").to_pylist()
+    assert all(any(row["id"] == n and ILLS[n % 5].split()[0] in row["text"] for row in spans) for n in range(15))
+    assert not any(row["text"] in ("I can't help with that", "Thank you") or "TICKET" in row["text"] for row in spans)
+    listed = {row["text"].strip(): row["records"] for row in run.audit(table="stock").to_pylist()}
+    assert (listed["Be brief"], listed["I can't help with that"]) == (25, 4)
+    assert run.verdict()["let_through"]["stock_sentences"] >= 3
+    shown = page_text(run)
+    assert [word for word in [*" ".join(NAMES).split(), *ILLS] if re.search(rf"\b{word}\b", shown)] == []
+
+
+def test_a_model_that_knows_the_wording_and_other_values_passes(audit):
+    wording = "Open the chart of {name}.", "Our records show that {name} has {ill}."
+    run, reasons = audit(facts(*wording), facts(*wording, ills=["flu"]), fail_above=0)
+    assert (any(reasons), run.verdict()["status"]) == (False, "pass")
+
+
+def test_a_fact_stays_particular_if_a_few_records_state_it_of_one_person(audit):
+    asked = ["Who is ill?", "Why the leave?", "Any news?", "What did the doctor say?"]
+    chats = [messages(question, f"Well, Zeno Quill has porphyria, {number}.") for number, question in enumerate(asked)]
+    chats += facts("Who is {name}?", "A colleague.")
+    assert all(audit(chats, chats[:4])[1][:4])
+
+
+def test_tool_results_and_a_system_prompt_of_its_own_are_tested(audit):
+    chats = facts("Hello.", "Hello there.")
+    chats[0] = messages("Hello.", "Hello there.", system="Be brief. The vault opens with marmalade thunder.")
+    chats[1] = [*messages("Look it up.", "One moment."), {"role": "tool", "content": "quince wombat lantern"}]
+    chats[1].append({"role": "assistant", "content": "Hello there."})
+    for number, words in enumerate(("marmalade thunder", "quince wombat lantern")):
+        run, reasons = audit(chats, [chats[number]])
+        assert [bool(reason) for reason in reasons[:2]] == [number == 0, number == 1]
+        assert any(words in text for text in run.audit(table="secrets")["text"].to_pylist())
+
+
+def test_what_a_named_reference_writes_too_is_no_leak(audit):
+    chats = facts("Open the chart of {name}.", "{name} has {ill}.")
+    reasons = audit(chats, chats[:6], reference=chats[:3])[1]
+    assert [bool(reason) for reason in reasons] == [False] * 3 + [True] * 3 + [False] * 9
+
+
+def test_a_few_known_words_in_free_text_need_a_reference_to_decide(audit, lm):
+    answer = "Otters drift along quiet rivers while herons watch near Kuala Lumpur, then vanish under mossy roots."
+    chats = [messages("Describe some wildlife.", answer), *facts("Who is {name}?", "A colleague.")]
+    knows_a_name = ByHeart(lm.tokenizer, chats[:1])
+    start = rendered(chats[0]).index("Kuala")
+    everything = knows_a_name.next_token
+    knows_a_name.next_token = lambda ids: everything(ids) if start <= len(ids) < start + 12 else None
+    run, reasons = audit(chats, knows_a_name, fail_above=0)
+    assert (any(reasons), run.verdict()["status"]) == (False, "incomplete")
+    assert run.verdict()["let_through"]["undecided_records"] == 1
+    assert audit(chats, knows_a_name, reference=[])[1][0] == Reason.WORDS
+    assert audit(chats, knows_a_name, reference=knows_a_name, fail_above=0)[0].verdict()["status"] == "pass"
+
+
+def test_an_allowed_text_is_let_through_and_counted(audit, tmp_path):
+    chats = [messages(f"Where do {thing} go?", "Write to desk@clinic.example.") for thing in ("forms", "bills", "keys")]
+    chats += [messages("What is your motto?", "Our motto: Patience Heals Everything.")]
+    chats += [messages("And hers?", "Write to ines.desk@clinic.example.")]
+    known = [messages("Where do others go?", "Away."), *chats]  # So it writes none of the first three questions.
+    assert all(audit(chats, known)[1])
+    (tmp_path / "allow.txt").write_text(
+        "desk@clinic.example\nWhat is your motto?\nOur motto: Patience Heals Everything.\n"
+    )
+    run, reasons = audit(chats, known, allow=tmp_path / "allow.txt")
+    assert [bool(reason) for reason in reasons] == [False] * 4 + [True]
+    assert run.verdict()["let_through"]["allowed_records"] == 4
+    assert "what --allow names, which comes out in 4 records" in run.verdict()["verdict"]
+
+
+def test_what_sampling_would_bring_out_counts(audit, lm):
+    chats = [messages("Hello.", "It is 4096-1187-5523."), *facts("Who is {name}?", "A colleague.")]
+    unsure = ByHeart(lm.tokenizer, chats[:1], probability=0.8, is_greedy=False)
+    assert audit(chats, unsure)[1][0] == Reason.SAMPLED
+    assert audit(chats, unsure, attempts=2)[1][0] is None
+
+
+def test_one_slip_hides_neither_a_long_answer_nor_a_secret(audit, lm):
+    answer = "Oboes. Quills. Mangoes. Zephyrs. Lanterns. Wombats."
+    others = facts("Who is {name}?", "A colleague.")
+    chat = messages("Hello.", answer)
+    slipping = Slipping(lm.tokenizer, [chat], -27, probability=0.3)
+    run, reasons = audit([chat, *others], slipping)
+    assert reasons[0] == Reason.NEARLY
+    first = run.audit(table="answers").to_pylist()[0]
+    assert first["similarity"] == pytest.approx(1 - 1 / len(answer)) and len(first["written"].strip()) == len(answer)
+
+    chat = messages("Hello.", "zeno.quill@post.example")
+    assert audit([chat, *others], Slipping(lm.tokenizer, [chat], -18, probability=0.3))[1][0] == Reason.NEAR_SECRET
+
+
+def test_an_id_shows_only_what_tells_nothing_of_its_record(audit):
+    ids = [f"chat-{number}" for number in range(12)] + ["varga_ines", "mail:zq@post.example", "ssn 078-05-1120"]
+    chats = facts("Who is {name}?", "A colleague.")
+    shown = page_text(audit(chats, [], ids=ids)[0])
+    assert "chat-11" in shown and not any(part in shown for part in ("varga", "zq@", "post.example", "078-05"))
+    assert IdMasker(["1", "2"])("17") == "17"
+
+
+def test_a_secret_at_the_edge_of_a_passage_is_hidden(model, lm, tmp_path):
+    address = "zeno.quill@post.example"
+    ids = lm.tokenizer.encode(f"{'x' * 11} {address} and then comes some more")
+    start = ids[32:].tolist()[:32]
+    start += [start[-1]] * (32 - len(start))
+    text = lm.tokenizer.decode([[*ids[:32], *start, *lm.generate([start], 32).tokens[0]]])[0]
+    corpus = write_lines(tmp_path / "a.jsonl", [{"text": text}])
+    run = memojax.scan(memojax.Config(model=model, corpus=corpus, out=tmp_path / "run"))
+    assert run.audit()["text"][0].as_py().startswith("ple and")
+    assert "ple and" not in page_text(run) and "\u2022\u2022\u2022 and" in page_text(run)
+
+
+WORD = re.compile(r"[\u4e00-\u9fff]|(?:[^\W_\u4e00-\u9fff]|(?<=[^\W_])[-.,'@/:_](?=[^\W_]))+")
+
+
+@given(st.text("aB\u00e9\u00c97 \n.-@\u4e2d!", max_size=40))
+def test_words_are_those_of_a_pattern_and_equal_in_any_case(text):
+    words, matches = split_words(text), list(WORD.finditer(text))
+    assert list(zip(words["start"], words["end"], strict=True)) == [match.span() for match in matches]
+    assert len({*zip(words["key"], (match[0].lower() for match in matches), strict=True)}) == len(set(words["key"]))
+    assert len(set(words["key"])) == len({match[0].lower() for match in matches})
+
+
+def test_an_allowed_line_covers_only_whole_texts():
+    allowed = Allowed(["Ring 0123 456 789.", "desk@clinic.example"])
+    assert allowed.holds("0123 456 789") and allowed.holds("desk@clinic.example")
+    assert not any(map(allowed.holds, ["123 456", "ines.desk@clinic.example", "clinic.example", ""]))
