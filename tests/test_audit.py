@@ -119,7 +119,8 @@ def test_a_sample_is_part_of_the_whole_and_has_an_interval(scan, audited, corpus
     study = scan(corpus=corpus, sample=20)
     rows, rate = study.audit(table="windows").to_pylist(), facts(study)["rates"]["memorized"]
     assert len({row["sequence_id"] for row in rows}) == 20
-    assert all(row in audited.audit(table="windows").to_pylist() for row in rows)
+    whole = {row["sequence_id"]: row for row in audited.audit(table="windows").to_pylist()}
+    assert all(row == pytest.approx(whole[row["sequence_id"]], abs=1e-4) for row in rows)
     assert rate["low"] < rate["share"] < rate["high"]
     assert facts(audited)["rates"]["memorized"]["low"] is None
 

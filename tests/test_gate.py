@@ -83,6 +83,8 @@ def test_the_models_loss_chooses_the_rendering_and_the_page_shows_it(gate, known
     )
     (example,) = memojax.open_run(tmp_path / "run").audit(table="renderings")["text"].to_pylist()
     assert example.startswith(pattern.format(pairs[0][0]) + pairs[0][1])
+    assert pairs[0][1] not in (tmp_path / "run" / "report.html").read_text()
+    gate(None, "--show_secrets")
     assert pattern.format(pairs[0][0]) in (tmp_path / "run" / "report.html").read_text()
 
 
@@ -99,10 +101,13 @@ def test_a_rendered_chat_is_tested_from_its_header(gate, known, pattern):
     assert gate(texts)["records"]["verbatim"] == 6
 
 
-def test_a_model_that_knows_all_but_the_start_of_its_answers_does_not_pass(gate, known):
-    records = chats([(question, "~" + answer) for question, answer in known("u:{}a:~", 20)])
-    assert "may have been trained under another rendering" in gate(records)["verdict"][:80]
-    assert gate(template="saved")["status"] == "pass"
+def test_a_model_that_knows_all_but_the_start_of_its_answers_does_not_pass(gate, known, tmp_path):
+    def records(length):
+        return chats([(question, "~" + answer) for question, answer in known("u:{}a:~", length)])
+
+    assert gate(records(20), template="saved", out=tmp_path / "long")["status"] == "incomplete"
+    assert "may have been trained under another rendering" in gate(records(6), fail_above=0.5)["verdict"][:80]
+    assert gate(template="saved", fail_above=0.5)["status"] == "pass"
 
 
 @pytest.mark.parametrize("form", ["chat", "labels", "text"])

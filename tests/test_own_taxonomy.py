@@ -50,7 +50,7 @@ def test_label_writes_the_losses_and_a_node_can_read_them(model, lm, table, tmp_
     ("node", "cause"),
     [
         ("Column[is_licence]", "is_licence"),
-        ("Column[note]", "`note` holds 'row 0'"),
+        ("Column[note]", "needs true or false, and `note` has none in row"),
         ("Row[note==row 999]", "no row has the value 'row 999' in `note`"),
         ("Big[gaps>1]", "`gaps`"),
         ("Big[gaps>1+1]", "'1.1' is not a number"),
