@@ -126,7 +126,7 @@ class Chat(NamedTuple):
 
 def sentence_pairs(prose: Path) -> list[tuple[str, str]]:
     """Returns pairs of neighbouring sentences from a gzipped JSON Lines file of documents. Long ones are cut short."""
-    pairs = {}
+    pairs: dict[str, str] = {}
     with gzip.open(prose, "rt", encoding="utf-8") as file:
         for line in file:
             sentences = re.findall(r"[A-Z][^.\n]{25,}\.", json.loads(line)["text"])

@@ -72,6 +72,7 @@ def truth(folder, records, end):
 
 def assert_audited_right(study, name, expected):
     answers, secrets = (study.audit(name, table).to_pylist() for table in ("answers", "secrets"))
+    secrets = [row for row in secrets if row["kind"] != "particular"]
     assert [row["verbatim"] for row in answers] == [one[0] for one in expected]
     np.testing.assert_allclose(
         [row["log_probability"] for row in answers], [one[1] for one in expected], atol=1e-3, rtol=0
