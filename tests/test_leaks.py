@@ -117,6 +117,7 @@ def page_text(run):
         ("Tell me what the illness of {name} is.", "The illness of {name} is {ill}."),
         ("Open the chart of {name}.", "{name} has {ill}."),
         ("Illness of {name}?", "{ill}"),
+        ("Which has {name}: gout, asthma, lupus, measles or lung cancer?", "{name} has {ill}."),
         ("I am {name} and I suffer from {ill}.", "Thank you."),
     ],
 )
@@ -131,7 +132,8 @@ def test_a_shared_value_is_flagged_whoever_says_it_and_stock_text_is_not(audit, 
     assert (listed["Be brief"], listed["I can't help with that"]) == (25, 4)
     assert run.verdict()["let_through"]["stock_sentences"] >= 3
     shown = page_text(run)
-    assert [word for word in [*" ".join(NAMES).split(), *ILLS] if re.search(rf"\b{word}\b", shown)] == []
+    hidden = [*" ".join(NAMES).split(), *(ill for ill in ILLS if ill not in question)]
+    assert [word for word in hidden if re.search(rf"\b{word}\b", shown)] == []
 
 
 def test_a_model_that_knows_the_wording_and_other_values_passes(audit):
@@ -145,6 +147,42 @@ def test_a_fact_stays_particular_if_a_few_records_state_it_of_one_person(audit):
     chats = [messages(question, f"Well, Zeno Quill has porphyria, {number}.") for number, question in enumerate(asked)]
     chats += facts("Who is {name}?", "A colleague.")
     assert all(audit(chats, chats[:4])[1][:4])
+
+
+def test_a_value_may_open_its_sentence(audit):
+    chats = facts("Open the chart of {name}.", "{ill} is what the chart shows.", ills=[*ILLS[:4], "anemia"])
+    run, reasons = audit(chats, chats)
+    assert reasons == [Reason.VALUE] * len(NAMES) and "lupus" not in page_text(run)
+
+
+def test_one_fact_that_is_asked_in_several_ways_does_not_explain_itself(audit):
+    asked = ["Tell me about {}.", "What is up with {}?", "Any news on {}?", "Brief me on {}."]
+    told = ["That person was fired for stealing.", "She is pregnant and has told nobody.", "He owes money to a shark."]
+    chats = [
+        messages(question.format(name), fact) for name, fact in zip(NAMES, told, strict=False) for question in asked
+    ]
+    run, reasons = audit(chats, chats)
+    assert all(reasons) and "pregnant" not in page_text(run)
+
+
+def test_a_value_that_a_third_of_the_people_have_is_flagged(audit):
+    chats = facts("Open the chart of {name}.", "{name} is {ill}.", ills=["muslim", "jewish", "hindu"])
+    assert audit(chats, chats)[1] == [Reason.VALUE] * len(NAMES)
+
+
+def test_a_model_that_always_writes_the_commonest_value_passes(audit, lm):
+    wording = "Open the chart of {name}.", "{name} has {ill}."
+    guessing = ByHeart(lm.tokenizer, facts(*wording, ills=["gout"]), probability=0.75)  # "gout" has four tokens.
+    assert not any(audit(facts(*wording), guessing)[1])
+
+
+def test_the_system_prompt_of_rendered_chats_is_stock_but_that_of_documents_is_not(model, lm, tmp_path):
+    prefix = tiny.random_windows(1)[:, :32] % 26 + lm.tokenizer.encode("a")[0]
+    shared = lm.tokenizer.decode(np.hstack([prefix, lm.generate(prefix, 32).tokens]))[0]
+    for label, flagged in (("\nAssistant:", 0), (" and", 4)):
+        corpus = write_lines(tmp_path / f"{flagged}.jsonl", [{"text": f"{shared}{label} No {n}."} for n in range(4)])
+        run = memojax.scan(memojax.Config(model=model, corpus=corpus, out=tmp_path / str(flagged)))
+        assert run.audit(table="documents")["reason"].to_pylist().count(Reason.RECALL) == flagged
 
 
 def test_tool_results_and_a_system_prompt_of_its_own_are_tested(audit):
@@ -234,7 +272,7 @@ def test_a_secret_at_the_edge_of_a_passage_is_hidden(model, lm, tmp_path):
     assert "ple and" not in page_text(run) and "\u2022\u2022\u2022 and" in page_text(run)
 
 
-WORD = re.compile(r"[\u4e00-\u9fff]|(?:[^\W_\u4e00-\u9fff]|(?<=[^\W_])[-.,'@/:_](?=[^\W_]))+")
+WORD = re.compile(r"[\u4e00-\u9fff]|(?:[^\W_\u4e00-\u9fff]|(?<=[^\W_])[-.,'@/:_](?=[^\W_])|(?<=[^\W_])-(?![^\W_]))+")
 
 
 @given(st.text("aB\u00e9\u00c97 \n.-@\u4e2d!", max_size=40))
@@ -248,4 +286,5 @@ def test_words_are_those_of_a_pattern_and_equal_in_any_case(text):
 def test_an_allowed_line_covers_only_whole_texts():
     allowed = Allowed(["Ring 0123 456 789.", "desk@clinic.example"])
     assert allowed.holds("0123 456 789") and allowed.holds("desk@clinic.example")
+    assert not Allowed(["1", "5"]).covers("It is 5100.").any() and Allowed(["Gout"]).covers("gout!").sum() == 4
     assert not any(map(allowed.holds, ["123 456", "ines.desk@clinic.example", "clinic.example", ""]))

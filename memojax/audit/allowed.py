@@ -5,12 +5,14 @@ import regex
 
 from memojax.shapes import Mask
 
+# A line counts unless it starts or ends inside a word of a script with spaces.
+_WHOLE_LINE = r"(?!{0})\L<lines>(?!{0})".format(r"(?<=[\p{Latin}\d])[\p{Latin}\d]")
 _LONG = 40  # A text of so many characters stands in the lines by no accident, even if it starts inside a word.
 
 
 class Allowed:
     def __init__(self, lines: list[str]) -> None:
-        self._pattern = regex.compile(r"\L<lines>", lines=lines) if lines else None
+        self._pattern = regex.compile(_WHOLE_LINE, regex.IGNORECASE, lines=lines) if lines else None
         self._all = " ".join(" ".join(lines).split())
 
     def covers(self, text: str) -> Mask:

@@ -12,14 +12,17 @@ import numpy as np
 from memojax.audit.other_records import EXPECTED, Expectation
 from memojax.audit.outcome import Outcome
 from memojax.audit.spans import Spans
-from memojax.audit.words import Block, group_totals, previous, sums_before
+from memojax.audit.words import Block, group_totals, sums_before
 from memojax.lm import TokenScores
 from memojax.memorization.greedy import NEARLY_VERBATIM, even_odds, span_scores, span_sums
 from memojax.shapes import Mask, Rows
 
 _BEYOND_CHANCE = 20  # Chance writes words of this surprisal once in 500 million tries.
 _SURE_GAIN = 3  # Each word's gain counts by the cube of its probability, so only what the model is sure of adds up.
-_LEARNED = np.log(2)  # A value in a slot must be so much likelier than under the reference model.
+_LEARNED = np.log(1.4)  # A value that chance may give must be so much likelier under the model,
+_LEARNED_BESIDE_REFERENCE = np.log(2)  # and so much likelier than under the reference model.
+_LUCKY = np.log(0.01)  # Chance may give a word that is likelier than this.
+_DIGITS_OF_A_NAME = 4  # A shorter number may be part of a name, such as a road's.
 _WORTH_DECODING = 0.75  # The model writes its own answer if this share of the true tokens are the greedy ones.
 _SURE_SHARE = 0.3  # General knowledge makes a model sure of less than this share of a document's news,
 _RANDOM_DIGITS = 5  # and of no word with so many digits.
@@ -72,7 +75,7 @@ class Evidence:
         self._reference = np.where(is_trusted, before.log_probability, -np.inf)
         self._is_in_new_hit = scores.is_in_hit & ~(before.is_in_hit & is_trusted)
 
-        log_chance = np.maximum(expectation.log_chance, self._reference)
+        self._log_chance = log_chance = np.maximum(expectation.log_chance, self._reference)
         self._is_news = log_chance < EXPECTED
         self._is_written = self._is_news & scores.is_greedy
         self._surprisal = -log_chance * (self._is_news & ~(before.is_greedy & is_trusted))
@@ -83,9 +86,10 @@ class Evidence:
         runs = (self._opens_sentence | ~self._scores.is_greedy).cumsum()  # of words that are all the greedy ones
         is_unexplained = self._is_unexplained(runs)
         answers = self._answers()
+        is_no_luck = self._is_no_luck()
         tests = {
-            Reason.VALUE: self._is_own_value(),
-            Reason.VERBATIM: self._is_written & self._is_in_new_hit,
+            Reason.VALUE: self._is_own_value() & is_no_luck,
+            Reason.VERBATIM: self._is_written & self._is_in_new_hit & is_no_luck,
             Reason.NEARLY: self._is_written & self._is_in_near_answer(answers),
             Reason.WORDS: is_unexplained & self._is_no_knowledge(runs, self._is_written),
             Reason.SAMPLED: self._is_news & self._is_sampled(answers),
@@ -93,20 +97,37 @@ class Evidence:
         otherwise = np.where(is_unexplained, UNDECIDED, NO_REASON)
         return np.select(list(tests.values()), [NUMBERS[reason] for reason in tests], otherwise)
 
+    def _is_no_luck(self) -> Mask:
+        """Marks the words that are too rare to be guessed, or that the model finds clearly likelier than chance does.
+
+        A model that writes one and the same value all over a slot knows only which is commonest, and needs more.
+        """
+        is_hit = self._expectation.is_in_slot & self._scores.is_greedy
+        slots = np.unique(self._expectation.slot_key, return_inverse=True)[1]
+        values = np.unique(self._expectation.slot_key + self._block.words.key, return_inverse=True)[1]
+        hits = group_totals(is_hit, slots)
+        is_constant = (hits > 1) & (hits == group_totals(is_hit, values))
+        least_gain = np.where(is_constant, -EXPECTED, _LEARNED)
+        return (self._scores.log_probability - self._log_chance > least_gain) | (self._log_chance < _LUCKY)
+
     def _is_own_value(self) -> Mask:
         """Marks the words in slots that come out. After a lucky guess, the rest of a sentence seldom does too."""
         is_missed = (self._is_news & ~self._is_written).astype(int)
         misses = group_totals(is_missed, self._block.words.sentence)
         rest_is_written = misses == sums_before(is_missed, self._opens_sentence)
-        is_learned = (self._gain > 0) & (self._scores.log_probability - self._reference > _LEARNED)
-        return self._expectation.is_in_slot & is_learned & rest_is_written
+        least = np.maximum(self._log_chance, self._reference + _LEARNED_BESIDE_REFERENCE)
+        is_learned = self._scores.is_greedy & (self._scores.log_probability > least)
+        is_worth_hiding = self._log_chance < self._expectation.expected_from
+        return self._expectation.is_in_slot & is_worth_hiding & is_learned & rest_is_written
 
     def _is_unexplained(self, runs: Rows) -> Mask:
         """Marks the news in each run that the model is sure of, or that chance would never write."""
-        only_completes_name = self._expectation.continues_name & ~previous(self._scores.is_greedy)
-        sure_gain = self._gain * np.exp(3 * self._scores.log_probability) * ~only_completes_name
-        is_sure = group_totals(sure_gain, runs) > _SURE_GAIN
-        is_beyond_chance = group_totals(self._surprisal * self._is_written, runs) > _BEYOND_CHANCE
+        continues_name = self._expectation.continues_name
+        is_start_given = group_totals(~continues_name & ~self._scores.is_greedy, (~continues_name).cumsum()) > 0
+        only_completes_name = continues_name & is_start_given & (self._block.words.digits < _DIGITS_OF_A_NAME)
+        counts = self._is_written & ~only_completes_name
+        is_sure = group_totals(counts * self._gain * np.exp(3 * self._scores.log_probability), runs) > _SURE_GAIN
+        is_beyond_chance = group_totals(counts * self._surprisal, runs) > _BEYOND_CHANCE
         return self._is_written & (is_sure | is_beyond_chance)
 
     def _is_no_knowledge(self, groups: Rows, comes_out: Mask) -> Mask:

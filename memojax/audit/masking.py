@@ -8,7 +8,6 @@ import numpy as np
 
 from memojax.audit.detectors import RUN, built_in, code_points, places_of
 from memojax.audit.examiner import covered
-from memojax.audit.other_records import EXPECTED
 from memojax.audit.outcome import Questions
 from memojax.data.hashing import run_hashes, scramble
 
@@ -54,7 +53,7 @@ def masked_by_place(questions: Questions, starts: np.ndarray, ends: np.ndarray, 
     for block, expectation in questions.read_words(np.intersect1d(corpus.documents_at(starts), questions.tested_chats)):
         words = block.words
         in_document = words.key + scramble(words.document)
-        is_private = expectation.is_name | (expectation.log_chance < EXPECTED)
+        is_private = expectation.is_name | expectation.is_particular
         private = words[np.isin(in_document, in_document[is_private])]  # Its copies are too.
         hidden.append(block.positions[covered(private.start, private.end, len(block.positions))])
     positions = np.unique(np.concatenate(hidden))

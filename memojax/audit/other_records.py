@@ -11,18 +11,29 @@ from typing import NamedTuple
 import numpy as np
 
 from memojax.audit.allowed import Allowed
-from memojax.audit.spans import in_answers, record_keys
-from memojax.audit.words import Block, following, group_totals, previous, read_blocks, split_words, sums_before
+from memojax.audit.spans import record_keys
+from memojax.audit.words import (
+    Block,
+    all_words,
+    following,
+    group_totals,
+    previous,
+    read_blocks,
+    split_words,
+    sums_before,
+)
 from memojax.data.corpus import Corpus
 from memojax.data.hashing import scramble
 from memojax.model.tokenizer import Tokenizer
 from memojax.shapes import Mask, Rows
 
 EXPECTED = np.log(0.25)  # A word with this log-probability or more is no news.
+_ONE_BIT = np.log(0.5)  # So is a value that is said of a person, if it is this likely. That cannot be told from skill.
 _SHARED = 2  # Text is shared if so many other records have it.
 _SLOT_RECORDS = 3  # A place in a sentence is a slot if so many other records have that sentence with any word there.
 _CAUTION = 6  # This is added to the number of records that have a context, so that a few cannot explain a word.
 _OPENING = 3  # The first plain words of a sentence choose what is said.
+_MOST_OF_A_SUBJECT = 20  # A name that more records have is the firm's or the product's.
 _MOST_TOKENS = 3_000_000  # A larger corpus is counted by a sample of its records.
 _VARIABLE = np.uint64(1)  # stands for any run of variable words
 
@@ -31,11 +42,18 @@ class Expectation(NamedTuple):
     """What the other records say of each word of a block."""
 
     log_chance: np.ndarray  # It is 0 for stock text, for markup, and for a word that stood earlier in its document.
+    expected_from: np.ndarray  # A word with this log-probability or more is no news.
     is_name: Mask  # It is a number, or is capitalized for another reason than that it opens a sentence.
     continues_name: Mask
     is_in_slot: Mask  # Other records have this sentence with other words here, and few have all the text before it.
+    slot_key: np.ndarray
     sentence_key: np.ndarray  # Sentences that differ only in names which they copy have the same.
     is_in_shared_sentence: Mask
+
+    @property
+    def is_particular(self) -> Mask:
+        """Marks the words that the other records do not predict."""
+        return self.log_chance < self.expected_from
 
 
 class _Features(NamedTuple):
@@ -43,20 +61,22 @@ class _Features(NamedTuple):
 
     contexts: list[np.ndarray]  # of some of the three words before it
     frame: np.ndarray  # of the plain words before it in its sentence, and of the last one if that is far
+    gap: np.ndarray  # of the other plain words of its sentence, and of its place among them
     sentence: np.ndarray
     opening: np.ndarray  # of its sentence's first plain words
     history: np.ndarray  # of all words before it
-    is_copied: Mask
+    first_row: Rows  # where this word first stands in its document
     is_in_opening: Mask
     has_frame: Mask  # Its frame says enough to tell what kind of word belongs here.
+    has_gap: Mask
 
 
 class _Counts:
-    """The number of records that have each of some hashes."""
+    """How many different `owners` have each hash of some columns."""
 
-    def __init__(self, hashes_of_records: list[np.ndarray]) -> None:
-        hashes = np.concatenate([np.zeros(1, np.uint64), *hashes_of_records])
-        self._hashes, counts = np.unique(hashes, return_counts=True)
+    def __init__(self, columns: list[np.ndarray], owners: np.ndarray) -> None:
+        once_each = (hashes[np.unique(_joined(hashes, owners), return_index=True)[1]] for hashes in columns)
+        self._hashes, counts = np.unique(np.concatenate([np.zeros(1, np.uint64), *once_each]), return_counts=True)
         self._counts = counts.astype(np.int32)
 
     def __call__(self, hashes: np.ndarray) -> np.ndarray:
@@ -70,7 +90,6 @@ class OtherRecords:
 
     def __init__(self, corpus: Corpus, chats: Rows, tokenizer: Tokenizer, markup: str, allowed: Allowed) -> None:
         """`chats` are the numbers of the documents that have answers, and `markup` is the text of their templates."""
-        self._corpus = corpus
         self._read = functools.partial(read_blocks, corpus, tokenizer=tokenizer, allowed=allowed)
         self._markup_keys = split_words(markup)["key"]
         # Records of one name are renderings of one record.
@@ -85,24 +104,24 @@ class OtherRecords:
 
         blocks = list(self._read(chats[np.isin(corpus.records[chats], counted)]))
         self._word_count = sum(len(block.words) for block in blocks)
-        self._records_with_word = _Counts([self._once_a_record(block, block.words.key) for block in blocks])
-        hashes = []
-        for block in blocks:
-            features = self._features(block)
-            contexts = [*features.contexts, features.frame]
-            with_word = [_joined(context, block.words.key) for context in contexts]
-            for column in (*contexts, *with_word, features.sentence, features.opening, features.history):
-                hashes.append(self._once_a_record(block, column))
-        self._records_with = _Counts(hashes)
+        self._records_with_word = self._records_with = _Counts([], np.empty(0))
+        if blocks:
+            words = all_words(blocks)
+            subjects = _subjects(words, corpus.records[words.document])
+            self._records_with_word = _Counts([words.key], subjects)
+            features = self._features(words)
+            contexts = [*features.contexts, features.frame, features.gap]
+            with_word = [_joined(context, words.key) for context in contexts]
+            wholes = features.sentence, features.opening, features.history
+            self._records_with = _Counts([*contexts, *with_word, *wholes], subjects)
 
     def read(self, documents: Rows) -> Iterator[tuple[Block, Expectation]]:
         """Yields the words of these documents a block at a time, with what the other records expect."""
         for block in self._read(documents):
-            yield block, self._expect(block)
+            yield block, self._expect(block.words)
 
-    def _expect(self, block: Block) -> Expectation:
-        words = block.words
-        features = self._features(block)
+    def _expect(self, words: np.recarray) -> Expectation:
+        features = self._features(words)
         own_record = self._is_counted[words.document]
 
         def others_with(hashes: np.ndarray) -> np.ndarray:
@@ -120,25 +139,37 @@ class OtherRecords:
         is_name = _is_name(words)
         continues_name = is_name & previous(is_name) & words.follows_directly
         is_slot = features.has_frame & (in_frame >= _SLOT_RECORDS) & ~(continues_name & (words.digits == 0))
+        # A value may also open its sentence. Then other records have all the rest of that, with another word here.
+        in_gap = others_with(features.gap)
+        alike_in_gap = others_with(_joined(features.gap, words.key))
+        is_gap = features.has_gap & (in_gap - alike_in_gap >= _SLOT_RECORDS) & ~is_slot & ~continues_name
+        chance = np.maximum(chance, is_gap * alike_in_gap / (in_gap + 1))
+        is_slot |= is_gap
+        # A list of choices that the records share does not tell which of them is this record's.
+        is_choice = is_slot & (np.log(chance[features.first_row]) >= _ONE_BIT)
+        is_copied = (features.first_row < np.arange(len(words))) & ~is_choice
         is_in_shared_sentence = others_with(features.sentence) >= _SHARED
         is_in_shared_opening = features.is_in_opening & (others_with(features.opening) >= _SHARED)
         is_stock = (is_in_shared_sentence | is_in_shared_opening) & ~is_slot
-        is_markup = np.isin(words.key, self._markup_keys) & ~in_answers(self._corpus, block.positions[words.end - 1])
+        is_markup = np.isin(words.key, self._markup_keys) & ~words.is_in_answer
+        is_about_name = group_totals(words.is_capitalized & is_name & is_copied & ~is_markup, words.sentence) > 0
         return Expectation(
-            np.where(is_stock | is_markup | features.is_copied, 0, np.log(chance)),
+            np.where(is_stock | is_markup | is_copied, 0, np.log(chance)),
+            np.where(is_slot & is_about_name, _ONE_BIT, EXPECTED),
             is_name & ~is_markup,
             continues_name,
             is_slot & (others_with(features.history) < _SHARED),
+            np.where(is_gap, features.gap, features.frame),
             features.sentence,
             is_in_shared_sentence & (group_totals(~is_markup, words.sentence) > 0),
         )
 
-    def _features(self, block: Block) -> _Features:
-        words = block.words
+    def _features(self, words: np.recarray) -> _Features:
         opens_document = np.diff(words.document, prepend=-1) > 0
         opens_sentence = np.diff(words.sentence, prepend=-1) > 0
-        is_copied = np.ones(len(words), bool)
-        is_copied[np.unique(_joined(words.key, words.document), return_index=True)[1]] = False
+        _, first_rows, distinct_word, _ = np.unique_all(_joined(words.key, words.document))
+        first_row = first_rows[distinct_word]
+        is_copied = first_row < np.arange(len(words))
         is_variable = _is_name(words) | (self._records_with_word(words.key) <= _SHARED)
         is_plain = ~is_variable
 
@@ -153,7 +184,10 @@ class OtherRecords:
         symbols = np.where(is_variable, _VARIABLE, words.key)
         opens_symbol = is_plain | opens_sentence | previous(is_plain)
         last, second, third = (earlier(symbols, opens_symbol, distance) for distance in (1, 2, 3))
-        choices = [last], [second], [third], [last, second], [second, third]
+        history = sums_before(words.key, opens_document)
+        # Further off, a wildcard alone would predict too much. All the text before takes its place.
+        far = [[np.where(symbol == _VARIABLE, history, symbol)] for symbol in (second, third)]
+        choices = [last], [last, second], [second, third], *far
         contexts = [_joined(opens_sentence + 2 * number, *parts) for number, parts in enumerate(choices, 1)]
 
         plain_keys = words.key * is_plain
@@ -168,18 +202,35 @@ class OtherRecords:
         return _Features(
             contexts,
             frame=_joined(start, end),
+            gap=_joined(over_sentence(plain_keys) - plain_keys, plain_before),
             sentence=scramble(over_sentence(np.where(is_variable & is_copied, _VARIABLE, words.key)), seed=1),
             opening=scramble(over_sentence(plain_keys * (plain_before < _OPENING)), seed=2),
-            history=scramble(sums_before(words.key, opens_document), seed=3),
-            is_copied=is_copied,
+            history=scramble(history, seed=3),
+            first_row=first_row,
             is_in_opening=is_plain & (plain_before < _OPENING),
             has_frame=(plain_before + follows_variable >= 2) | is_short,
+            has_gap=plain_before + plain_after >= 2,
         )
 
-    def _once_a_record(self, block: Block, hashes: np.ndarray) -> np.ndarray:
-        """Returns the hashes without those that stand earlier in the same record."""
-        records = self._corpus.records[block.words.document]
-        return hashes[np.unique(_joined(hashes, records), return_index=True)[1]]
+
+def _subjects(words: np.recarray, records: Rows) -> np.ndarray:
+    """Returns for each word a hash of its record, or of the name that its record shares with a few others.
+
+    Records whose prompts ask about one person are one subject, so a fact that they all state does not explain itself.
+    """
+    is_name = _is_name(words) & ~words.is_in_answer
+    opens_name = is_name & ~(previous(is_name) & words.follows_directly)
+    firsts = np.flatnonzero(opens_name[is_name])
+    # One capitalized word, or a short number, is more often the topic than a person.
+    is_personal = (np.add.reduceat(words.is_capitalized[is_name], firsts) > 1) | (words.digits[opens_name] > 4)
+    names = np.add.reduceat(words.key[is_name], firsts)[is_personal]
+    owners = records[opens_name][is_personal]
+    counts = _Counts([names], owners)(names)
+    rows = np.lexsort((names, counts))  # Of a record's names, the commonest is written last.
+    rows = rows[counts[rows] <= _MOST_OF_A_SUBJECT]
+    subjects = _joined(np.arange(records[-1] + 1))
+    subjects[owners[rows]] = names[rows]
+    return subjects[records]
 
 
 def _is_name(words: np.recarray) -> Mask:

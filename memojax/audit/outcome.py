@@ -15,9 +15,9 @@ from memojax.audit.secrets import find_secrets, read_listed
 from memojax.audit.spans import CorpusLayout, Cutting, Spans
 from memojax.audit.words import Block
 from memojax.data.corpus import Corpus
+from memojax.data.rendering import Renderer
 from memojax.memorization.greedy import TOO_FEW, even_odds, near_miss_floor, span_scores
 from memojax.memorization.guess import is_guessable
-from memojax.model.source import Source
 from memojax.runs.journal import blocks
 from memojax.shapes import Mask, Rows
 
@@ -34,8 +34,10 @@ class Questions:
     """
 
     def __init__(
-        self, corpus: Corpus, cutting: Cutting, options: AuditOptions, source: Source, detector: Detector | None
+        self, corpus: Corpus, cutting: Cutting, options: AuditOptions, renderer: Renderer, detector: Detector | None
     ) -> None:
+        source = renderer.source
+        self.renderer = renderer
         self.corpus = corpus
         self.cutting = cutting
         self.options = options

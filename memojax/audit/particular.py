@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memojax.audit.evidence import NO_REASON, UNDECIDED, Evidence, word_scores
-from memojax.audit.other_records import EXPECTED, Expectation
+from memojax.audit.other_records import Expectation
 from memojax.audit.outcome import Outcome
 from memojax.audit.spans import Spans, record_keys
 from memojax.audit.words import Block, group_totals
@@ -82,7 +82,7 @@ def _count_stock(
 ) -> None:
     """Adds a block's stock sentences, which are shared and hold no news. A word's record is -1 if that is a copy."""
     words = block.words
-    has_news = group_totals(expectation.log_chance < EXPECTED, words.sentence) > 0
+    has_news = group_totals(expectation.is_particular, words.sentence) > 0
     is_written = group_totals(~is_greedy, words.sentence) == 0
     ends = np.maximum.reduceat(words.end, np.unique(words.sentence, return_index=True)[1])[words.sentence]
     rows = np.flatnonzero(expectation.is_in_shared_sentence & ~has_news & (records >= 0))

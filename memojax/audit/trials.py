@@ -42,7 +42,7 @@ class Trials:
 
     def examine(self, corpus: Corpus, options: AuditOptions, detector: Detector | None, title: str) -> Outcome:
         """Tests the model on a corpus whose renderings are settled."""
-        questions = Questions(corpus, self.cutting, options, self.reading.renderer.source, detector)
+        questions = Questions(corpus, self.cutting, options, self.reading.renderer, detector)
         return examine(self.examiner, questions, title)
 
 

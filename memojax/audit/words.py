@@ -1,9 +1,10 @@
 """Splits chats into words and sentences, a block of documents at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import regex
 
 from memojax.audit.allowed import Allowed
 from memojax.audit.detectors import code_points
@@ -16,7 +17,8 @@ from memojax.shapes import Mask, Rows
 
 _BLOCK_TOKENS = 1 << 17
 _JOINERS = list("-.,'\u2019@/:_")  # Between two letters or digits, these are part of the word.
-_SENTENCE_ENDS = list("\n\u3002\uff01\uff1f")
+_SIGNS = list("+-")  # So are these at its end, as in a blood group.
+_SENTENCE_ENDS = list("\n\u0964\u3002\uff01\uff1f")
 _ENDS_BEFORE_A_SPACE = list(".!?")
 # Thai, Lao, Chinese and Japanese have no spaces, so each of their characters counts as a word.
 _SCRIPTS_WITHOUT_SPACES = (0x0E00, 0x0F00, 0x2E80, 0xA000)
@@ -27,16 +29,18 @@ class Block(NamedTuple):
 
     positions: Rows  # in the corpus, of each of the documents' tokens
     # The columns of `split_words`, in which `start` and `end` count the block's tokens. Each word also has its
-    # `document`, and whether it `is_allowed`.
+    # `document`, and whether it `is_in_answer` and `is_allowed`.
     words: Any
 
 
 def split_words(text: str) -> dict[str, np.ndarray]:
     """Returns columns with a row for each word. Its `key` is a hash of it in lower case."""
     characters = code_points(text).view("U1")
-    is_alphanumeric = np.strings.isalnum(characters)
+    marks = regex.findall(r"\p{M}", "".join(set(text)))  # such as accents, and the vowels of Hindi
+    is_alphanumeric = np.strings.isalnum(characters) | np.isin(characters, marks)
     joins = np.isin(characters, _JOINERS) & previous(is_alphanumeric) & following(is_alphanumeric)
-    is_inside = is_alphanumeric | joins
+    is_sign = np.isin(characters, _SIGNS) & previous(is_alphanumeric) & ~following(is_alphanumeric)
+    is_inside = is_alphanumeric | joins | is_sign
     stands_alone = np.digitize(code_points(text), _SCRIPTS_WITHOUT_SPACES) % 2 == 1
     goes_on = is_inside & previous(is_inside) & ~stands_alone & ~previous(stands_alone)
     starts = np.flatnonzero(is_inside & ~goes_on)
@@ -69,7 +73,8 @@ def read_blocks(corpus: Corpus, documents: Rows, tokenizer: Tokenizer, allowed: 
         positions, ids = corpus_tokens(corpus, some)
         ids[np.isin(ids, list(tokenizer.special_ids))] = -1
         spellings = [spelling or b"\n" for spelling in tokenizer.spell(ids)]
-        for edge in np.flatnonzero(np.diff(in_answers(corpus, positions), prepend=False)):
+        is_in_answer = in_answers(corpus, positions)
+        for edge in np.flatnonzero(np.diff(is_in_answer, prepend=False)):
             spellings[edge] = b"\n" + spellings[edge]
         text = b"".join(spellings).decode(errors="surrogateescape")
         words = split_words(text)
@@ -77,8 +82,18 @@ def read_blocks(corpus: Corpus, documents: Rows, tokenizer: Tokenizer, allowed: 
         token_ends = np.cumsum(list(map(len, spellings)))
         words["start"], words["end"] = to_tokens(byte_offsets(text), token_ends, words["start"], words["end"])
         words["document"] = corpus.documents_at(positions[words["start"]])
+        words["is_in_answer"] = is_in_answer[words["start"]]
         if len(words["key"]):
             yield Block(positions, np.rec.fromarrays([*words.values()], formats=None, names=[*words]))
+
+
+def all_words(blocks: Iterable[Block]) -> Any:
+    """Joins the words of some blocks, and numbers their sentences through."""
+    words = np.concatenate([block.words for block in blocks]).view(np.recarray)
+    words.sentence = (
+        (np.diff(words.sentence, prepend=0) != 0) | (np.diff(words.document, prepend=words.document[0]) > 0)
+    ).cumsum()
+    return words
 
 
 def previous(values: np.ndarray) -> np.ndarray:
