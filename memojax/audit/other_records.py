@@ -5,6 +5,7 @@ share. No variable word predicts anything, so a fact stays particular even if a 
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -27,8 +28,10 @@ from memojax.data.hashing import scramble
 from memojax.model.tokenizer import Tokenizer
 from memojax.shapes import Mask, Rows
 
-EXPECTED = np.log(0.25)  # A word with this log-probability or more is no news.
-_ONE_BIT = np.log(0.5)  # So is a value that is said of a person, if it is this likely. That cannot be told from skill.
+EXPECTED = math.log(0.25)  # A word with this log-probability or more is no news.
+_ONE_BIT = math.log(
+    0.5
+)  # So is a value that is said of a person, if it is this likely. That cannot be told from skill.
 _SHARED = 2  # Text is shared if so many other records have it.
 _SLOT_RECORDS = 3  # A place in a sentence is a slot if so many other records have that sentence with any word there.
 _CAUTION = 6  # This is added to the number of records that have a context, so that a few cannot explain a word.
