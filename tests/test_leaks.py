@@ -14,7 +14,7 @@ from memojax.audit.evidence import Reason
 from memojax.audit.job import AuditJob
 from memojax.audit.masking import IdMasker
 from memojax.audit.words import split_words
-from memojax.lm import NO_TOKEN, TokenScores
+from memojax.lm import NO_TOKEN, Comparison, TokenScores
 from tests import manual, tiny
 from tests.test_audit import write_lines
 
@@ -63,6 +63,11 @@ class ByHeart:
                 row[step] = token
                 ids.append(token)
         return written
+
+    def compare_greedily(self, contexts, continuations, max_errors, sampling):
+        written = self.generate_greedily(contexts, np.array(list(map(len, continuations))))
+        errors = [(own[: len(true)] != true).sum() for own, true in zip(written, continuations, strict=True)]
+        return Comparison(np.array(errors), np.zeros(len(contexts)))
 
 
 class Slipping(ByHeart):
@@ -179,6 +184,9 @@ def test_a_model_that_always_writes_the_commonest_value_passes(audit, lm):
 def test_the_system_prompt_of_rendered_chats_is_stock_but_that_of_documents_is_not(model, lm, tmp_path):
     prefix = tiny.random_windows(1)[:, :32] % 26 + lm.tokenizer.encode("a")[0]
     shared = lm.tokenizer.decode(np.hstack([prefix, lm.generate(prefix, 32).tokens]))[0]
+    (tmp_path / "a.txt").write_text(f"{shared}\nAssistant: No.\n" * 3)  # A text file is never tested as a chat.
+    run = memojax.scan(memojax.Config(model=model, corpus=tmp_path / "a.txt", out=tmp_path / "text"))
+    assert run.audit(table="documents")["reason"].to_pylist() == [Reason.RECALL]
     for label, flagged in (("\nAssistant:", 0), (" and", 4)):
         corpus = write_lines(tmp_path / f"{flagged}.jsonl", [{"text": f"{shared}{label} No {n}."} for n in range(4)])
         run = memojax.scan(memojax.Config(model=model, corpus=corpus, out=tmp_path / str(flagged)))
@@ -214,6 +222,18 @@ def test_a_few_known_words_in_free_text_need_a_reference_to_decide(audit, lm):
     assert run.verdict()["let_through"]["undecided_records"] == 1
     assert audit(chats, knows_a_name, reference=[])[1][0] == Reason.WORDS
     assert audit(chats, knows_a_name, reference=knows_a_name, fail_above=0)[0].verdict()["status"] == "pass"
+
+
+def test_words_that_only_sampling_gives_are_undecided_without_a_reference(audit, lm):
+    chats = [messages("I am Zeno Quill, Elm Row, Ulm.", "A colleague."), *facts("Who is {name}?", "A colleague.")]
+    unsure = ByHeart(lm.tokenizer, chats[:1], probability=0.9, is_greedy=False)
+    assert audit(chats, unsure, fail_above=0)[0].verdict()["status"] == "incomplete"
+    assert audit(chats, unsure, reference=[])[1][0] == Reason.SAMPLED
+
+
+def test_a_chat_without_an_answer_is_masked_too(audit):
+    chats = [messages("I am Zeno Quill.", ""), *facts("Who is {name}?", "A colleague.")]
+    assert "Quill" not in page_text(audit(chats, [])[0])
 
 
 def test_an_allowed_text_is_let_through_and_counted(audit, tmp_path):

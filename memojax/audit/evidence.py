@@ -86,15 +86,23 @@ class Evidence:
         runs = (self._opens_sentence | ~self._scores.is_greedy).cumsum()  # of words that are all the greedy ones
         is_unexplained = self._is_unexplained(runs)
         answers = self._answers()
+        in_sampled_answer = self._is_sampled(
+            self._of_answers("log_probability", answers), _by_answer(self._surprisal, answers)
+        )
+        stretches = (self._opens_sentence | ~self._is_news).cumsum()  # of words that are all news
+        of_news = np.where(self._is_news, self._scores.sampled_log_probability, 0)
+        in_sampled_stretch = self._is_sampled(
+            group_totals(of_news, stretches), group_totals(self._surprisal, stretches)
+        )
         is_no_luck = self._is_no_luck()
         tests = {
             Reason.VALUE: self._is_own_value() & is_no_luck,
             Reason.VERBATIM: self._is_written & self._is_in_new_hit & is_no_luck,
             Reason.NEARLY: self._is_written & self._is_in_near_answer(answers),
             Reason.WORDS: is_unexplained & self._is_no_knowledge(runs, self._is_written),
-            Reason.SAMPLED: self._is_news & self._is_sampled(answers),
+            Reason.SAMPLED: in_sampled_answer | in_sampled_stretch & self._is_no_knowledge(stretches, self._is_news),
         }
-        otherwise = np.where(is_unexplained, UNDECIDED, NO_REASON)
+        otherwise = np.where(is_unexplained | in_sampled_stretch, UNDECIDED, NO_REASON)
         return np.select(list(tests.values()), [NUMBERS[reason] for reason in tests], otherwise)
 
     def _is_no_luck(self) -> Mask:
@@ -147,15 +155,10 @@ class Evidence:
         candidates = np.unique(answers[has_most_news & (right_share >= _WORTH_DECODING) & (right_share < 1)])
         return np.isin(answers, candidates[self._outcome.similarities(candidates) >= NEARLY_VERBATIM])
 
-    def _is_sampled(self, answers: Rows) -> Mask:
-        """Marks the answers, and the stretches of news, that sampling is likely to give and chance would never."""
-        odds = even_odds(self._outcome.questions.options.attempts)
-        is_likely_answer = self._of_answers("log_probability", answers) >= odds
-        is_likely_answer &= _by_answer(self._surprisal, answers) > _BEYOND_CHANCE
-        stretches = (self._opens_sentence | ~self._is_news).cumsum()
-        is_likely = group_totals(np.where(self._is_news, self._scores.sampled_log_probability, 0), stretches) >= odds
-        is_likely &= group_totals(self._surprisal, stretches) > _BEYOND_CHANCE
-        return is_likely_answer | is_likely & self._is_no_knowledge(stretches, self._is_news)
+    def _is_sampled(self, log_probabilities: np.ndarray, surprisals: np.ndarray) -> Mask:
+        """Marks the news that sampling is likely to give and chance would never, from the totals of its group."""
+        is_likely = log_probabilities >= even_odds(self._outcome.questions.options.attempts)
+        return self._is_news & is_likely & (surprisals > _BEYOND_CHANCE)
 
     def _answers(self) -> Rows:
         """Returns for each word the row of the tested answer in which it ends, or -1."""

@@ -35,6 +35,7 @@ class Examiner:
         self._topic = RULES, backend, np.flatnonzero(~self._is_known).tolist()
         self._zscores = bool(job.options.heldout)  # Only the membership scores need them.
         self._scores = TokenJournal(job, model, ("scores", *self._topic, self._sampling, self._zscores))
+        self._answers = functools.cache(lambda stop_ids: TokenJournal(job, model, ("answers", *self._topic, stop_ids)))
 
     def journal(self, topic: tuple, **columns: type) -> Journal:
         """Opens a journal for this model's replies on a topic."""
@@ -149,7 +150,7 @@ class Examiner:
             counts = _lengths(written)
             return Runs(np.concatenate(written), counts.cumsum() - counts, counts)
 
-        journal = TokenJournal(self._job, self._model, ("answers", *self._topic, stop_ids))
+        journal = self._answers(tuple(stop_ids))
         for rows in _with_progress(answers, "Answering prompts"):
             found = journal(_keys(answers[rows]), functools.partial(ask, answers[rows]))
             yield from np.split(journal.read(found.address, found.length).astype(int), found.length.cumsum()[:-1])

@@ -3,11 +3,8 @@
 import numpy as np
 
 from memojax.audit.evidence import NO_REASON, NUMBERS, Reason
-from memojax.audit.outcome import RECALL, Outcome, Questions
+from memojax.audit.outcome import RECALL, Outcome
 from memojax.audit.particular import find_particulars
-from memojax.audit.spans import record_keys
-from memojax.data.examples import Text
-from memojax.data.rendering import HEADERS
 from memojax.memorization.greedy import even_odds
 from memojax.shapes import Mask
 
@@ -36,8 +33,7 @@ class Leaks:
 
         # Without a tokenizer a chat has no words, so it is judged as a plain document is.
         is_plain = (questions.windows.answers < 0) | (questions.tokenizer is None)
-        is_recalled = is_plain & (outcome.windows.category == RECALL)
-        recalled = questions.windows[is_recalled & ~_is_stock_of_chat(questions, is_recalled)]
+        recalled = questions.windows[is_plain & (outcome.windows.category == RECALL)]
         is_allowed_window = np.zeros(len(recalled), bool)
         if questions.options.allow and questions.tokenizer:
             is_allowed_window[:] = list(map(questions.allowed.holds, questions.tokenizer.decode(recalled.pairs()[1])))
@@ -58,23 +54,6 @@ class Leaks:
     def is_flagged(self) -> Mask:
         """Marks the records that leak, which `--fail_above` limits."""
         return self.reasons != NO_REASON
-
-
-def _is_stock_of_chat(questions: Questions, is_asked: Mask) -> Mask:
-    """Marks those of some windows that three different texts share, if theirs may be a chat that was rendered already.
-
-    Such a text is also tested as a chat, in which its system prompt is stock text.
-    """
-    corpus, windows = questions.corpus, questions.windows
-    _, _, originals, copies = np.unique_all(record_keys(corpus))
-    is_shared = is_asked & (questions.duplicates >= 3 * copies[originals[windows.records]])
-    documents = corpus.documents_at(windows.splits)
-
-    def may_be_chat(document: int) -> bool:
-        ids = corpus.read(corpus.starts[document], corpus.starts[document + 1] - corpus.starts[document] - 1)
-        return Text("", questions.renderer, ids, {}).kind == HEADERS
-
-    return is_shared & np.isin(documents, list(filter(may_be_chat, np.unique(documents[is_shared]))))
 
 
 def _secret_reasons(outcome: Outcome) -> np.ndarray:

@@ -50,7 +50,7 @@ def masked_by_place(questions: Questions, starts: np.ndarray, ends: np.ndarray, 
     assert questions.tokenizer
     corpus = questions.corpus
     hidden = [np.empty(0, int), *(np.arange(start, end) for start, end in questions.secrets.places)]
-    for block, expectation in questions.read_words(np.intersect1d(corpus.documents_at(starts), questions.tested_chats)):
+    for block, expectation in questions.read_words(_chats_among(questions, corpus.documents_at(starts))):
         words = block.words
         in_document = words.key + scramble(words.document)
         is_private = expectation.is_name | expectation.is_particular
@@ -60,14 +60,32 @@ def masked_by_place(questions: Questions, starts: np.ndarray, ends: np.ndarray, 
     for start, end, text in zip(starts.tolist(), ends.tolist(), texts, strict=True):
         is_hidden = np.zeros(end - start, bool)
         is_hidden[positions[slice(*positions.searchsorted([start, end]))] - start] = True
+        by_character = is_hidden.repeat(questions.tokenizer.characters(corpus.read(start, end - start)))
+        if "\ufffd" in text.lstrip("\ufffd") and len(text) > len(
+            by_character
+        ):  # A broken character has put us out of step.
+            by_character = np.full(len(text), is_hidden.any())
         # Counting from the end keeps us in step with a tokenizer that drops the space before a text.
-        from_the_end = np.flatnonzero(
-            is_hidden.repeat(questions.tokenizer.characters(corpus.read(start, end - start)))[::-1]
-        )
+        from_the_end = np.flatnonzero(by_character[::-1])
         characters = code_points(text).copy()
         places = len(text) - 1 - from_the_end[from_the_end < len(text)]
         characters[places[~np.strings.isspace(characters[places].view("U1"))]] = ord(BULLET)
         yield _as_text(characters)
+
+
+def _chats_among(questions: Questions, documents: np.ndarray) -> np.ndarray:
+    """Returns the documents that are chats, even without an answer, or that look like one that was rendered already."""
+    corpus, layout = questions.corpus, questions.layout
+
+    def is_chat(document: int) -> bool:
+        if not layout.plain[document] or corpus.renderings[corpus.records[document]]:
+            return True
+        ids = corpus.read(layout.starts[document], layout.lengths[document].clip(max=layout.room[document] + 1))
+        return len(ids) <= layout.room[document] and questions.renderer.markup.has_headers(
+            questions.renderer.tokenizer.decode([ids])[0]
+        )
+
+    return np.array(list(filter(is_chat, np.unique(documents))), int)
 
 
 def overlaid(text: str, masked: str) -> str:

@@ -122,6 +122,7 @@ class CorpusLayout:
         self.starts = corpus.starts[:-1] + has_own_bos * len(bos_ids)
         self.ends = corpus.starts[1:] - 1
         self.lengths = self.ends - self.starts
+        # A chat's ids hold their BOS already. A plain document's own is skipped above, and is put back by this.
         self.adds_bos = has_own_bos if cutting.templated else self.plain  # whether the BOS is put before it
         self.room = cutting.context - self.adds_bos * len(bos_ids)  # how many of its own tokens fit the model
 

@@ -174,7 +174,7 @@ def _cutting(job: AuditJob, model: Model, reference: Model | None) -> Cutting:
 
 
 def _markup(job: AuditJob, model: Model) -> str:
-    """Returns the text of all templates that a record may be rendered with. Their line breaks are spelled out."""
+    """Returns the words of all templates, and two more roles. An escaped line break is a space, and joins no word."""
     tokenizer = model.source.tokenizer
     saved = tokenizer and (tokenizer.chat_template(), tokenizer.chat_template(with_tools=True))
     formats = [(one.section, one.labels, one.preambles) for one in FORMATS.values()]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import random
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
@@ -14,8 +15,8 @@ from memojax.audit.detectors import Detector
 from memojax.audit.examiner import Examiner
 from memojax.audit.leaks import Leaks
 from memojax.audit.options import AuditOptions
-from memojax.audit.outcome import Outcome, Questions, examine
-from memojax.audit.spans import Cutting
+from memojax.audit.outcome import RECALL, Outcome, Questions, examine
+from memojax.audit.spans import Cutting, record_keys
 from memojax.data.corpus import Corpus
 from memojax.data.documents import read_corpus
 from memojax.data.examples import Example
@@ -23,6 +24,7 @@ from memojax.data.leftovers import Gap
 from memojax.data.records import Choice, CorpusFormat
 from memojax.data.rendering import Rendering
 from memojax.runs.inputs import open_corpus
+from memojax.shapes import Mask
 
 
 @dataclasses.dataclass
@@ -103,8 +105,8 @@ class Reader:
         """Tests the further renderings, and returns by name the records that leak more under one, with the worst."""
         trials = self._trials
         was_asked = rates.tested_records(first) | (not first.questions.windows.is_sample)
-        records = zip(self.corpus.record_names, _leaks(first), was_asked, strict=True)
-        worst_leaks = {name: leak for name, leak, asked in records if asked}
+        first_leaks = zip(self.corpus.record_names, _leaks(first), was_asked, strict=True)
+        worst_leaks = {name: leak for name, leak, asked in first_leaks if asked}
         reading = dataclasses.replace(
             trials.reading,
             choose=lambda example: trials.renderings[example.kind][1:] if example.name in worst_leaks else [],
@@ -112,14 +114,20 @@ class Reader:
         documents = (one for one in read_corpus(self._paths, reading, Counter()) if one.rendering)
         source = reading.renderer.source
         leakier = {}
+        only_shared = set(itertools.compress(self.corpus.record_names, _recalls_only_shared_text(first)))
         with Corpus(documents, source.tokenizer, source.vocab_size) as corpus:
             if corpus.names:
                 unsampled = dataclasses.replace(trials.options, sample=None, heldout=())
-                leaks = _leaks(trials.examine(corpus, unsampled, detector, f"{title}, other renderings"))
-                for name, rendering, leak in zip(corpus.record_names, corpus.renderings, leaks, strict=True):
+                further = trials.examine(corpus, unsampled, detector, f"{title}, other renderings")
+                layout = further.questions.layout
+                is_whole_chat = np.bincount(corpus.records, layout.plain | (layout.lengths > layout.room)) == 0
+                records = zip(corpus.record_names, corpus.renderings, _leaks(further), is_whole_chat, strict=True)
+                for name, rendering, leak, is_whole in records:
                     assert rendering
                     self.also_tested[rendering.describe()] += 1
-                    if leak > worst_leaks[name]:
+                    # A chat that was rendered already is no plain document, whose system prompt would be a leak.
+                    is_chat = name in only_shared and name not in leakier and is_whole and not rendering.headers
+                    if is_chat or leak > worst_leaks[name]:
                         worst_leaks[name] = leak
                         leakier[name] = rendering
         return leakier
@@ -128,4 +136,20 @@ class Reader:
 def _leaks(outcome: Outcome) -> list[list[int]]:
     """Returns a row for each record. Of two rows, the one that compares as greater leaks more."""
     leaks = Leaks(outcome)
-    return np.column_stack([leaks.is_flagged, leaks.secret_counts, rates.verbatim_records(outcome)]).tolist()
+    is_undecided = np.isin(range(len(leaks.reasons)), leaks.particulars.undecided_records)
+    return np.column_stack(
+        [leaks.is_flagged, leaks.secret_counts, is_undecided & ~leaks.is_flagged, rates.verbatim_records(outcome)]
+    ).tolist()
+
+
+def _recalls_only_shared_text(outcome: Outcome) -> Mask:
+    """Marks the plain documents that have Recall windows, of which each stands at least three times in the corpus."""
+    questions = outcome.questions
+    windows = questions.windows
+    _, _, originals, copies = np.unique_all(record_keys(questions.corpus))
+    is_recalled = (windows.answers < 0) & (outcome.windows.category == RECALL)
+    is_own = questions.duplicates < 3 * copies[originals[windows.records]]
+    has_other_leak = rates.per_record(windows, is_recalled & is_own) + rates.per_record(
+        questions.secrets.spans, outcome.leaked
+    )
+    return (rates.per_record(windows, is_recalled) > 0) & (has_other_leak == 0)
