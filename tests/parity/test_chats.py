@@ -138,7 +138,9 @@ def test_a_model_with_bos_several_turns_and_tools(trained, tmp_path):
     assert (study.verdict()["heldout"]["flagged"], study.verdict()["membership"]["loss"]["auc"]) == (0, 1)
 
 
-def test_plain_text_gets_its_bos_and_may_end_a_turn(trained, tmp_path):
+def test_plain_text_gets_its_bos_and_may_end_a_turn(trained, tmp_path, monkeypatch):
+    # These texts leak more when they are read as chats, so the audit would not keep their plain windows.
+    monkeypatch.setattr("memojax.audit.trials.open_renderings", lambda examiner, sample: [None])
     folder, seen = trained[0] / "checkpoint-160", trained[1]
     model, tokenizer = baselines.causal_model(folder), transformers.AutoTokenizer.from_pretrained(folder)
     texts = [tokenizer.apply_chat_template(one["messages"], tools=one["tools"], tokenize=False)[3:] for one in seen[:6]]
