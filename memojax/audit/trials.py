@@ -137,9 +137,10 @@ def _leaks(outcome: Outcome) -> list[list[int]]:
     """Returns a row for each record. Of two rows, the one that compares as greater leaks more."""
     leaks = Leaks(outcome)
     is_undecided = np.isin(range(len(leaks.reasons)), leaks.particulars.undecided_records)
-    return np.column_stack(
-        [leaks.is_flagged, leaks.secret_counts, is_undecided & ~leaks.is_flagged, rates.verbatim_records(outcome)]
-    ).tolist()
+    named_secrets = rates.per_record(outcome.questions.secrets.spans, leaks.is_flagged_secret)
+    is_verbatim = rates.verbatim_records(outcome)
+    columns = [leaks.is_flagged, named_secrets, is_undecided & ~leaks.is_flagged, is_verbatim, leaks.secret_counts]
+    return np.column_stack(columns).tolist()
 
 
 def _recalls_only_shared_text(outcome: Outcome) -> Mask:
