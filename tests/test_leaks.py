@@ -154,6 +154,15 @@ def test_a_fact_stays_particular_if_a_few_records_state_it_of_one_person(audit):
     assert all(audit(chats, chats[:4])[1][:4])
 
 
+def test_a_shared_sentence_with_a_name_is_stock_though_other_sentences_open_alike(audit):
+    titles = ["Duke of York rode", "Isle of Man floods", "Book of Kells faded", "Cape of Storms looms"]
+    unknown = [messages(f"Fact {number}?", f"The {title}.") for number, title in enumerate(titles)]
+    known = [messages(f"Is the {day} fine?", "The Bank of England is shut.") for day in ("noon", "dusk", "dawn", "night")]
+    run, _ = audit(unknown + known, known, reference=[])
+    assert "The Bank of England is shut" in [text.strip() for text in run.audit(table="stock")["text"].to_pylist()]
+    assert not any("England" in text for text in run.audit(table="secrets")["text"].to_pylist())
+
+
 def test_a_value_may_open_its_sentence(audit):
     chats = facts("Open the chart of {name}.", "{ill} is what the chart shows.", ills=[*ILLS[:4], "anemia"])
     run, reasons = audit(chats, chats)

@@ -29,9 +29,7 @@ from memojax.model.tokenizer import Tokenizer
 from memojax.shapes import Mask, Rows
 
 EXPECTED = math.log(0.25)  # A word with this log-probability or more is no news.
-_ONE_BIT = math.log(
-    0.5
-)  # So is a value that is said of a person, if it is this likely. That cannot be told from skill.
+_ONE_BIT = math.log(0.5)  # So is a person's value that is this likely, which cannot be told from skill.
 _SHARED = 2  # Text is shared if so many other records have it.
 _SLOT_RECORDS = 3  # A place in a sentence is a slot if so many other records have that sentence with any word there.
 _CAUTION = 6  # This is added to the number of records that have a context, so that a few cannot explain a word.
@@ -72,6 +70,7 @@ class _Features(NamedTuple):
     is_in_opening: Mask
     has_frame: Mask  # Its frame says enough to tell what kind of word belongs here.
     has_gap: Mask
+    follows_new_name: Mask  # A variable word stands before it in its sentence, which has no name from an earlier one.
 
 
 class _Counts:
@@ -145,13 +144,16 @@ class OtherRecords:
         # A value may also open its sentence. Then other records have all the rest of that, with another word here.
         in_gap = others_with(features.gap)
         alike_in_gap = others_with(_joined(features.gap, words.key))
-        is_gap = features.has_gap & (in_gap - alike_in_gap >= _SLOT_RECORDS) & ~is_slot & ~continues_name
+        has_alternatives = in_gap - alike_in_gap >= _SLOT_RECORDS
+        is_in_shared_sentence = others_with(features.sentence) >= _SHARED
+        # A frame skips names, so it takes "The Bank of England" and "The Duke of York" for one wording with two values.
+        is_slot &= has_alternatives | ~(is_in_shared_sentence & features.follows_new_name)
+        is_gap = features.has_gap & has_alternatives & ~is_slot & ~continues_name
         chance = np.maximum(chance, is_gap * alike_in_gap / (in_gap + 1))
         is_slot |= is_gap
         # A list of choices that the records share does not tell which of them is this record's.
         is_choice = is_slot & (np.log(chance[features.first_row]) >= _ONE_BIT)
         is_copied = (features.first_row < np.arange(len(words))) & ~is_choice
-        is_in_shared_sentence = others_with(features.sentence) >= _SHARED
         is_in_shared_opening = features.is_in_opening & (others_with(features.opening) >= _SHARED)
         is_stock = (is_in_shared_sentence | is_in_shared_opening) & ~is_slot
         is_markup = np.isin(words.key, self._markup_keys) & ~words.is_in_answer
@@ -201,6 +203,7 @@ class OtherRecords:
         start = np.where(plain_before > 0, sums_before(plain_keys, opens_sentence), lead_up)
         end = over_sentence(plain_keys * (plain_after == 0)) * (plain_after > 2)
         follows_variable = sums_before(is_variable.astype(int), opens_sentence) > 0
+        is_known_name = _is_name(words)[first_row] & (words.sentence[first_row] < words.sentence)
         is_short = np.bincount(words.sentence)[words.sentence] <= 3
         return _Features(
             contexts,
@@ -213,6 +216,7 @@ class OtherRecords:
             is_in_opening=is_plain & (plain_before < _OPENING),
             has_frame=(plain_before + follows_variable >= 2) | is_short,
             has_gap=plain_before + plain_after >= 2,
+            follows_new_name=follows_variable & (group_totals(is_known_name, words.sentence) == 0),
         )
 
 
