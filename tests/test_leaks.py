@@ -157,7 +157,7 @@ def test_a_fact_stays_particular_if_a_few_records_state_it_of_one_person(audit):
 def test_a_shared_sentence_with_a_name_is_stock_though_other_sentences_open_alike(audit):
     titles = ["Duke of York rode", "Isle of Man floods", "Book of Kells faded", "Cape of Storms looms"]
     unknown = [messages(f"Fact {number}?", f"The {title}.") for number, title in enumerate(titles)]
-    known = [messages(f"Is the {day} fine?", "The Bank of England is shut.") for day in ("noon", "dusk", "dawn", "night")]
+    known = [messages(f"Is the {day} fine?", "The Bank of England is shut.") for day in ("noon", "dusk", "dawn", "eve")]
     run, _ = audit(unknown + known, known, reference=[])
     assert "The Bank of England is shut" in [text.strip() for text in run.audit(table="stock")["text"].to_pylist()]
     assert not any("England" in text for text in run.audit(table="secrets")["text"].to_pylist())
