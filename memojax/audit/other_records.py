@@ -175,7 +175,8 @@ class OtherRecords:
         _, first_rows, distinct_word, _ = np.unique_all(_joined(words.key, words.document))
         first_row = first_rows[distinct_word]
         is_copied = first_row < np.arange(len(words))
-        is_variable = _is_name(words) | (self._records_with_word(words.key) <= _SHARED)
+        is_name = _is_name(words)
+        is_variable = is_name | (self._records_with_word(words.key) <= _SHARED)
         is_plain = ~is_variable
 
         def earlier(values: np.ndarray, is_kept: Mask, distance: int) -> np.ndarray:
@@ -203,7 +204,7 @@ class OtherRecords:
         start = np.where(plain_before > 0, sums_before(plain_keys, opens_sentence), lead_up)
         end = over_sentence(plain_keys * (plain_after == 0)) * (plain_after > 2)
         follows_variable = sums_before(is_variable.astype(int), opens_sentence) > 0
-        is_known_name = _is_name(words)[first_row] & (words.sentence[first_row] < words.sentence)
+        is_known_name = is_name[first_row] & (words.sentence[first_row] < words.sentence)
         is_short = np.bincount(words.sentence)[words.sentence] <= 3
         return _Features(
             contexts,
