@@ -61,9 +61,8 @@ def masked_by_place(questions: Questions, starts: np.ndarray, ends: np.ndarray, 
         is_hidden = np.zeros(end - start, bool)
         is_hidden[positions[slice(*positions.searchsorted([start, end]))] - start] = True
         by_character = is_hidden.repeat(questions.tokenizer.characters(corpus.read(start, end - start)))
-        if "\ufffd" in text.lstrip("\ufffd") and len(text) > len(
-            by_character
-        ):  # A broken character has put us out of step.
+        has_broken_character = "\ufffd" in text.lstrip("\ufffd")
+        if has_broken_character and len(text) > len(by_character):  # It has put us out of step.
             by_character = np.full(len(text), is_hidden.any())
         # Counting from the end keeps us in step with a tokenizer that drops the space before a text.
         from_the_end = np.flatnonzero(by_character[::-1])
