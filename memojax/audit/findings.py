@@ -9,6 +9,7 @@ from memojax.audit import exports, gaps, membership, rates, tables
 from memojax.audit.detectors import Detector
 from memojax.audit.exposure import measure_exposure
 from memojax.audit.leaks import Leaks
+from memojax.audit.membership_table import membership_table
 from memojax.audit.outcome import Outcome
 from memojax.audit.records import RULES, Audited, Cut, Fingerprint, Heldout, Sampled
 from memojax.audit.trials import Reader
@@ -75,7 +76,7 @@ def findings(
             also_in_corpus=int(np.count_nonzero(heldout.questions.windows.copies_in(questions.corpus))),
             records=rates.record_counts(heldout, Leaks(heldout).is_flagged),
         )
-        scores = tables.membership_table(outcome, heldout)
+        scores = membership_table(outcome, heldout)
         stored["membership"] = scores.drop_columns("key")
         facts.membership = membership.separations(scores.take(np.unique(scores["key"], return_index=True)[1]))
     return Findings(facts, stored, outcome)
