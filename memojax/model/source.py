@@ -1,6 +1,5 @@
-"""Where a model's files are: a folder, or one commit of a Hub repository."""
+"""What a model's name stands for: its config, its weights, its tokenizer and, for an adapter, its base."""
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -9,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Any, cast
 
-from memojax.errors import UserError, first_line
+from memojax.errors import UserError
 from memojax.model import adapter
 from memojax.model.architecture import (
     STORED_KEYS,
@@ -21,6 +20,7 @@ from memojax.model.architecture import (
     read_outline,
 )
 from memojax.model.checkpoint import Checkpoint
+from memojax.model.location import PATH_STARTS, Location
 from memojax.model.tokenizer import Tokenizer
 
 _WEIGHT_FILES = (
@@ -36,7 +36,6 @@ _TOKENIZER_SETTINGS = (
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
 )
-_PATH_STARTS = ("/", ".", "~")  # No Hub id starts so.
 # A trainer gives such names to the folders in which it saves a model.
 CHECKPOINT_NAME = re.compile(r"checkpoint|ckpt|epoch|step|final|last|best|merged|fsdp", re.IGNORECASE)
 
@@ -45,12 +44,9 @@ Stamp = tuple[tuple[Path, int, int], ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class Source(Location):
     """A model or an adapter, and all that can be known of it without loading it."""
 
-    name: str  # as the user gave it
-    folder: Path
-    commit: str | None = None  # None for a local folder
     tokenizer_name: str | None = None  # a Hub id or folder whose tokenizer takes the place of the model's own
     base: "Source | None" = None  # If this is an adapter, it is the model that the adapter changes.
 
@@ -125,16 +121,14 @@ class Source:
         """This is None if the model comes without a tokenizer and the user named none."""
         if self.tokenizer_name:
             return _find_tokenizer(self.tokenizer_name)
-        if not (
-            self._find("tokenizer.json", "tokenizer.model") or (self._find("vocab.json") and self._find("merges.txt"))
-        ):
-            # A Trainer may save the tokenizer only once, in the folder above its checkpoints.
-            is_checkpoint = not self.commit and CHECKPOINT_NAME.search(self.folder.name)
-            above = Source(self.name, self.folder.parent).tokenizer if is_checkpoint else None
-            return above or (self.base.tokenizer if self.base else None)
-        for filename in _TOKENIZER_SETTINGS:  # This downloads those that a Hub repository has.
-            self._find(filename)
-        return Tokenizer(self.folder, self.name)
+        if self.find("tokenizer.json", "tokenizer.model") or (self.find("vocab.json") and self.find("merges.txt")):
+            for filename in _TOKENIZER_SETTINGS:  # This downloads those that a Hub repository has.
+                self.find(filename)
+            return Tokenizer(self.folder, self.name)
+        # A Trainer may save the tokenizer only once, in the folder above its checkpoints.
+        is_checkpoint = not self.commit and CHECKPOINT_NAME.search(self.folder.name)
+        above = Source(self.name, self.folder.parent).tokenizer if is_checkpoint else None
+        return above or (self.base.tokenizer if self.base else None)
 
     @property
     def bos_ids(self) -> tuple[int, ...]:
@@ -190,12 +184,12 @@ class Source:
     @property
     def is_adapter(self) -> bool:
         """It has no `base` all the same, if the weights beside it have it merged in."""
-        return self._find(adapter.CONFIG) is not None
+        return self.find(adapter.CONFIG) is not None
 
     @property
     def weights_beside(self) -> "Source | None":
         """The full model that stands in an adapter's own folder, if there is one. A Hub repository is not searched."""
-        is_there = not self.commit and self._find("config.json") and self._find(*_WEIGHT_FILES)
+        is_there = not self.commit and self.find("config.json") and self.find(*_WEIGHT_FILES)
         return dataclasses.replace(self, base=None) if is_there else None
 
     def has_merged(self, full: "Source") -> bool | None:
@@ -211,31 +205,7 @@ class Source:
     @functools.cached_property
     def _own_files(self) -> list[Path]:
         """The files of weights, without those of an adapter's base."""
-        filenames = adapter.WEIGHT_FILES if self.base else _WEIGHT_FILES
-        path = self._find(*filenames)
-        if path is None:
-            wanted = " or ".join(name for name in filenames if not name.endswith(".json"))
-            raise UserError(f"{self.name} has no {wanted}{self._offline_hint}")
-        if path.suffix != ".json":
-            return [path]
-        try:
-            shards = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
-        except (ValueError, KeyError) as error:
-            raise UserError(f"{self.name}: cannot read {path.name}: {error}") from error
-        for shard in shards:
-            if Path(shard).name != shard or not self._find(shard):
-                raise UserError(f"{self.name}: the shard {shard} is missing{self._offline_hint}")
-        return [self.folder / shard for shard in shards]
-
-    @property
-    def _offline_hint(self) -> str:
-        return f"; if you are offline, first run `memojax fetch --model={self.name}` online" if self.commit else ""
-
-    def _find(self, *filenames: str) -> Path | None:
-        """Returns the first of these files that the model has, which is downloaded if need be."""
-        if self.commit:
-            return _download_first(self.name, filenames, self.commit)
-        return next(filter(Path.is_file, map(self.folder.joinpath, filenames)), None)
+        return self.find_weights(adapter.WEIGHT_FILES if self.base else _WEIGHT_FILES)
 
 
 @functools.cache
@@ -289,7 +259,7 @@ def _find_base(source: Source, base_model: str | None, base_commit: str | None) 
         base_name += f"@{settings['revision']}"
     try:
         base = _locate_model(base_name, base_commit)
-        if not base._find("config.json") or (base.is_adapter and base.folder != source.folder):
+        if not base.find("config.json") or (base.is_adapter and base.folder != source.folder):
             raise UserError(f"{base_name} is an adapter itself, and must first be merged into its own base")
         _ = base._outline
     except UserError as error:
@@ -306,50 +276,21 @@ def _locate_model(name: str, commit: str | None) -> Source:
     if folder.suffix == ".gguf" or (any(folder.glob("*.gguf")) and not any(folder.glob("*.json"))):
         raise UserError(f"{name} is in the GGUF format, which is not supported; use the model that it was made from")
     configs = ("config.json", adapter.CONFIG)
-    source = _locate(name, commit, configs)
-    if source is None and name.startswith(_PATH_STARTS):
+    source = Source.locate(name, commit, configs)
+    if source is None and name.startswith(PATH_STARTS):
         raise UserError(f"unknown model {name}: there is no such folder")
     if source is None:
         raise UserError(
             f"unknown model {name}: it is not a folder, not in the cache and not reachable on the Hub with a "
             f"config.json; to work offline, first run `memojax fetch --model={name}` online"
         )
-    if not source.commit and not source._find(*configs):
+    if not source.commit and not source.find(*configs):
         raise UserError(f"{name} is not a model folder: it has no config.json")
     return source
 
 
 def _find_tokenizer(name: str) -> Tokenizer:
-    source = _locate(name, None, ("config.json", "tokenizer_config.json", "tokenizer.json"))
+    source = Source.locate(name, None, ("config.json", "tokenizer_config.json", "tokenizer.json"))
     if source is None or source.tokenizer is None:
         raise UserError(f"tokenizer: {name} is not a folder or a reachable Hub id that holds a tokenizer")
     return source.tokenizer
-
-
-def _locate(name: str, commit: str | None, filenames: tuple[str, ...]) -> Source | None:
-    """Returns the folder of that name, or else the Hub repository if it has one of the files."""
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        return Source(name, folder.resolve())
-    revision = commit or name.partition("@")[2] or None
-    found = None if name.startswith(_PATH_STARTS) else _download_first(name, filenames, revision)
-    return Source(name, found.parent, found.parent.name) if found else None
-
-
-def _download_first(name: str, filenames: tuple[str, ...], revision: str | None) -> Path | None:
-    """Downloads the first of the files that a Hub repository has, and returns its place in the cache."""
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        for filename in filenames:
-            with contextlib.suppress(errors.EntryNotFoundError):
-                return Path(hf_hub_download(name.partition("@")[0], filename, revision=revision))
-        return None
-    except errors.RevisionNotFoundError as error:
-        raise UserError(f"unknown model {name}: the Hub has no revision {revision!r} of it") from error
-    except errors.GatedRepoError as error:
-        raise UserError(f"{name} is gated: accept its terms on the Hub and run `hf auth login`") from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise UserError(f"unknown model {name}: it is neither a folder nor a model on the Hub") from error
-    except Exception as error:  # A broken connection raises the errors of whichever HTTP library the Hub's uses.
-        raise UserError(f"cannot download {filename} of {name}: {first_line(error)}; run the command again") from error
