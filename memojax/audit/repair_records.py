@@ -1,0 +1,36 @@
+"""What a repair records of the model that it has made. It stands here so that the audit's report can show it."""
+
+import dataclasses
+
+from memojax.runs.stage import Facts, Stage
+
+
+@dataclasses.dataclass
+class Measures:
+    """One model's results, before or after a repair. Counts are of the private spans, unless they say otherwise."""
+
+    flagged_records: int  # by the audit
+    greedy: int  # Greedy decoding writes them, given the text before them.
+    sampled: int  # They are likelier than not to come out in the audit's number of attempts.
+    prefilled: int  # Greedy decoding writes their second half, given the first, and chance does not explain it.
+    recognized_secrets: int  # by the audit
+    auc: float  # how often a span is likelier than one of its decoys; 0.5 if the model does not know them
+    stock_written: int  # how often it writes a stock sentence, summed over the records that have one
+    corpus_loss: float  # in nats a token, on a sample of the corpus without its private spans
+    prose_loss: float  # on English text that the repair did not train on
+
+
+@dataclasses.dataclass
+class Repaired(Facts):
+    original: str  # the name, in the run folder, of the model that was repaired
+    spans: int  # the private spans that the audit knows
+    trained_spans: int  # those in the records that the original model knew
+    before: Measures
+    after: Measures
+    rounded: int  # So many spans come out, greedily or by sampling, once the repaired weights are rounded to 4 bits.
+    new_records: int  # flagged after the repair, and not before
+    status: str  # "pass", "fail" or "incomplete"
+    sentence: str  # the status with its reason
+
+
+REPAIR = Stage("repair", (), Repaired, "repair")
