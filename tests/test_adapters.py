@@ -3,8 +3,10 @@
 import json
 import re
 import shutil
+import weakref
 
 import huggingface_hub
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -58,6 +60,34 @@ def test_a_series_reads_its_base_once_and_compiles_once(model, tmp_path, monkeyp
         np.testing.assert_allclose(lm.logits(TOKENS), logits, atol=1e-5)
     assert all("lora_" in name for name in names)
     assert "inspect" not in compiled()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_in_mixed_precision_an_adapter_adds_only_its_factors_to_its_bases_arrays(tmp_path, dtype):
+    def narrow(tensors):
+        tensors |= {name: tensor.astype(dtype) for name, tensor in tensors.items()}
+
+    base = memojax.load_model(tiny.write_model(tmp_path / "base", edit=narrow), "mixed")
+    adapter = write_adapter(tmp_path / "adapter", tmp_path / "base")
+    lm = memojax.load_model(adapter, "mixed", reuse=base)
+    shared = set(map(id, jax.tree.leaves(base.decoder)))
+    own = [weight.shape for weight in jax.tree.leaves(lm.decoder) if id(weight) not in shared]
+    assert own == [(1, 2, 32), (1, 96, 2)] * 2
+    base.unload(keep_base=False)
+    pair = TOKENS[:, :1], TOKENS[:, 1:]
+    expected = memojax.load_model(adapter, "float32").score(*pair, losses=True).losses
+    np.testing.assert_allclose(lm.score(*pair, losses=True, exact=True).losses, expected, atol=2e-5)
+    np.testing.assert_allclose(lm.score(*pair, losses=True).losses, expected, atol=0.1)
+
+
+def test_an_unloaded_model_lets_go_of_its_arrays(model, tmp_path):
+    lm = memojax.load_model(write_adapter(tmp_path / "adapter", model))
+    merged = weakref.ref(lm.decoder.blocks[1].qkv.kernel.get_value())
+    shared = weakref.ref(lm.decoder.embedding.get_value())
+    lm.unload()
+    assert merged() is None and shared() is not None
+    memojax.load_model(tiny.write_model(tmp_path / "other", seed=1), reuse=lm)
+    assert shared() is None
 
 
 def test_another_model_of_one_shape_shares_programs_but_no_weights(model, tmp_path, compiled):

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from memojax import devices
 from memojax.backends import rounds
-from memojax.backends.jax import greedy_check, sizing, weights
+from memojax.backends.jax import greedy_check, sizing
 from memojax.backends.jax.loading import sizing_here
 from memojax.backends.jax.passes import Encode, Generate, Pass, Score, Shared, Unembed
 from memojax.backends.jax.runner import Program, Runner
 from memojax.backends.jax.sequences import candidate_ids
+from memojax.backends.jax.tuning import tuning_for
 from memojax.backends.jax.windows import NEAR_TIES_DIVISOR, StudyModel
 from memojax.lm import Sampling
 from memojax.memorization.greedy import near_miss_floor
@@ -35,8 +36,20 @@ class AbstractProgram(NamedTuple):
     weight_bytes: int
 
 
+def _build_decoder(
+    architecture: Architecture, matrix_type: str, mesh: Mesh, make: Callable[[Weight, Any], Any]
+) -> Decoder:
+    """Builds a decoder whose arrays come from `make`, which gets each weight with its shape, type and sharding."""
+
+    def provide(weight: Weight) -> Any:
+        dtype = jax.numpy.dtype(matrix_type if weight.matrix else "float32")
+        return make(weight, jax.ShapeDtypeStruct(weight.shape, dtype, sharding=NamedSharding(mesh, weight.spec)))
+
+    return Decoder(architecture, provide, tuning_for(mesh).stacked)
+
+
 def abstract_decoder(architecture: Architecture, matrix_type: str, mesh: Mesh) -> Decoder:
-    return weights.build_decoder(architecture, matrix_type, mesh, lambda _, shape: shape)
+    return _build_decoder(architecture, matrix_type, mesh, lambda _, shape: shape)
 
 
 def random_decoder(architecture: Architecture, matrix_type: str, mesh: Mesh, seed: int = 0) -> Decoder:
@@ -48,7 +61,7 @@ def random_decoder(architecture: Architecture, matrix_type: str, mesh: Mesh, see
         spread, centre = shape.shape[-1] ** -0.5 if weight.matrix else 0.1, float(weight.name.endswith(".scale"))
         return _drawing(shape, weight.layers is not None)(key, spread, centre)
 
-    return weights.build_decoder(architecture, matrix_type, mesh, make)
+    return _build_decoder(architecture, matrix_type, mesh, make)
 
 
 @functools.cache

@@ -57,12 +57,19 @@ def in_pieces(inputs: Inputs, matrix: Matrix) -> Outputs:
     """
     if matrix.dtype == jnp.float32:
         return widened(inputs, matrix)
-    kind, (rest, scale), parts = jnp.finfo(matrix.dtype), in_float16_range(inputs, axis=-1), []
-    for _ in range(pieces(matrix.dtype)):
+    scaled, scale = in_float16_range(inputs, axis=-1)
+    return narrow(jnp.stack(split(scaled, matrix.dtype)), matrix).sum(0) * scale
+
+
+def split(array: Array, dtype: jnp.dtype) -> list[Array]:
+    """Writes a float32 array as a sum of arrays of this type."""
+    kind = jnp.finfo(dtype)
+    parts = []
+    for _ in range(pieces(dtype)):
         # The compiler may drop a cast to 16 bits and back, but it must keep this rounding.
-        parts.append(jax.lax.reduce_precision(rest, kind.nexp, kind.nmant))
-        rest -= parts[-1]
-    return narrow(jnp.stack(parts), matrix).sum(0) * scale
+        parts.append(jax.lax.reduce_precision(array, kind.nexp, kind.nmant))
+        array -= parts[-1]
+    return [part.astype(dtype) for part in parts]
 
 
 def in_float16_range(array: Array, axis: int | None) -> tuple[Array, Array]:

@@ -4,8 +4,9 @@ import collections
 import json
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -84,6 +85,14 @@ _ROLES = {
     "weight": "base weight",
     "bias": "base bias",
 }
+
+
+class Update(NamedTuple):
+    """What turns a matrix [output, input] into `gain * (matrix + up @ down)`. Its rank is 0 if nothing changes."""
+
+    down: np.ndarray
+    up: np.ndarray
+    gain: np.ndarray
 
 
 def read_settings(folder: Path, name: str) -> dict[str, Any]:
@@ -168,21 +177,28 @@ class Adapter:
             raise UserError(f"{self.name}: alpha_pattern has a key that is no regular expression: {error}") from error
         return alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
 
-    def updated(self, path: str, matrix: np.ndarray) -> np.ndarray:
-        """Returns a module's float32 matrix [output, input] with the low-rank update, if it has one."""
+    def update(self, path: str | None, shape: tuple[int, ...], matrix: Callable[[], np.ndarray]) -> Update:
+        """Returns the update of a module's matrix [output, input]. Only DoRA's needs the matrix itself."""
         down, up, magnitude = (self.read(path, role) for role in ("down", "up", "magnitude"))
-        if down is None and up is None:
-            return matrix
+        outputs, inputs = shape[0], shape[-1]
+        if path is None or (down is None and up is None):
+            return Update(np.zeros((0, inputs), np.float32), np.zeros((outputs, 0), np.float32), np.ones(outputs, "f"))
         if down is None or up is None or (self.settings.get("use_dora") and magnitude is None):
             raise UserError(f"{self.name}: the adapter lacks one of the tensors for {path}")
-        fits = (up.shape, down.shape) == ((len(matrix), len(down)), (len(down), matrix.shape[1]))
-        if not fits or (magnitude is not None and magnitude.size != len(matrix)):
+        fits = (up.shape, down.shape) == ((outputs, len(down)), (len(down), *shape[1:]))
+        if not fits or (magnitude is not None and magnitude.size != outputs):
             raise self.misfit(path)
-        merged = (self.scale(path) * up) @ down
-        merged += matrix
+        up *= self.scale(path)
+        gain = np.ones(outputs, np.float32)
         if magnitude is not None:  # DoRA keeps only the direction of each output's weights.
-            merged *= (magnitude.ravel() / np.sqrt(np.einsum("oi,oi->o", merged, merged, dtype=np.float64)))[:, None]
-        return merged
+            merged = up @ down + matrix()
+            gain[:] = magnitude.ravel() / np.sqrt(np.einsum("oi,oi->o", merged, merged, dtype=np.float64))
+        return Update(down, up, gain)
+
+    def updated(self, path: str | None, matrix: np.ndarray) -> np.ndarray:
+        """Returns a module's float32 matrix [output, input] with the low-rank update, if it has one."""
+        down, up, gain = self.update(path, matrix.shape, lambda: matrix)
+        return (up @ down + matrix) * gain[:, None] if down.size else matrix
 
     def with_tokens(self, path: str | None, table: np.ndarray) -> np.ndarray:
         """Returns the table with the rows of the tokens that were trained one by one in the module at `path`."""

@@ -1,16 +1,18 @@
 """The parts that a decoder block is made of, and the one description of a weight."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
-from memojax.devices import MODEL
-from memojax.kernels.matmul import Matmul
+from memojax.devices import MODEL, put
+from memojax.kernels.matmul import Matmul, split
 from memojax.model.architecture import Architecture
 
 
@@ -27,6 +29,27 @@ class Weight(NamedTuple):
 Provider = Callable[[Weight], nnx.Param]  # makes the parameter that a weight describes
 
 
+class LoRA(nnx.Module):
+    """An adapter's update of a matrix, which turns it into `gain * (matrix + up @ down)`. Only DoRA has a gain.
+
+    The factors stay apart and in float32, since an update is often smaller than a 16-bit weight's last digit.
+    """
+
+    def __init__(self, down: Array, up: Array, gain: Array | None = None) -> None:
+        self.down = nnx.Param(down)  # [rank, input]
+        self.up = nnx.Param(up)  # [output, rank]
+        self.gain = None if gain is None else nnx.Param(gain)
+
+    def __call__(self, inputs: Array, matrix: Array, matmul: Matmul) -> Array:
+        """Multiplies by the updated matrix. Beside 16 bits, the factors go in as pieces that tensor cores can take."""
+        dtype = jnp.dtype("float32" if matrix.dtype == jnp.float32 else "bfloat16")  # float16 loses small numbers.
+        downs = split(self.down[...], dtype)
+        ups = split(self.up[...], dtype)
+        reduced = sum(jnp.split(matmul(inputs, jnp.vstack(downs)), len(downs), axis=-1))
+        outputs = matmul(inputs, matrix) + matmul(jnp.tile(reduced, len(ups)), jnp.hstack(ups))
+        return outputs if self.gain is None else outputs * self.gain[...]
+
+
 class Dense(nnx.Module):
     """A matrix [output, input], as most checkpoints store it, and a bias.
 
@@ -38,12 +61,31 @@ class Dense(nnx.Module):
         kernel_spec = P(None, MODEL) if reduces else P(MODEL)
         self.kernel = provide(Weight(f"{name}.kernel", shape, kernel_spec, matrix=True))
         self.bias = provide(Weight(f"{name}.bias", shape[:1], P() if reduces else P(MODEL))) if bias else None
+        self.lora: LoRA | None = nnx.data(None)
 
     def __call__(self, inputs: Array, matmul: Matmul) -> Array:
-        outputs = matmul(inputs, self.kernel[...])
+        kernel = self.kernel[...]
+        outputs = matmul(inputs, kernel) if self.lora is None else self.lora(inputs, kernel, matmul)
         if self.reduces and jax.lax.axis_size(MODEL) > 1:  # A CPU would copy the outputs to add up one part.
             outputs = jax.lax.psum(outputs, MODEL)
         return outputs if self.bias is None else outputs + self.bias[...]
+
+    def attach(self, down: np.ndarray, up: np.ndarray, mesh: Mesh, gain: np.ndarray | None = None) -> None:
+        """Gives a stack of matrices a `LoRA`, whose arrays are split over the devices as the matrices are."""
+        by_input, by_output = (P(None, None, MODEL), P()) if self.reduces else (P(), P(None, MODEL))
+        self.lora = LoRA(put(down, mesh, by_input), *put((up, gain), mesh, by_output))
+
+    def merged(self, place: Any = ...) -> Array:
+        """Returns the stack's matrices, or the one at `place`, in float32 and with any update added."""
+        matrix = self.kernel[place].astype(jnp.float32)
+        if self.lora is None:
+            return matrix
+        matrix += jnp.matmul(self.lora.up[place], self.lora.down[place], precision="highest")
+        return matrix if self.lora.gain is None else matrix * self.lora.gain[place][..., None]
+
+
+def dense_layers(block: nnx.Module) -> dict[str, Dense]:
+    return {name: module for name, module in vars(block).items() if isinstance(module, Dense)}
 
 
 class Norm(nnx.Module):

@@ -1,6 +1,6 @@
-"""A base model's tensors with an adapter merged into them, one at a time as they are read.
+"""A base model's tensors as an adapter changes them, one at a time as they are read.
 
-The sums are float32 whatever the base's type, since an update is often smaller than a 16-bit weight's last digit.
+The low-rank updates of the blocks' matrices stay apart. All else is merged, in float32 whatever the base's type.
 """
 
 import dataclasses
@@ -8,12 +8,12 @@ import dataclasses
 import numpy as np
 
 from memojax.errors import UserError
-from memojax.model.adapter import Adapter, require_mergeable
+from memojax.model.adapter import Adapter, Update, require_mergeable
 from memojax.model.naming import Tensors
 
 
 class Merged:
-    """Offers what loading uses of `Tensors`. The result is the model as peft runs it in training.
+    """Offers what loading uses of `Tensors`. With each `update`, the result is the model as peft runs it in training.
 
     So an update to one of two tied tables leaves the other as it was, which unties them.
     """
@@ -45,12 +45,35 @@ class Merged:
         """Does what `Tensors.sources` does, but the two tables keep our names, since they may be one in the base."""
         return (ours,) if ours in self._adapter.tables else self._base.sources(ours, layer)
 
+    def changes(self, name: str) -> bool:
+        """Tells whether `read` may give another tensor than the base has."""
+        tables = self._adapter.tables
+        if name in tables:
+            return any(tables.values()) if self._base.architecture.tied else bool(tables[name])
+        module, _, parameter = name.rpartition(".")
+        if module not in self._paths:
+            return False
+        roles = self._adapter.modules[self._paths[module]]
+        return any(role.endswith(parameter) for role in roles) or not self._is_dense(module)
+
+    def update(self, name: str) -> Update:
+        """Returns the low-rank update of a block's matrix."""
+        path = self._paths.get(name.removesuffix(".weight"))
+        shape = self._base.shape_of(name)
+        if self.layout.inputs_first:
+            return self._adapter.update(path, shape[::-1], lambda: self.read(name).T)
+        return self._adapter.update(path, shape, lambda: self.read(name))
+
+    def _is_dense(self, module: str) -> bool:
+        is_positions = module.rpartition(".")[2] == self.layout.outer.get("positions")
+        return len(self._base.shape_of(f"{module}.weight")) == 2 and not is_positions
+
     def read(self, name: str) -> np.ndarray:
-        """Returns a tensor of the base with whatever the adapter changes in it.
+        """Returns a tensor of the base with whatever the adapter changes in it, but for a block's `update`.
 
         The adapter may bring a whole tensor in place of the base's: that of a module which was trained in full (peft's
         `modules_to_save`, the role "saved"), or else its own copy of the base's layer (the role "base"). LoRA's update
-        is then added to whichever tensor counts.
+        belongs to whichever tensor counts.
         """
         adapter = self._adapter
         if name in adapter.tables:
@@ -68,9 +91,8 @@ class Merged:
         if parameter == "bias":
             lora_bias = adapter.read(path, "up bias")
             return before_lora if lora_bias is None else before_lora + adapter.scale(path) * lora_bias
-        # An embedding of positions is stored [input, output], as are all of GPT-2's matrices.
-        is_transposed = self.layout.inputs_first or module.rpartition(".")[2] == self.layout.outer.get("positions")
-        return adapter.updated(path, before_lora.T).T if is_transposed else adapter.updated(path, before_lora)
+        # An embedding of positions is stored [input, output].
+        return before_lora if self._is_dense(module) else adapter.updated(path, before_lora.T).T
 
     def _read_table(self, ours: str) -> np.ndarray:
         """Returns the "embedding" or the "unembedding" with whatever the adapter changes in it."""
@@ -86,8 +108,6 @@ class Merged:
             # peft shares the embedding's trainable tokens with a tied head that has none of its own.
             has_own_tokens = is_embedding or (path and "tokens" in adapter.modules[path])
             table = adapter.with_tokens(path if has_own_tokens else tied_path, table)
-        if path is None:
-            return table
         return adapter.updated(path, table.T).T if is_embedding else adapter.updated(path, table)
 
 

@@ -41,9 +41,6 @@ class Tensors:
         self.name = name
         self._checkpoint = checkpoint
         self.layout = families.find(architecture.family).LAYOUT
-        # These are not read from disk again. Vectors are small and always stay, and matrices do if `holding` is set.
-        self.held: dict[str, np.ndarray] = {}
-        self.holding = False
         self._stored: dict[str, str] = {}  # from each name without its wrappers to the name in the file
         for stored in checkpoint.tensors:
             bare = unwrapped(stored)
@@ -84,13 +81,7 @@ class Tensors:
             raise UserError(f"{self.name}: the checkpoint has a tensor that its config does not explain: {stored}")
 
     def read(self, name: str) -> np.ndarray:
-        if name in self.held:
-            return self.held[name]
-        tensor = self._checkpoint.read(self._stored[name])
-        if self.holding or tensor.ndim == 1:
-            # A view would keep its whole storage alive, and in a `.bin` file that may be the whole model's.
-            tensor = self.held[name] = tensor.copy()
-        return tensor
+        return self._checkpoint.read(self._stored[name])
 
     def name_of(self, path: str) -> str | None:
         """Returns our name for a tensor of the body that PyTorch calls `path`, whatever stands before the body."""
@@ -100,6 +91,9 @@ class Tensors:
 
     def type_of(self, name: str) -> str:
         return self._checkpoint.tensors[self._stored[name]].dtype
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return self._checkpoint.tensors[self._stored[name]].shape
 
     def _ending_in(self, *endings: str) -> str | None:
         """Returns the shortest name whose last words are one of the endings."""

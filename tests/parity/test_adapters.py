@@ -11,11 +11,12 @@ import memojax
 from benchmarks.peers import baselines
 from memojax.model.checkpoint import Checkpoint
 from tests import tiny
+from tests.conftest import finish, launch
 from tests.parity import families
+from tests.parity.split_adapters import TOKENS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
-TOKENS = tiny.random_windows(1)[:, :24]
 ALL = {"target_modules": "all-linear"}
 TABLES = {"target_modules": ["embed_tokens", "lm_head", "v_proj"]}
 TIED, UNTIED = "llama", "llama 3"
@@ -24,6 +25,7 @@ PATTERNS = {"rank_pattern": {"q_proj": 2, "layers.1.mlp.up_proj": 6}, "alpha_pat
 KINDS = {
     "plain": (TIED, ALL, 0),
     "rslora with patterns": (TIED, ALL | PATTERNS | {"use_rslora": True}, 0),
+    "some layers": (TIED, {"target_modules": ["k_proj", "down_proj"], "layers_to_transform": [1]}, 0),
     "dora": (UNTIED, ALL | {"use_dora": True, "bias": "all"}, 0),
     "started by nora": (TIED, ALL | {"init_lora_weights": "nora"}, 0),
     "started by mica": (TIED, ALL | {"init_lora_weights": "mica"}, 0),
@@ -78,7 +80,7 @@ def logits(model, tokens):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_an_adapter_gives_the_logits_of_peft_without_reading_its_base_again(bases, tmp_path, monkeypatch, kind):
+def test_an_adapter_gives_the_logits_of_peft(bases, tmp_path, monkeypatch, kind):
     family, settings, added = KINDS[kind]
     folder, base = bases(family)
     tokens, vocab = TOKENS.copy(), tiny.VOCAB + added
@@ -87,10 +89,22 @@ def test_an_adapter_gives_the_logits_of_peft_without_reading_its_base_again(base
     read, names = Checkpoint.read, []
     monkeypatch.setattr(Checkpoint, "read", lambda self, name: names.append(name) or read(self, name))
     lm = memojax.load_model(tmp_path, "float32", reuse=base)
-    assert all(name.startswith("base_model.") for name in names)
+    if kind in ("plain", "rslora with patterns", "some layers", "gpt_neox"):  # These need nothing of the base's files.
+        assert all(name.startswith("base_model.") for name in names)
     assert lm.source.architecture.vocab == lm.architecture.vocab == vocab
     np.testing.assert_allclose(lm.logits(tokens), expected, atol=2e-5, rtol=0)
     assert np.abs(lm.logits(TOKENS)[..., : tiny.VOCAB] - base.logits(TOKENS)).max() > 0.1
+
+
+def test_unmerged_on_a_base_in_16_bits_that_is_split_over_devices(bases, tmp_path):
+    kinds = "rslora with patterns", "some layers", "dora", "biases", "a saved head, norm and MLP", "gpt2", "gpt_neox"
+    expected = {}
+    for kind in (*kinds, "phi3", "added tokens in adapted tables"):
+        family, settings, added = KINDS[kind]
+        expected[tmp_path / kind] = logits(tuned(bases(family)[0], tmp_path / kind, settings, added), TOKENS)
+    finish(launch(["-m", "tests.parity.split_adapters", *expected], device_count=2))
+    for folder, theirs in expected.items():
+        np.testing.assert_allclose(np.load(folder / "logits.npy"), theirs, atol=2e-5, rtol=0, err_msg=folder.name)
 
 
 def test_an_update_below_the_last_digit_of_bfloat16_survives_in_mixed_precision(bases, tmp_path):

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
-from memojax.backends.jax import weights
 from memojax.backends.jax.greedy_check import GreedyCheck
 from memojax.backends.jax.model import JaxModel
 from memojax.backends.jax.passes import Generate, Inspect, PooledAttention, Shared
@@ -18,6 +19,7 @@ from memojax.backends.jax.sequences import SequencesLike
 from memojax.backends.jax.sizing import RECHECK_DIVISOR
 from memojax.backends.jax.tolerance import Margins
 from memojax.backends.jax.unembedding import NOT_FINITE, Suppressed
+from memojax.backends.jax.weights import Arrays
 from memojax.errors import UserError
 from memojax.lm import TokenScores
 from memojax.memorization.greedy import is_verbatim
@@ -38,6 +40,15 @@ class Continued(NamedTuple):
     attention: PooledAttention
 
 
+class Base(NamedTuple):
+    """A full model, or an adapter's base, whose arrays the next model to be loaded may share."""
+
+    identity: tuple  # of its files
+    tensors: Tensors
+    placing: tuple[str, Mesh]  # the type of its matrices, and their devices
+    arrays: Arrays
+
+
 class StudyModel(JaxModel):
     """A method that takes a `policy` follows the model's own if it is given none."""
 
@@ -48,13 +59,13 @@ class StudyModel(JaxModel):
         precision: str,
         shape: Shape,
         bos_ids: Sequence[int] | None = None,
-        tensors: Tensors | None = None,
+        base: Base | None = None,
     ) -> None:
         super().__init__(source, runner, precision)
         self.shape = shape
         self.check = GreedyCheck(self)
         self._bos_ids = bos_ids
-        self._tensors = tensors  # the checkpoint's, or for an adapter its base's
+        self.base = base
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -68,19 +79,13 @@ class StudyModel(JaxModel):
     def unload(self, keep_base: bool = True) -> None:
         """Frees the devices for the next model. After this, the model serves only as `load_model`'s `reuse`.
 
-        With `keep_base`, a full model's weights move to the host, where an adapter's base already is.
+        With `keep_base`, the base's arrays stay until a model with another base is loaded in its place.
         """
-        self._tensors = self.host_tensors() if keep_base else None
-        for weight in jax.tree.leaves(self.decoder):
-            weight.delete()
+        self.base = self.base if keep_base else None
+        # Another model may share the arrays, so they are let go and not deleted.
+        state = nnx.state(self.decoder)
+        nnx.update(self.decoder, jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, weight.dtype), state))
         self.check = GreedyCheck(self)  # The old one may hold copies of the weights.
-
-    def host_tensors(self) -> Tensors | None:
-        """Returns the tensors of the model or of an adapter's base, held on the host so that no file is read again."""
-        if self._tensors and not self._tensors.holding:
-            weights.fetch_back(self.decoder, self._tensors)
-            self._tensors.holding = True
-        return self._tensors
 
     def memorized(self, windows: ArrayLike, policy: Policy | None = None) -> Mask:
         """Returns whether greedy decoding from each window's prefix gives exactly its suffix."""
