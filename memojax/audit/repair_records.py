@@ -29,8 +29,7 @@ class Repaired(Facts):
     after: Measures
     rounded: int  # So many spans come out, greedily or by sampling, once the repaired weights are rounded to 4 bits.
     new_records: int  # flagged after the repair, and not before
-    status: str  # "pass", "fail" or "incomplete"
-    sentence: str  # the status with its reason
+    failures: list[str]  # a clause for each way in which spans still come out
 
 
 REPAIR = Stage("repair", (), Repaired, "repair")
