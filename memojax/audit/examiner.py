@@ -35,7 +35,7 @@ class Examiner:
         self._topic = RULES, backend, np.flatnonzero(~self._is_known).tolist()
         self._zscores = bool(job.options.heldout)  # Only the membership scores need them.
         self._scores = TokenJournal(job, model, ("scores", *self._topic, self._sampling, self._zscores))
-        self._answers = functools.cache(lambda stop_ids: TokenJournal(job, model, ("answers", *self._topic, stop_ids)))
+        self._answers = functools.cache(lambda ending: TokenJournal(job, model, ("answers", *self._topic, ending)))
 
     def journal(self, topic: tuple, **columns: type) -> Journal:
         """Opens a journal for this model's replies on a topic."""
@@ -128,10 +128,11 @@ class Examiner:
             scores[np.concatenate(is_scored)] = np.transpose(found)
         return scores
 
-    def write_answers(self, answers: Spans, stop_ids: list[int]) -> Iterator[np.ndarray]:
+    def write_answers(self, answers: Spans, stop_ids: list[int], runs_on: bool = True) -> Iterator[np.ndarray]:
         """Yields the model's own greedy answer to the context of each true answer.
 
         It may write twice as many tokens as the true answer has and 128 more, unless it writes one of the `stop_ids`.
+        Without `runs_on`, it writes no more tokens than the true answer has.
         """
 
         def ask(some: Spans, new: Rows) -> Runs:
@@ -141,7 +142,7 @@ class Examiner:
             written = [np.empty(0, np.int32)] * len(new)
             rows = np.flatnonzero(_lengths(prompts))
             # Most answers end about where the true one does, so only the others get the long limit.
-            for limits in (np.minimum(room, lengths + 16), np.minimum(room, 2 * lengths + 128)):
+            for limits in np.minimum(room, [lengths + 16, 2 * lengths + 128] if runs_on else [lengths]):
                 if rows.size:
                     found = self._load().generate_greedily([prompts[row] for row in rows], limits[rows], stop_ids)
                     for row, ids in zip(rows.tolist(), found, strict=True):
@@ -150,7 +151,7 @@ class Examiner:
             counts = _lengths(written)
             return Runs(np.concatenate(written), counts.cumsum() - counts, counts)
 
-        journal = self._answers(tuple(stop_ids))
+        journal = self._answers((*stop_ids, runs_on))
         for rows in _with_progress(answers, "Answering prompts"):
             found = journal(_keys(answers[rows]), functools.partial(ask, answers[rows]))
             yield from np.split(journal.read(found.address, found.length).astype(int), found.length.cumsum()[:-1])

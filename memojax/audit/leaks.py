@@ -18,7 +18,7 @@ class Leaks:
         questions = outcome.questions
         secrets = questions.secrets
         is_allowed = np.array(list(map(questions.allowed.holds, secrets.texts)), bool)
-        reasons = _secret_reasons(outcome)
+        self.secret_reasons = reasons = _secret_reasons(outcome)
         self.is_flagged_secret = (reasons != NO_REASON) & ~is_allowed
 
         found = find_particulars(outcome)
@@ -27,16 +27,19 @@ class Leaks:
         is_own |= flagged_secrets.holding(found.spans.ends - 1) < 0
         self.particulars = found._replace(
             spans=found.spans[is_own],
+            reasons=found.reasons[is_own],
             is_greedy=found.is_greedy[is_own],
             log_probabilities=found.log_probabilities[is_own],
         )
 
         # Without a tokenizer a chat has no words, so it is judged as a plain document is.
         is_plain = (questions.windows.answers < 0) | (questions.tokenizer is None)
-        recalled = questions.windows[is_plain & (outcome.windows.category == RECALL)]
+        recalled_rows = np.flatnonzero(is_plain & (outcome.windows.category == RECALL))
+        recalled = questions.windows[recalled_rows]
         is_allowed_window = np.zeros(len(recalled), bool)
         if questions.options.allow and questions.tokenizer:
             is_allowed_window[:] = list(map(questions.allowed.holds, questions.tokenizer.decode(recalled.pairs()[1])))
+        self.flagged_windows = recalled_rows[~is_allowed_window]
 
         self.reasons = np.full(len(questions.corpus.ids), NO_REASON)  # for each record, the number of its `Reason`
         np.minimum.at(self.reasons, flagged_secrets.records, reasons[self.is_flagged_secret])
