@@ -1,5 +1,7 @@
-"""The base that all products share: commits and the journal."""
+"""The base that all products share: commits, the journal, and noticing that a model has changed."""
 
+import functools
+import shutil
 import types
 from pathlib import Path
 
@@ -8,8 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import memojax
+from memojax.model.source import Source
 from memojax.runs.folder import RunFolder
 from memojax.runs.journal import Journal
+from tests import tiny
+from tests.test_adapters import downloads, write_adapter  # noqa: F401  (a fixture)
 
 
 @pytest.mark.parametrize("step", range(4))
@@ -51,3 +57,40 @@ def test_the_journal_answers_like_a_dictionary_and_asks_nothing_twice(tmp_path_f
             assert (rows.half.tolist(), rows.odd.tolist()) == ((keys / 2).tolist(), (keys % 2 == 1).tolist())
         journal.flush()
     assert sorted(asked) == sorted({key for batch in batches for key in batch})
+
+
+@pytest.fixture
+def label(table, tmp_path):
+    """Labels four rows, always in the same folder."""
+    config = functools.partial(memojax.Config, samples=table, max_rows=4, losses=False, out=tmp_path / "run")
+    return lambda **given: memojax.run(config(**given), "label")
+
+
+@pytest.mark.usefixtures("downloads")
+@pytest.mark.parametrize("option", ["base_model", "tokenizer"])
+def test_a_study_refuses_another_base_or_tokenizer_from_the_hub(model, label, tmp_path, option):
+    shutil.copytree(model, tmp_path / "lab/base/main")
+    shutil.copytree(model, tmp_path / "lab/copy/main")
+    tiny.write_tokenizer(tiny.write_model(tmp_path / "lab/other/main", seed=1), reverse=True)
+    label(model=write_adapter(tmp_path / "tuned", "lab/base"))
+    with pytest.raises(memojax.UserError, match="has changed since"):
+        label(**{option: "lab/other"})
+    label(**{option: "lab/copy"})
+
+
+def test_a_study_refuses_another_tokenizer_above_its_checkpoint(model, label, tmp_path):
+    checkpoint = shutil.copytree(model, tmp_path / "trainer/checkpoint-1", ignore=shutil.ignore_patterns("tokenizer*"))
+    tiny.write_tokenizer(checkpoint.parent)
+    label(model=checkpoint)
+    tiny.write_tokenizer(checkpoint.parent, reverse=True)
+    with pytest.raises(memojax.UserError, match="has changed since"):
+        label()
+
+
+def test_weights_that_were_only_touched_are_read_once_more(model, label, tmp_path, monkeypatch):
+    folder = shutil.copytree(model, tmp_path / "tiny")
+    label(model=folder)
+    (folder / "model.safetensors").touch()
+    label()
+    monkeypatch.setattr(Source, "digest", property(lambda _: pytest.fail("the weights were read again")))
+    label()

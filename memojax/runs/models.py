@@ -79,7 +79,7 @@ class Model:
         stored = self.stored
         is_there = stored and (stored.commit or Path(self.id).is_dir())
         if stored and is_there and self._signature() != (stored.file_signature or file_signature([])):
-            self._require_same(stored, self._describe())
+            stored.file_signature = self._checked(stored, may_differ=False).file_signature
 
     def describe_again(self, may_differ: bool) -> None:
         """Reads the model's files, and refuses other weights than those that the folder has results for.
@@ -87,21 +87,27 @@ class Model:
         If it `may_differ`, the same weights may now have another base, config or tokenizer.
         """
         if self.stored:
-            now = self._describe()
-            if not may_differ or now.own_sha256 != self.stored.own_sha256:
-                self._require_same(self.stored, now)
-            self.record = dataclasses.replace(now, facts=self.stored.facts)
+            self.record = dataclasses.replace(self._checked(self.stored, may_differ), facts=self.stored.facts)
 
-    def _require_same(self, stored: ModelRecord, now: ModelRecord) -> None:
-        if not now.is_same(stored) or now.tokenizer_sha256 != stored.tokenizer_sha256:
-            raise UserError(f"the model in {self.id} has changed since {self.root} was made; choose another --out")
+    def _checked(self, stored: ModelRecord, may_differ: bool) -> ModelRecord:
+        """Returns the record that the model's files give now, unless it is of another model than the `stored` one."""
+        now = self._describe()
+        is_same = now.is_same(stored) and now.tokenizer_sha256 == stored.tokenizer_sha256
+        if is_same or (may_differ and now.own_sha256 == stored.own_sha256):
+            return now
+        raise UserError(f"the model in {self.id} has changed since {self.root} was made; choose another --out")
 
     def _signature(self) -> str:
-        """Signs every file in the folders of the model, its tokenizer and its base, since all may decide results."""
+        """Returns a value that changes whenever the model, its tokenizer or its base may have.
+
+        It covers every file in their folders, a tokenizer above a checkpoint, and any Hub id that stands in for either.
+        """
         base = self.source.base if not self.stored or self.stored.adapter else None
         names = self.id, self.tokenizer, base.name if base else None
-        files = (path for name in names if name for path in Path(name).absolute().glob("*"))
-        return file_signature(sorted(filter(Path.is_file, files)))
+        files = [path for name in names if name for path in Path(name).absolute().glob("*")]
+        files += Path(self.id).glob("../tokenizer*")
+        hub_ids = [name for name in (self.tokenizer, self.base) if name and not Path(name).is_dir()]
+        return " ".join([file_signature(sorted(filter(Path.is_file, files))), *hub_ids])
 
     def _describe(self) -> ModelRecord:
         """Reads the model's files, and returns a record without any facts."""
