@@ -14,12 +14,6 @@ import pyarrow.parquet as pq
 
 from memojax.errors import reading
 
-# Any other column of a CSV file holds floats.
-_COLUMN_TYPES = dict.fromkeys(
-    ("taxonomy", "skipped", "label", "note", "condition", "control", "target", "category", "heads_knocked_out"),
-    "string",
-) | dict.fromkeys(("classes", "repeats", "layer", "head", "windows", "documents"), "int64")
-
 
 def write_csv(rows: Sequence[Mapping[str, Any]], path: Path, columns: Iterable[str] = ()) -> None:
     """Writes the `columns`, and then any others that the rows have."""
@@ -35,12 +29,13 @@ def _escape_formula(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 
-def read_csv(path: Path) -> pa.Table:
-    """Reads a CSV file of ours. A column's type follows from its name, so that an empty column has it too."""
-    with reading(path), path.open(encoding="utf-8-sig", newline="") as file:
-        types = dict.fromkeys(next(csv.reader(file), []), "float64") | _COLUMN_TYPES
-        options = pyarrow.csv.ConvertOptions(column_types=types, strings_can_be_null=True, null_values=[""])
-        return pyarrow.csv.read_csv(path, convert_options=options)
+def read_csv(path: Path, text_columns: Iterable[str] = ()) -> pa.Table:
+    """Reads a CSV file of ours. A column that has no value holds floats, unless it is one of the `text_columns`."""
+    types = dict.fromkeys(text_columns, "string")
+    options = pyarrow.csv.ConvertOptions(column_types=types, strings_can_be_null=True, null_values=[""])
+    with reading(path):
+        table = pyarrow.csv.read_csv(path, convert_options=options)
+    return table.cast(pa.schema((one.name, "float64") if one.type == "null" else one for one in table.schema))
 
 
 def write_json(value: Any, path: Path) -> None:
