@@ -63,9 +63,9 @@ def copying(decoder: Decoder) -> Float[np.ndarray, "layer head"]:
     for block in decoder.blocks:
         for place in range(len(block.layers)):
             # What the heads read and what they write are both [head, head size, hidden size].
-            values = np.moveaxis(block.by_group(read(block.qkv.kernel, place).T)[:, :, -1], 0, -1)
+            values = np.moveaxis(block.by_group(devices.gather(block.qkv.merged(place)).T)[:, :, -1], 0, -1)
             reads = centred(values * gain(block.attention_norm, place)).repeat(architecture.group_size, axis=0)
-            outputs = centred(read(block.out.kernel, place).T * gain(block.out_norm, place))
+            outputs = centred(devices.gather(block.out.merged(place)).T * gain(block.out_norm, place))
             writes = np.reshape(outputs @ shared, reads.shape)
             eigenvalues = np.linalg.eigvals((writes @ reads.mT).astype(float))
             scores.append(_share(eigenvalues.real.sum(1), abs(eigenvalues).sum(1)))
