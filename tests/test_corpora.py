@@ -195,7 +195,6 @@ def test_what_datasets_saves_and_loads(read, ids, tmp_path, model, monkeypatch):
 
     write(tmp_path, {"hub/train.parquet": parquet([{"body": text} for text in TEXTS])})
     assert read(f"hf:{tmp_path / 'hub'}:train", text_field="body") == ids
-    assert inputs.local_files([f"hf:{tmp_path / 'hub'}:train"]) == [tmp_path / "hub/train.parquet"]
     load = datasets.load_dataset
     monkeypatch.setattr(datasets, "load_dataset", lambda _, **options: load(str(tmp_path / "hub"), **options))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

@@ -40,12 +40,6 @@ def parse(spec: str) -> tuple[str, list[str]]:
     return dataset, splits.split("+")
 
 
-def local_folder(spec: str) -> Path | None:
-    """Returns the folder that an `hf:` spec names, if it is on this machine."""
-    folder = Path(parse(spec)[0].split(":")[0])
-    return folder if folder.is_dir() else None
-
-
 def read_splits(spec: str, field: str | None) -> Iterator[pa.Table]:
     """Yields the splits that the spec names, a block at a time. A fetched copy comes before the Hub."""
     dataset, splits = parse(spec)
@@ -63,9 +57,9 @@ def fetch_corpus(spec: str) -> None:
 
 def fetch_table(spec: str, field: str | None) -> None:
     """Keeps a copy of what `read_splits` reads, in place of any older one. Only its owner may read the copy."""
-    if local_folder(spec):
-        return
     dataset, splits = parse(spec)
+    if Path(dataset.split(":")[0]).is_dir():  # It is on this machine already.
+        return
     for split in splits:
         copy = _copy_path(dataset, split, field)
         copy.parent.mkdir(parents=True, exist_ok=True)

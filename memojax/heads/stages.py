@@ -107,8 +107,8 @@ def _score_in_context(job: HeadsJob, model: Model) -> None:
     stored = ICL.of(model)
     if stored:
         require_same_input(job.folder, "documents", stored.sha256, digest)
-        if path.exists():
-            return
+    if ICL.is_done(model, path):
+        return
 
     def ask(part: np.ndarray, mask: np.ndarray, new: np.ndarray) -> list[np.ndarray]:
         return [in_context.in_context_scores(job.language_model(model), part[new], mask)]

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import hashlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from memojax import options
@@ -38,14 +38,11 @@ def corpus_signature(paths: Sequence[str]) -> str | None:
     return digest.hexdigest()[:16]
 
 
-def local_files(specs: Iterable[str]) -> list[Path]:
-    """Returns every file on this machine that the tables and corpora are read from."""
-    files = []
+def local_files(specs: Iterable[str]) -> Iterator[Path]:
+    """Yields every file that these files, folders and globs stand for."""
     for spec in dict.fromkeys(specs):
         with contextlib.suppress(UserError):  # A finished run goes on after its input is gone.
-            local = hub.local_folder(spec) if spec.startswith(HUB_PREFIX) else Path(spec)
-            files += listing.list_files([local]) if local else []
-    return files
+            yield from filter(Path.is_file, listing.find_files([spec]).files)
 
 
 def reading(how: options.ReadingOptions, source: Source) -> CorpusFormat:
