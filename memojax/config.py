@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import tomllib
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from memojax.ablation.options import AblateOptions
 from memojax.audit.options import AuditOptions
@@ -113,13 +113,15 @@ VERBS = {
 OPTIONS = {name: option for verb in VERBS.values() for name, option in declared(verb.options).items()}
 OPTIONS |= declared(AuditOptions)  # Its prefix_length takes more than the study's.
 
-_AllOptions: Any = dataclasses.make_dataclass(
-    "AllOptions", [(name, option.kind, None) for name, option in OPTIONS.items()], frozen=True, kw_only=True
-)
+if TYPE_CHECKING:
+    from memojax.config_fields import AllOptions
+else:
+    _FIELDS = [(name, option.kind, None) for name, option in OPTIONS.items()]
+    AllOptions = dataclasses.make_dataclass("AllOptions", _FIELDS, frozen=True, kw_only=True)
 
 
 @group
-class Config(_AllOptions):
+class Config(AllOptions):
     """Any of the options, by name. One that is left unset takes the run folder's value, or else its default."""
 
     def __post_init__(self) -> None:
@@ -127,7 +129,7 @@ class Config(_AllOptions):
             object.__setattr__(self, name, option.checked(getattr(self, name)))
         if [self.coordinator, self.processes, self.process_index].count(None) in (1, 2):
             raise UserError("coordinator, processes and process_index go together: give all three or none")
-        if self.processes and self.process_index >= self.processes:
+        if self.processes and (self.process_index or 0) >= self.processes:
             raise UserError(f"process_index must be less than processes ({self.processes})")
 
     @classmethod

@@ -186,7 +186,9 @@ def _read(verb: str, path: Path) -> Any:
     """Reads a table or arrays by the file's suffix. If the file is missing, it names the verb that makes it."""
     if not path.exists():
         raise UserError(f"{path} is not there yet; `memojax {verb}` makes it")
-    return {".csv": csv_io.read_csv, ".parquet": csv_io.read_table, ".npz": csv_io.read_arrays}[path.suffix](path)
+    if path.suffix == ".csv":
+        return csv_io.read_csv(path, text_columns=("skipped", "note", "heads_knocked_out", "reference_model"))
+    return csv_io.read_arrays(path) if path.suffix == ".npz" else csv_io.read_table(path)
 
 
 def open_run(path: str | Path) -> Run:
