@@ -71,6 +71,11 @@ def find_files(specs: Iterable[str | Path]) -> FileListing:
     return listing
 
 
+def list_files(specs: Iterable[str | Path]) -> list[Path]:
+    """Returns only the regular files among those that `find_files` finds."""
+    return [path for path in find_files(specs).files if path.is_file()]
+
+
 def _walk(folder: Path, passed_over: dict[str, list[str]], visited: set[str]) -> Iterator[Path]:
     """Yields the files in and below a folder that is not yet `visited`, and notes those that it leaves out.
 

@@ -43,7 +43,7 @@ class Tokenizer:
 
     def __init__(self, folder: Path, name: str) -> None:
         self.name = name
-        self._folder = folder
+        self.folder = folder
         try:
             files = {path for pattern in _FILES for path in folder.glob(pattern) if path.is_file()}
             described = cached("tokenizers", files, self._describe)
@@ -62,7 +62,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _transformers_tokenizer(self) -> Any:
-        return _load(self._folder)
+        return _load(self.folder)
 
     def _describe(self) -> dict[str, Any]:
         """Returns all that the cache keeps of transformers' tokenizer."""

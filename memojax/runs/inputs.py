@@ -42,7 +42,7 @@ def local_files(specs: Iterable[str]) -> Iterator[Path]:
     """Yields every file that these files, folders and globs stand for."""
     for spec in dict.fromkeys(specs):
         with contextlib.suppress(UserError):  # A finished run goes on after its input is gone.
-            yield from filter(Path.is_file, listing.find_files([spec]).files)
+            yield from listing.list_files([spec])
 
 
 def reading(how: options.ReadingOptions, source: Source) -> CorpusFormat:
