@@ -68,7 +68,7 @@ def test_a_model_that_the_decoder_cannot_run_is_still_described(tmp_path, plain)
     assert (plain.source.refusal, source.refusal) == (None, "the weights are quantized (quantization_config)")
     assert (source.vocab_size, source.context_length, source.num_layers) == (tiny.VOCAB, 2048, 2)
     assert source.end_ids == plain.source.end_ids
-    assert source.description.items() <= plain.source.description.items()
+    assert dict(source.description.items() - plain.source.description.items()).keys() == {"settings_sha256"}
     assert source.digest != plain.source.digest
     with pytest.raises(UserError, match=r"quantized.*`heads` and `ablate` need.*`scan` can audit"):
         _ = source.architecture

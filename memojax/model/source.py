@@ -109,7 +109,16 @@ class Source(Location):
     @property
     def description(self) -> dict[str, Any]:
         """The settings that decide what the weights compute, as run.json stores them."""
-        return {STORED_KEYS.get(name, name): value for name, value in vars(self._outline).items()}
+        described = {STORED_KEYS.get(name, name): value for name, value in vars(self._outline).items()}
+        if self.refusal:  # transformers may act on any setting.
+            described["settings_sha256"] = _sha256(repr(self._settings))
+        return described
+
+    @property
+    def _settings(self) -> tuple:
+        """What the backend reads of the model's config, and the adapter's settings if it is one."""
+        config = ((self.base or self).folder / "config.json").read_bytes() if self.refusal else self.architecture
+        return config, self.adapter_settings if self.base else None
 
     @functools.cached_property
     def adapter(self) -> adapter.Adapter:
@@ -162,7 +171,7 @@ class Source(Location):
         """The weights' SHA-256. For an adapter, it stands for the adapter and its base together."""
         if self.base is None:
             return _digest(self.stamp)
-        return hashlib.sha256(f"{self.base.digest} {self.adapter_digest}".encode()).hexdigest()
+        return _sha256(f"{self.base.digest} {self.adapter_digest}")
 
     @functools.cached_property
     def adapter_digest(self) -> str | None:
@@ -171,15 +180,13 @@ class Source(Location):
             return None
         settings = [self.adapter_settings.get(key) or None for key in adapter.MERGE_SETTINGS]
         settings[0] = sorted(settings[0] or ())  # peft writes `modules_to_save` in no fixed order.
-        return hashlib.sha256(json.dumps([Checkpoint(self._own_files).digest(), settings]).encode()).hexdigest()
+        return _sha256(json.dumps([Checkpoint(self._own_files).digest(), settings]))
 
     @property
     def fingerprint(self) -> str:
         """Changes whenever the weights, the config or the tokenizer may have, wherever each of them lies."""
-        settings = self.adapter_settings if self.base else None
-        config = ((self.base or self).folder / "config.json").read_bytes() if self.refusal else self.architecture
-        parts = self.stamp, config, settings, self.tokenizer and self.tokenizer.digest
-        return hashlib.sha256(repr(parts).encode()).hexdigest()
+        parts = self.stamp, *self._settings, self.tokenizer and self.tokenizer.digest
+        return _sha256(repr(parts))
 
     @property
     def is_adapter(self) -> bool:
@@ -206,6 +213,10 @@ class Source(Location):
     def _own_files(self) -> list[Path]:
         """The files of weights, without those of an adapter's base."""
         return self.find_weights(adapter.WEIGHT_FILES if self.base else _WEIGHT_FILES)
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 @functools.cache
