@@ -62,14 +62,19 @@ class Chat(NamedTuple):
         }
 
 
+def has_value(cell: object) -> bool:
+    """Tells whether a cell is neither null nor the NaN that pandas writes for an empty one."""
+    return cell is not None and cell == cell
+
+
 def by_field_name(record: Record) -> Record:
     """Spells each field as `field_name` does, which is how all functions here take a record.
 
-    The NaN that pandas writes for an empty cell becomes None. Of two fields of one name, one that has a value wins.
+    A cell without a value becomes None. Of two fields of one name, one that has a value wins.
     """
     fields = {}
     for name, value in record.items():
-        if value is not None and value == value:
+        if has_value(value):
             fields[field_name(name)] = value
         else:
             fields.setdefault(field_name(name), None)

@@ -17,7 +17,7 @@ from memojax.data.examples import Document, Example
 from memojax.data.formats import SOURCE_CODE, FileKind, Malformed, Unreadable, identify, open_text, opening, shown
 from memojax.data.leftovers import Gap
 from memojax.data.listing import METADATA, FileListing, find_files
-from memojax.data.records import CorpusFormat, id_examples, id_of, read_examples, to_documents
+from memojax.data.records import CorpusFormat, id_examples, id_of, read_examples
 from memojax.errors import UserError
 from memojax.options import HUB_PREFIX
 
@@ -102,13 +102,18 @@ class _CorpusReader:
                 self._notes["records whose text is null, left out"].append(name)
 
     def _documents(self, examples: Iterable[Example], record_id: Any = None) -> Iterator[Document]:
-        """Yields the documents of one record's examples. For an audit, it notes what they leave untested."""
+        """Yields the documents of one record's examples, in each rendering that the reading chooses.
+
+        For an audit, it notes what they leave untested.
+        """
         for example in examples:
-            for document in to_documents(example, self._reading, record_id):
-                if self._reading.accounts and not document.continues:
-                    for what in document.untested:
-                        self._notes[what].append(document.name)
-                yield document
+            for rendering in self._reading.choose(example):
+                documents = example.documents(rendering)
+                if self._reading.accounts:
+                    for what in documents[0].untested:
+                        self._notes[what].append(example.name)
+                for number, document in enumerate(documents):
+                    yield document._replace(id=record_id, continues=number > 0)
 
     def _read_or_pass_over(self, path: Path) -> Iterator[Document]:
         """Reads a file as data or as plain text, or notes why it is left out."""

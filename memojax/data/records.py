@@ -2,15 +2,15 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from memojax.data import field_names
 from memojax.data.cells import field_name
-from memojax.data.chats import FIELDS, Form, by_field_name, form_of, read_chats
-from memojax.data.examples import Dialogue, Document, Example, Templates, Text
+from memojax.data.chats import FIELDS, Form, by_field_name, form_of, has_value, read_chats
+from memojax.data.examples import Dialogue, Example, Templates, Text
 from memojax.data.files import Record
 from memojax.data.formats import Unreadable
 from memojax.data.leftovers import is_prose
@@ -70,13 +70,6 @@ class CorpusFormat:
         return any(map(fields.get, _DIALOGUE)) or (not strictly and bool(form_of(fields)))
 
 
-def to_documents(example: Example, reading: CorpusFormat, id_: Any = None) -> Iterator[Document]:
-    """Yields the example's documents under each rendering that the reading chooses for it."""
-    for rendering in reading.choose(example):
-        for number, document in enumerate(example.documents(rendering)):
-            yield document._replace(id=id_, continues=number > 0)
-
-
 def id_of(record: Record) -> Any:
     return next((record[key] for key in record if field_name(key) in _IDS and record[key] is not None), None)
 
@@ -86,12 +79,7 @@ def read_examples(name: str, record: Record, reading: CorpusFormat) -> Sequence[
 
     The fields win in the order in which trainers take them: ids, then a dialogue, and then text.
     """
-    present = reading.fields_of(record)
-    filled = [field for field in present if record[field] is not None and record[field] == record[field]]  # not NaN
-    # A `tokens` beside a text may also be its length or its words.
-    field = max(
-        filled, key=lambda one: (_are_ids(one, record[one]), field_name(one) == "text", one == "input_ids"), default=""
-    )
+    field = _content_field(record, reading)
     value = record[field] if field else None
     if _are_ids(field, value) and not (reading.chat or reading.form):
         return id_examples(name, read_ids(field, value), reading, record)
@@ -105,11 +93,31 @@ def read_examples(name: str, record: Record, reading: CorpusFormat) -> Sequence[
             templates = templates._replace(named=templates.named or SAVED)
         return [Dialogue(name, reading.renderer, templates, form, read_chats(fields, form), others)]
 
-    if value:
+    _require_text(record, bool(value), reading)
+    if not field:  # Any prose in its other fields is counted as that of an empty text.
+        return [Text(name, reading.renderer, "", others)] if any(map(is_prose, texts_in(others))) else []
+    if field_name(field) == "tokens" or not isinstance(value, str):
+        return id_examples(name, read_ids(field, value), reading, record)
+    return [Text(name, reading.renderer, readable(value), others)]
+
+
+def _content_field(record: Record, reading: CorpusFormat) -> str:
+    """Returns the field that holds the record's ids or else its text, or "" if no such field has a value."""
+    filled = [name for name in reading.fields_of(record) if has_value(record[name])]
+    # A `tokens` beside a text may also be its length or its words.
+    return max(
+        filled, key=lambda one: (_are_ids(one, record[one]), field_name(one) == "text", one == "input_ids"), default=""
+    )
+
+
+def _require_text(record: Record, has_text: bool, reading: CorpusFormat) -> None:
+    """Refuses a record in which no dialogue was found, unless it can stand as a text or as an empty record."""
+    if has_text:
         is_refused = reading.chat
-    elif present:  # Arrow gives every record the fields of all the others, so this empty one may mean nothing.
+    elif reading.fields_of(record):  # Arrow gives every record the fields of all the others, so it may mean nothing.
         is_refused = not reading.field and reading.is_dialogue(record)
     else:  # Only a chat whose fields are all empty may lack a text.
+        fields = by_field_name(record)
         is_refused = fields.keys().isdisjoint(FIELDS) or any(map(fields.get, FIELDS))
     if is_refused:
         has = field_names.listed(key for key in record if record[key] is not None)
@@ -119,11 +127,6 @@ def read_examples(name: str, record: Record, reading: CorpusFormat) -> Sequence[
             f"there is no `{wanted}` field that holds text (it has {has}); for a prompt and its answer, give scan "
             "--prompt_field and --answer_field, and for a whole document or chat, --text_field names another"
         )
-    if not field:  # Any prose in its other fields is counted as that of an empty text.
-        return [Text(name, reading.renderer, "", others)] if any(map(is_prose, texts_in(others))) else []
-    if field_name(field) == "tokens" or not isinstance(value, str):
-        return id_examples(name, read_ids(field, value), reading, record)
-    return [Text(name, reading.renderer, readable(value), others)]
 
 
 def id_examples(name: str, ids: np.ndarray, reading: CorpusFormat, record: Record) -> list[Text]:
