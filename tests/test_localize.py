@@ -51,6 +51,16 @@ def test_the_convolution_by_rows_equals_the_standard_one_and_keeps_ties(side):
     assert (flat == flat[0, 0]).all()
 
 
+@settings(max_examples=6)
+@given(st.integers(9, 70), st.integers(1, 8), st.integers(1, 3))
+def test_bands_lose_no_cell_of_a_causal_map_of_any_length(length, side, batch):
+    rng = np.random.default_rng(length)
+    maps = np.tril(rng.random((2, batch, length, length), np.float32)).transpose(2, 3, 0, 1)
+    kernel = rng.normal(size=(side, side, 2, 3)).astype(np.float32)
+    convolved = jax.jit(rows.convolve_by_rows, static_argnums=2)(maps, kernel, True)
+    np.testing.assert_allclose(convolved, direct.convolve(maps, kernel), atol=1e-4)
+
+
 @settings(max_examples=8)
 @given(st.integers(1, 30), st.integers(1, 8), st.integers(1, 3), st.integers(1, 3))
 def test_the_transposed_convolution_spreads_each_gradient_over_its_patch(size, side, inputs, channels):
@@ -65,6 +75,14 @@ def test_the_transposed_convolution_spreads_each_gradient_over_its_patch(size, s
 def test_cnns_of_one_shape_keep_their_own_weights_and_pooling():
     cnns = [Cnn(Variant(pooling, 10, 6, copy), 2, 3, seed=1) for pooling, copy in (("mean", 1), ("max", 1), ("max", 2))]
     literal.assert_delta(ours(cnns, "guided"), 1e-4, cnns, ATTENTION, LABELS, 3)
+
+
+def test_batches_side_by_side_count_each_window_once_in_its_class():
+    cnns = [Cnn(Variant("max", 10, 6), 2, 3, seed=0)]
+    windows = np.random.default_rng(0).permutation(35) % 5
+    np.testing.assert_allclose(
+        delta(cnns, CELLS.__getitem__, windows, LABELS[windows]), ours(cnns, "guided"), rtol=1e-5, atol=1e-9
+    )
 
 
 def test_a_network_without_gradient_gives_zero_and_not_nan():

@@ -25,6 +25,9 @@ from memojax.study.probe.triangle import as_images
 from memojax.study.probe.tuning import Kernels, cnn_tuning
 from memojax.study.store import Cells
 
+# The windows of a batch in one of a CPU's lanes. Buffers over 32 MB would get fresh pages at every call.
+_LANE_BATCH = 4
+
 
 def working_bytes(layers: int, shape: Shape) -> int:
     """Estimates from above what Delta takes on a device. The figures are fitted to the compiler's for a GPU."""
@@ -109,16 +112,20 @@ def delta(
     mesh = devices.mesh()
     program = delta_program(mesh, gradients, cnn_tuning().exact)
     weights = devices.put(cnns, mesh, WHOLE)
-    size = BATCH * mesh.size
-    margin = 0, -len(rows) % size
-    row_batches = np.pad(rows, margin, "edge").reshape(-1, size)
-    label_batches = np.pad(labels, margin, constant_values=PADDING).astype(np.int32).reshape(-1, size)
-    cell_batches = read_ahead(lambda batch: devices.put(read(batch), mesh, SPLIT), row_batches)
+    lanes = cnn_tuning().lanes if mesh.size == 1 else 1  # Several devices must get their programs in order.
+    size = _LANE_BATCH if lanes > 1 else BATCH * mesh.size
+    starts = range(0, len(rows), size)
+    padded_labels = np.pad(labels, (0, size), constant_values=PADDING)
 
+    def load(start: int) -> tuple:
+        places = np.arange(start, start + size)
+        return devices.put((read(rows.take(places, mode="clip")), padded_labels[places]), mesh, SPLIT)
+
+    results = read_ahead(lambda batch: devices.gather(program(weights, *batch)), read_ahead(load, starts), lanes)
     total: Any = 0
     with progress.bar("Localizing", len(rows), quiet_for=1) as bar:
-        for cells, batch in zip(cell_batches, label_batches, strict=True):
-            total += devices.gather(program(weights, cells, devices.put(batch, mesh, SPLIT))).sum(0, np.float64)
-            bar.update(np.sum(batch != PADDING))
+        for start, sums in zip(starts, results, strict=True):
+            total += sums.sum(0, np.float64)
+            bar.update(min(size, len(rows) - start))
     class_sizes = np.bincount(labels, minlength=len(total)).clip(1)
     return (total / class_sizes.reshape(-1, 1, 1, 1)).astype(np.float32)

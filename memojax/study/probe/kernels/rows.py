@@ -5,6 +5,8 @@ too, which may choose a Fourier transform itself. XLA's own CPU convolution keep
 channels it is many times slower than this.
 """
 
+from functools import partial, reduce
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -13,15 +15,14 @@ from memojax.study.probe.kernels import direct, pool, spectral
 from memojax.study.probe.kernels.pool import Bias, Keep, Kernel, Maps
 
 # Output rows that share one width. Bands may round differently, so this is even: no pool's cell spans two.
-_BAND = 20
+_BAND = 16
 
 
 def _shift_and_add(products: Float[Array, "column _ x ..."]) -> Array:
     """Takes the products with each of the kernel's columns, shifts each along x by its column, and adds them."""
     side = len(products)
     outputs = products.shape[2] - side + 1
-    first, *others = (products[column, :, column : column + outputs] for column in range(side))
-    return sum(others, first)
+    return reduce(jnp.add, (products[column, :, column : column + outputs] for column in range(side)))
 
 
 def convolve_at_once(maps: Maps, kernel: Kernel) -> Maps:
@@ -46,30 +47,24 @@ def block(maps: Maps, kernel: Kernel, bias: Bias, keep: Keep, causal: bool) -> M
 
 
 def convolve_by_rows(maps: Maps, kernel: Kernel, causal: bool) -> Maps:
-    """Convolves a row at a time. Causal maps go in bands of rows, each of which ends at the diagonal."""
-    by_row = maps.swapaxes(1, 2)
-    if not causal:
-        return _convolve_band(by_row, kernel)
-    overlap = len(kernel) - 1
-    outputs = len(maps) - overlap
-    bands = []
-    for top in range(0, outputs, _BAND):
-        bottom = min(top + _BAND, outputs) + overlap
-        band = _convolve_band(by_row[top:bottom, :, : bottom + overlap], kernel)
-        bands.append(jnp.pad(band, ((0, 0), (0, outputs - band.shape[1]), (0, 0), (0, 0))))
-    return jnp.vstack(bands)
-
-
-def _convolve_band(maps: Float[Array, "y input x batch"], kernel: Kernel) -> Maps:
-    """Computes each output row as one product: the rows under the kernel are a contiguous matrix in this layout."""
+    """Computes each output row as one product. Causal maps go in bands of rows, each of which ends at the diagonal."""
     side, _, inputs, channels = kernel.shape
-    height, _, width, batch = maps.shape
-    slabs = maps.reshape(height * inputs, -1)
-    columns = kernel.transpose(1, 3, 0, 2).reshape(side * channels, -1)
+    length, _, _, batch = maps.shape
+    outputs = length - side + 1
+    # In this layout, the rows under the kernel are a matrix. Joining its last two axes here would be slow.
+    slabs = maps.swapaxes(1, 2).reshape(length * inputs, length, batch)
+    columns = kernel.transpose(1, 3, 0, 2).reshape(side, channels, -1)
 
-    def row(y: Array) -> Array:
-        slab = jax.lax.dynamic_slice_in_dim(slabs, y * inputs, side * inputs)
-        products = jnp.matmul(columns, slab, precision="highest").reshape(side, channels, width, batch)
-        return _shift_and_add(products).swapaxes(0, 1)
+    def add_row(y: Array, convolved: Maps, width: int) -> Maps:
+        slab = jax.lax.dynamic_slice(slabs, (y * inputs, 0, 0), (side * inputs, width, batch))
+        products = jnp.tensordot(columns, slab, 1, precision="highest")
+        above_diagonal = min(side - 1, length - width)  # The kernel reaches these columns, whose products are zero.
+        row = _shift_and_add(jnp.pad(products, ((0, 0), (0, 0), (0, above_diagonal), (0, 0))))
+        return jax.lax.dynamic_update_index_in_dim(convolved, row.swapaxes(0, 1), y, 0)
 
-    return jax.lax.map(row, jnp.arange(height - side + 1))
+    convolved = jnp.zeros((outputs, outputs, channels, batch))
+    height = _BAND if causal else outputs
+    for top in range(0, outputs, height):
+        bottom = min(top + height, outputs)
+        convolved = jax.lax.fori_loop(top, bottom, partial(add_row, width=bottom + side - 1), convolved)
+    return convolved
