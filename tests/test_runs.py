@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import memojax
 from memojax.model.source import Source
+from memojax.runs import csv_io
 from memojax.runs.folder import RunFolder
 from memojax.runs.journal import Journal
 from tests import tiny
@@ -94,3 +95,11 @@ def test_weights_that_were_only_touched_are_read_once_more(model, label, tmp_pat
     label()
     monkeypatch.setattr(Source, "digest", property(lambda _: pytest.fail("the weights were read again")))
     label()
+
+
+def test_a_csv_column_has_the_type_of_its_values_and_an_empty_one_holds_floats_or_text(tmp_path):
+    row = {"name": "NA", "count": 3, "score": 1.0, "no_score": None, "no_note": None}
+    csv_io.write_csv([row], tmp_path / "a.csv")
+    table = csv_io.read_csv(tmp_path / "a.csv", text_columns=["no_note", "absent"])
+    assert table.to_pylist() == [row]
+    assert table.schema.types == ["string", "int64", "double", "double", "string"]
