@@ -75,7 +75,10 @@ def test_a_study_with_repeats_controls_and_knock_outs_opens_and_goes_on(tmp_path
     memojax.run(Config(out=run, model=KEPT / "tiny"))
     new = memojax.ablate(Config(run=run, heads="L0H1"))
     assert (new.record["format_version"], values(new)) == (FORMAT_VERSION, values(old))
-    assert [row for row in new.ablation().to_pylist() if row["target"] != "L0H1"] == old.ablation().to_pylist()
+    # The intervals of shares had no width at 0 and 1, and are computed anew.
+    ends = [f"{share}_{end}" for share in ("still_memorized", "token_accuracy") for end in ("low", "high")]
+    rows, old_rows = (one.ablation().drop_columns(ends).to_pylist() for one in (new, old))
+    assert [row for row in rows if row["target"] != "L0H1"] == old_rows
 
 
 def test_heads_with_documents_and_an_audit_with_a_reference_model_are_drawn_again(tmp_path, no_figures):
