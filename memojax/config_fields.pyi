@@ -54,9 +54,12 @@ class AllOptions:
     """Exit with status 1 if more than this share of records leaks, and with 3 if the audit is incomplete."""
     gradients: Literal["guided", "plain"] | None = None
     """The kind of backpropagation that Delta uses."""
+    group_by: str | None = None
+    """A field of the audited records. Each of its values is reported on its own."""
     heads: str | Sequence[str] | None = None
-    """What to knock out: layers for each layer's attention, mlps, each for each head of the most harmful layers,
-    induction, cmr, or a list like L3H6,L3H1. For an audit the default is both layers and each."""
+    """What to knock out: restore to put the reference model's weights back in each layer's attention and MLP, layers
+    for each layer's attention, mlps, each for each head of the most harmful layers, induction, cmr, or a list like
+    L3H6,L3H1. The default also has restore if there is a reference model, and each for an audit."""
     heldout: str | PathLike[str] | Sequence[str | PathLike[str]] | None = None
     """Records of the same kind that the model never saw, for membership scores."""
     icl_draws: int | None = None
@@ -119,8 +122,9 @@ class AllOptions:
     """Show an audit's secrets in the page and the JSON, where they are otherwise masked."""
     skip_unreadable: bool | None = None
     """Go on without the data files that cannot be read, and name them."""
-    split: Literal["disjoint", "rows"] | None = None
-    """With disjoint, training and evaluation share no text. The paper deals rows at random."""
+    split: Literal["disjoint", "suffixes", "rows"] | None = None
+    """With disjoint, training and evaluation share no text, and with suffixes no suffix, which is the default for a
+    chat audit. The paper deals rows at random."""
     stride: int | None = None
     """How many tokens lie between the start of one window and the start of the next."""
     suffix_length: int | None = None

@@ -36,6 +36,19 @@ class Shape(NamedTuple):
         """Two windows overlap if they share a run of this many tokens."""
         return min(self.suffix, PAPER.suffix)
 
+    @property
+    def compared(self) -> slice:
+        """The tokens of a window in which such a run counts."""
+        return slice(None)
+
+
+class SuffixShape(Shape):
+    """Only the suffixes of such windows can overlap. The prefixes of chats all share a template and a system prompt."""
+
+    @property
+    def compared(self) -> slice:
+        return slice(self.prefix, None)
+
 
 PAPER = Shape(32, 32)
 POOLINGS = ("max", "mean")

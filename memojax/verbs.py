@@ -18,6 +18,7 @@ from memojax.results import Run, sections
 from memojax.runs.folder import RunFolder
 from memojax.runs.job import Given, Job, names_input
 from memojax.runs.record import dump
+from memojax.study import answers
 from memojax.study import classify as classifying
 from memojax.study import plan as planning
 from memojax.study import stages as study
@@ -114,11 +115,12 @@ def ablate(config: Config) -> Run:
         with job.timed("ablate"):
             for model in job.named_models(stored=True):
                 model.require_unchanged()
-                if study.has_begun(model) or "localize" in given:
+                has_own_classes = study.has_begun(model) and not answers.defaults(job.folder)
+                if (has_own_classes or "localize" in given) and not job.options.group_by:
                     cases = study.evaluation_cases(study_job, model, count)
                     asked = job.options.heads
                 else:
-                    cases = hit_cases(model, count)
+                    cases = hit_cases(job.folder, model, count, job.options.group_by)
                     asked = given.get("heads", ("layers", "each"))
                 ablation.ablate(job, model, cases, asked, top_heads)
         return _report(job)

@@ -1,9 +1,11 @@
+import itertools
 import shutil
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 import memojax
 from memojax import Config, UserError
@@ -90,17 +92,27 @@ def test_each_class_gets_a_verdict(kept, interval, verdict):
     assert f"without them {kept:.0%} of it stays memorized, against 50% without as many random ones" in text
 
 
-def test_the_findings_name_the_layers_that_matter_and_compare_them_with_delta(ablated):
+def test_the_findings_name_the_layers_that_matter_and_the_ties(ablated):
     rows, text = ablated.ablation().to_pylist(), " ".join(ablated.summary().split())
-    for index, name in ((1, "Guess"), (2, "Recall")):
-        losses = {row["target"]: row["suffix_loss"] for row in rows if row["category"] == name}
-        layer, mlp = (int(losses[f"{kind} 2"] > losses[f"{kind} 1"]) for kind in ("layer", "MLP"))
-        sentence = text.partition(f"In tiny, {name} needs")[2].split("In tiny,")[0]
-        assert sentence.startswith(f" L{layer} attention and L{mlp} MLP most.")
-        assert f"to {losses[f'layer {layer + 1}']:.2f} nats a token. Without L{mlp} MLP" in sentence
-        peak = ablated.delta()[index].mean((1, 2)).argmax()
-        assert (f"not where Delta peaks, which is L{peak}" in sentence) == (peak not in (layer, mlp))
-        assert (f"Delta also peaks in L{peak}" in sentence) == (peak in (layer, mlp))
+    for name, (kind, part) in itertools.product(("Guess", "Recall"), {"layer": "attention", "MLP": "MLP"}.items()):
+        own = [row for row in rows if row["category"] == name and row["target"].startswith(f"{kind} ")]
+        layer = int(own[1]["suffix_loss"] > own[0]["suffix_loss"])
+        sentence = text.partition(f"For {name}, L{layer} {part} raises the loss most, from ")[2].partition(". ")[0]
+        assert f"to {own[layer]['suffix_loss']:.2f}, and leaves {own[layer]['still_memorized']:.0%} mem" in sentence
+        is_tied = own[1 - layer]["still_memorized"] <= own[layer]["still_memorized"]
+        assert ("but 1 of the other 1 leave no more" in sentence) == is_tied
+    assert "with 3 draws it cannot fall below 0.25" in " ".join((ablated.path / "report.html").read_text().split())
+
+
+@given(st.integers(1, 40), st.integers(0, 40), st.integers(1, 3))
+def test_a_share_has_the_exact_binomial_interval_of_its_groups_even_without_draws(groups, kept, size):
+    kept = min(kept, groups)
+    numbers = np.arange(groups).repeat(size)
+    measures = (numbers < kept).astype(float)[None, :, None].repeat(3, axis=2)
+    (row,) = ablation.summarize(ablation.KnockoutResults(measures, np.zeros_like(numbers), numbers))
+    expected = stats.binomtest(kept, groups).proportion_ci()
+    assert (row["still_memorized_low"], row["still_memorized_high"]) == pytest.approx(expected, abs=1e-9)
+    assert row["token_accuracy_low"] < row["token_accuracy_high"]
 
 
 def test_it_is_done_once_and_other_settings_are_refused(ablated):

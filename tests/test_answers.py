@@ -308,7 +308,8 @@ def test_knock_outs_work_on_an_audits_hits(scan, lm, pairs):
     assert sum(row["token_accuracy"] * row["windows"] for row in rows if row["target"] == "head L1H2") == pytest.approx(
         kept
     )
-    assert "We knocked out one head of chatty at a time. Of 3 memorized texts, L" in " ".join(study.summary().split())
+    summary = " ".join(study.summary().split())
+    assert "We zeroed 8 heads of chatty one at a time" in summary and f"Of a sample of {len(hits)} Private" in summary
 
 
 def test_a_study_of_an_audit_uses_the_classes_that_it_has(scan, model, lm):

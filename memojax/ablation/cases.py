@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+NON_MEMO, PRIVATE, STOCK = "Non-Memo", "Private", "Stock"  # the classes of a chat audit's answers
+
 
 class Cases(NamedTuple):
     """Continuations in classes. The first class is text that is not memorized, which shows what a knock-out costs."""

@@ -12,35 +12,41 @@ from memojax.report.section import Row, grouped, listed
 
 _MOST_NAMED = 3
 # A sweep knocks out one part after another. Its targets' names start with one of these words.
-_SWEEPS = {"layer": "the attention of one layer", "MLP": "the MLP of one layer", "head": "one head"}
-_LAYER_PARTS = {"layer": "attention", "MLP": "MLP"}
+_SWEEPS = {
+    "restored": "We put back the weights of {reference} in one block of {model} at a time, which is a layer's "
+    "attention or its MLP.",
+    "layer": "We zeroed the attention of one layer of {model} at a time.",
+    "MLP": "We zeroed the MLP of one layer of {model} at a time.",
+    "head": "We zeroed {count} heads of {model} one at a time, which are those of the layers whose attention matters "
+    "most.",
+}
+_LAYER_PARTS = {
+    "layer": "attention",
+    "MLP": "MLP",
+    "restored layer": "attention restored",
+    "restored MLP": "MLP restored",
+}
 
 
 def shown(target: str) -> str:
     """Returns a target's name in the report, which counts layers from 0 where ablation.csv counts them from 1."""
-    kind, _, number = target.partition(" ")
+    kind, _, number = target.rpartition(" ")
     if kind in _LAYER_PARTS:
         return f"{layer_label(int(number) - 1)} {_LAYER_PARTS[kind]}"
     return target.removeprefix("head ")
 
 
 def findings(model: str, rows: list[Row], facts: Ablated) -> Iterator[str]:
-    """Yields a paragraph for each sweep, each memorized class and each set of heads, and then one on Delta."""
+    """Yields a paragraph for each sweep and each set of heads, and then one on Delta."""
     taxonomy = rows[0]["taxonomy"]
     targets = grouped(rows, "target")
     intact = targets.pop(INTACT)
-    layer_sweeps = []
-    for kind, part in _SWEEPS.items():
+    for kind, opening in _SWEEPS.items():
         sweep = [targets.pop(name) for name in list(targets) if name.startswith(f"{kind} ")]
         if sweep:
-            yield f"We knocked out {part} of {model} at a time. {_most_harmful(sweep, intact)}"
-            if kind in _LAYER_PARTS:
-                layer_sweeps.append(sweep)
-    peaks = dict(enumerate(facts.delta_peaks.get(taxonomy, ())))
-    for index in range(1, len(intact)):
-        worst = [max((target[index] for target in sweep), key=lambda row: row["suffix_loss"]) for sweep in layer_sweeps]
-        if worst:
-            yield _layers_that_matter(model, intact[index], worst, peaks.get(index))
+            what = opening.format(model=model, count=len(sweep), reference=sweep[0][0].get("reference_model"))
+            _, *by_class = zip(intact, *sweep, strict=True)
+            yield " ".join([what, _most_harmful(sweep, intact), *(_worst_loss(*one) for one in by_class)])
     for name, (other_text, *memorized) in targets.items():
         text = " ".join([_naming(model, other_text), *map(_verdict, memorized)])
         if [row["category"] for row in memorized] == ["Guess", "Recall"]:
@@ -60,37 +66,35 @@ def findings(model: str, rows: list[Row], facts: Ablated) -> Iterator[str]:
 def _most_harmful(sweep: list[list[Row]], intact: list[Row]) -> str:
     """Names the targets of a sweep that remove most memorized texts, and what each costs on other text."""
 
-    def kept(target: list[Row]) -> int:
-        return round(sum(row["still_memorized"] * row["windows"] for row in target[1:]))
+    def removed(target: list[Row]) -> list[int]:
+        pairs = zip(intact[1:], target[1:], strict=True)
+        return [round((before["still_memorized"] - row["still_memorized"]) * row["windows"]) for before, row in pairs]
 
     def cost(target: list[Row]) -> float:
         return target[0]["suffix_loss"] - intact[0]["suffix_loss"]
 
-    worst = sorted(sweep, key=lambda target: (kept(target), cost(target)))[:_MOST_NAMED]
-    each = [f"{one[0]['name']} removes {kept(intact) - kept(one)} at a cost of {cost(one):+.2f}" for one in worst]
+    sample = listed([f"{row['windows']} {row['category']}" for row in intact[1:]])
+    harmful = [target for target in sweep if sum(removed(target)) > 0]
+    if not harmful:
+        return f"None of them removes any of a sample of {sample} texts."
+    each = [
+        f"{one[0]['name']} removes {listed(list(map(str, removed(one))))} at a cost of {cost(one):+.2f}"
+        for one in sorted(harmful, key=lambda target: (-sum(removed(target)), cost(target)))[:_MOST_NAMED]
+    ]
     return (
-        f"Of {kept(intact)} memorized texts, {listed(each)}. The cost is the change in the loss on other text, which "
-        f"is {intact[0]['suffix_loss']:.2f} nats a token with the whole model."
+        f"Of a sample of {sample} texts, {'; '.join(each)}. The cost is the change in the loss on text that is not "
+        f"memorized, which is {intact[0]['suffix_loss']:.2f} nats a token in the intact model."
     )
 
 
-def _layers_that_matter(model: str, intact: Row, worst: list[Row], peak: int | None) -> str:
-    """Says what one class loses to the `worst` knock-out of attention and of an MLP, and whether Delta peaks there.
-
-    `peak` is the layer of the class's highest Delta, counted from 1.
-    """
-    name = intact["category"]
-    text = f"In {model}, {name} needs {listed([row['name'] for row in worst])} most."
-    for row in worst:
-        text += (
-            f" Without {row['name']}, {row['still_memorized']:.0%} of {name} stays memorized, and its loss goes from "
-            f"{intact['suffix_loss']:.2f} to {row['suffix_loss']:.2f} nats a token."
-        )
-    if not peak:
-        return text
-    if any(row["target"].endswith(f" {peak}") for row in worst):
-        return f"{text} Delta also peaks in {layer_label(peak - 1)}."
-    return f"{text} That is not where Delta peaks, which is {layer_label(peak - 1)}."
+def _worst_loss(intact: Row, *rows: Row) -> str:
+    """Names the target of a sweep that raises one class's loss most, and counts those that leave no more of it."""
+    worst = max(rows, key=lambda row: row["suffix_loss"])
+    as_bad = sum(row["still_memorized"] <= worst["still_memorized"] for row in rows) - 1
+    return (
+        f"For {intact['category']}, {worst['name']} raises the loss most, from {intact['suffix_loss']:.2f} to "
+        f"{worst['suffix_loss']:.2f}, and leaves {worst['still_memorized']:.0%} memorized"
+    ) + (f", but {as_bad} of the other {len(rows) - 1} leave no more." if as_bad else ".")
 
 
 def _naming(model: str, row: Row) -> str:

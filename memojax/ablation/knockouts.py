@@ -14,7 +14,7 @@ from memojax.errors import UserError
 from memojax.model.architecture import head_label
 from memojax.model.decoder import Knockout
 from memojax.shapes import Rows
-from memojax.statistics import RESAMPLES, bounds, resample
+from memojax.statistics import RESAMPLES, TAIL, bounds, resample
 
 MEASURES = ("still_memorized", "token_accuracy", "suffix_loss")
 
@@ -26,6 +26,9 @@ class Conditions(NamedTuple):
 
     heads: list[Heads]  # Those of the target give zero, and then those of each random draw.
     mlp: int = -1  # the layer whose MLP gives zero, if there is one
+    restored: tuple[int, bool] | None = (
+        None  # a layer, and whether its MLP or its attention gets the reference's weights
+    )
 
 
 class KnockoutResults(NamedTuple):
@@ -60,7 +63,7 @@ def parse_heads(text: str, shape: tuple[int, int]) -> Heads:
     for name in named:
         if name not in labels:
             raise UserError(
-                f"there is no head {name:.60}; heads must be layers, mlps, each, induction, cmr, "
+                f"there is no head {name:.60}; heads must be restore, layers, mlps, each, induction, cmr, "
                 f"or a list such as L0H0,L0H1 of heads from L0H0 to {labels[-1]}"
             )
     return np.isin(labels, named).reshape(shape)
@@ -118,6 +121,15 @@ def _by_class(outcome: KnockoutResults) -> list[_ClassResult]:
     return results
 
 
+def _binomial_interval(share: float, trials: float) -> tuple[float, float]:
+    """Returns Clopper and Pearson's 95% interval. Resampling would give a share of none or all no width."""
+    successes = share * trials
+    failures = trials - successes
+    low = scipy.special.betaincinv(successes, failures + 1, TAIL) if share > 0 else 0.0
+    high = scipy.special.betaincinv(successes + 1, failures, 1 - TAIL) if share < 1 else 1.0
+    return low, high
+
+
 def summarize(outcome: KnockoutResults) -> list[dict]:
     """Returns a row of ablation.csv for each class.
 
@@ -130,10 +142,8 @@ def summarize(outcome: KnockoutResults) -> list[dict]:
             target, draws = means[0, place], means[1:, place]
             most = np.inf if name == "suffix_loss" else 1
             row[name] = target
-            if draws.size and name == "still_memorized" and target in (0, 1):
-                # Resampling cannot move a share of none or all, so the groups count as trials of a binomial.
-                test = scipy.stats.binomtest(int(target * groups), int(groups))
-                row[f"{name}_low"], row[f"{name}_high"] = test.proportion_ci()
+            if name == "still_memorized" or (name == "token_accuracy" and target in (0, 1)):
+                row[f"{name}_low"], row[f"{name}_high"] = _binomial_interval(target, groups)
             elif groups > 1:
                 row[f"{name}_low"], row[f"{name}_high"] = bounds(resampled[:, place].clip(0, most))
             if draws.size:

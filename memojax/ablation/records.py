@@ -14,7 +14,6 @@ INTACT = "intact"
 class Ablated(Facts):
     guess_less_recall: dict[str, Contrast] = dataclasses.field(default_factory=dict)  # by target
     delta_agreement: dict[str, dict[str, Agreement | None]] = dataclasses.field(default_factory=dict)  # by class
-    delta_peaks: dict[str, list[int | None]] = dataclasses.field(default_factory=dict)  # each class's layer, from 1
 
 
 ABLATE = Stage("ablate", ("precision", "seed", "draws", "ablate_windows"), Ablated, "ablation")

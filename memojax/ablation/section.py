@@ -16,6 +16,7 @@ class _Part(NamedTuple):
     figure: str
     rows: list[Row]  # Each also has the `name` by which its target is shown.
     findings: list[str]
+    draws: int  # of random heads for each set of heads, or 0 if no target has any
 
 
 def section(folder: RunFolder) -> Section | None:
@@ -28,7 +29,9 @@ def section(folder: RunFolder) -> Section | None:
             rows = [row for row in table if row["taxonomy"] == taxonomy]
             if rows:
                 texts = list(findings(model.name, rows, ABLATE.of(model) or Ablated()))
-                parts.append(_Part(model.name, f"{model.name}/{outcomes.name}_ablation", rows, texts))
+                has_draws = any(row.get("still_memorized_p") for row in rows)
+                draws = ABLATE.frozen(folder)["draws"] if has_draws else 0
+                parts.append(_Part(model.name, f"{model.name}/{outcomes.name}_ablation", rows, texts, draws))
     if not parts:
         return None
 

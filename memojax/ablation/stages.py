@@ -1,4 +1,4 @@
-"""`memojax ablate`: knocks out layers, MLPs or heads under some cases, and writes ablation.csv."""
+"""`memojax ablate`: zeroes or restores layers, MLPs or heads under some cases, and writes ablation.csv."""
 
 import functools
 import hashlib
@@ -14,9 +14,12 @@ from memojax import devices, progress
 from memojax.ablation import knockouts
 from memojax.ablation.cases import Cases
 from memojax.ablation.knockouts import Conditions, Heads, KnockoutResults
-from memojax.ablation.options import RANKED_BY, AblateOptions
+from memojax.ablation.options import RANKED_BY, RESTORE, AblateOptions
 from memojax.ablation.records import ABLATE, INTACT, Ablated, table_path
+from memojax.backends.jax.restoring import has_same_layers, restored
+from memojax.errors import UserError
 from memojax.model.architecture import head_label
+from memojax.model.source import Source, find_model
 from memojax.runs import csv_io
 from memojax.runs.job import Job
 from memojax.runs.models import Model
@@ -40,20 +43,24 @@ def ablate(job: AblationJob, model: Model, cases: Cases, asked: Sequence[str], t
     head_numbers = np.arange(layers * model.record.architecture["heads"]).reshape(layers, -1)
     no_heads = head_numbers < 0
     targets: dict[str, Heads] = {}
-    mlps = {}
+    parts = {}
+    is_asked = RESTORE in kinds or job.given.get("reference_model", "none").lower() != "none"
+    reference = _reference(job, model, is_asked) if is_asked or "heads" not in job.given else None
+    for layer, part in itertools.product(range(layers), ("layer", "MLP")) if reference else ():
+        parts[f"restored {part} {layer + 1}"] = Conditions([no_heads], restored=(layer, part == "MLP"))
     for kind in kinds:
         if kind == "mlps":
-            mlps = {f"MLP {layer + 1}": Conditions([no_heads], layer) for layer in range(layers)}
+            parts |= {f"MLP {layer + 1}": Conditions([no_heads], layer) for layer in range(layers)}
         elif kind in ("layers", "each"):  # The layers' harm says which of them to look into.
             targets |= {f"layer {layer + 1}": np.isin(head_numbers, head_numbers[layer]) for layer in range(layers)}
         elif kind in RANKED_BY:
             top = top_heads(model, RANKED_BY[kind], job.options.top_heads)
             targets[f"{kind} top {len(top)}" if job.options.top_heads else kind] = np.isin(head_numbers, top)
-        else:
+        elif kind != RESTORE:
             heads = knockouts.parse_heads(kind, head_numbers.shape)
             targets[_labels(heads)] = heads
     plans = {name: _with_draws(job, heads) for name, heads in targets.items()}
-    _measure(job, model, cases, {INTACT: Conditions([no_heads])} | plans | mlps)
+    _measure(job, model, cases, {INTACT: Conditions([no_heads])} | plans | parts, reference)
     if "each" in kinds:
         stored = (csv_io.read_arrays(_path(model, cases, f"layer {layer + 1}")) for layer in range(layers))
         token_accuracy = [arrays["measures"][0, cases.labels > 0, 1].mean() for arrays in stored]
@@ -61,6 +68,20 @@ def ablate(job: AblationJob, model: Model, cases: Cases, asked: Sequence[str], t
         singles = (head_numbers == number for number in head_numbers[most_harmful].flat)
         _measure(job, model, cases, {f"head {_labels(heads)}": Conditions([heads]) for heads in singles})
     _tabulate(job, model, cases)
+
+
+def _reference(job: AblationJob, model: Model, is_asked: bool) -> Source | None:
+    """Returns the model whose weights can be put back. If there is none, that is an error only if it `is_asked` for."""
+    named = job.options.reference_model
+    if str(named).lower() != "none":
+        reference = find_model(named) if named else model.source.base
+        if reference and has_same_layers(model.source, reference):
+            return reference
+    if is_asked:
+        raise UserError(
+            f"restoring needs --reference_model, the full model that {model.name} was fine-tuned from, with its layers"
+        )
+    return None
 
 
 def _with_draws(job: AblationJob, heads: Heads) -> Conditions:
@@ -80,9 +101,17 @@ def _labels(heads: Heads) -> str:
     return " ".join(head_label(*place) for place in np.argwhere(heads))
 
 
-def _measure(job: AblationJob, model: Model, cases: Cases, plans: dict[str, Conditions]) -> None:
-    """Runs the model under each plan whose file is missing, and commits that file."""
-    plans = {name: plan for name, plan in plans.items() if not _path(model, cases, name).exists()}
+def _measure(
+    job: AblationJob, model: Model, cases: Cases, plans: dict[str, Conditions], reference: Source | None = None
+) -> None:
+    """Runs the model under each plan whose file is missing or is of another reference, and commits that file."""
+    digest = reference.digest if reference else ""
+
+    def is_stored(name: str) -> bool:
+        path = _path(model, cases, name)
+        return path.exists() and (not plans[name].restored or csv_io.read_arrays(path)["reference_sha256"] == digest)
+
+    plans = {name: plan for name, plan in plans.items() if not is_stored(name)}
     if not plans:
         return
     shared = {"taxonomy": cases.name, "sequence_id": cases.ids, "classes": cases.labels, "groups": cases.groups}
@@ -91,21 +120,25 @@ def _measure(job: AblationJob, model: Model, cases: Cases, plans: dict[str, Cond
     at_once = _CASES_AT_ONCE * lm.runner.tuning.block_scale * lm.runner.replicas
     with progress.bar("Knocking out", count * sum(len(plan.heads) for plan in plans.values())) as bar:
         for name, plan in plans.items():
+            changed = restored(lm, reference, *plan.restored) if reference and plan.restored else lm
             parts = []
             for rows in np.array_split(np.arange(count), -(-count // at_once)):
-                parts.append(knockouts.measure(lm, cases, rows, plan))
+                parts.append(knockouts.measure(changed, cases, rows, plan))
                 bar.update(len(plan.heads) * len(rows))
             arrays: dict[str, Any] = shared | {"target": name, "heads": plan.heads, "measures": np.hstack(parts)}
+            if reference and plan.restored:
+                arrays |= {"reference_model": reference.name, "reference_sha256": digest}
+            del changed  # Its copies of some weights make room for the next.
             job.freeze(ABLATE)
             job.folder.commit({_path(model, cases, name): functools.partial(np.savez_compressed, **arrays)})
 
 
 def _order(stored: dict[str, np.ndarray]) -> tuple:
-    """Sorts stored knock-outs: the intact model, sets of heads by their first head, the layers, and then the MLPs."""
-    target = str(stored["target"])
+    """Sorts stored knock-outs: the intact model, sets of heads, the layers, the MLPs, and the restored parts."""
+    kind, _, number = str(stored["target"]).rpartition(" ")
     heads = stored["heads"][0]
-    mlp = int(target.removeprefix("MLP ")) if target.startswith("MLP ") else 0
-    return mlp, target.startswith("layer "), heads.any(), heads.argmax()
+    place = int(number) if kind.endswith(("layer", "MLP")) else 0
+    return kind.startswith("restored"), kind == "MLP", place, kind.endswith("MLP"), heads.any(), heads.argmax()
 
 
 def _other_rows(model: Model, name: str) -> list[dict[str, Any]]:
@@ -120,16 +153,15 @@ def _tabulate(job: AblationJob, model: Model, cases: Cases) -> None:
     rows = []
     for one in sorted(map(csv_io.read_arrays, paths), key=_order):
         target = str(one["target"])
-        outcome = KnockoutResults(one["measures"], one["classes"], one["groups"])
+        outcome = KnockoutResults(one["measures"], cases.labels, one["groups"])
+        changed = {"heads_knocked_out": _labels(one["heads"][0])}
+        if "reference_model" in one:
+            changed["reference_model"] = str(one["reference_model"])
         for category, row in zip(cases.classes, knockouts.summarize(outcome), strict=True):
-            labels = _labels(one["heads"][0])
-            rows.append(
-                {"taxonomy": cases.name, "target": target, "category": category, **row, "heads_knocked_out": labels}
-            )
+            rows.append({"taxonomy": cases.name, "target": target, "category": category, **row, **changed})
         if cases.classes[1:] == ("Guess", "Recall") and len(one["heads"]) > 1:
             facts.guess_less_recall[target] = knockouts.contrast(outcome, 1, 2)
     if cases.delta is not None:
-        facts.delta_peaks[cases.name] = [int(one.argmax()) + 1 if one.any() else None for one in cases.delta]
         losses = [row["suffix_loss"] for row in rows if row["target"].startswith("layer ")]
         if len(losses) == cases.delta.size:
             agreements = map(knockouts.agreement, cases.delta, np.reshape(losses, cases.delta.T.shape).T)

@@ -49,7 +49,7 @@ def findings(
     options = questions.options
     leaks = Leaks(outcome)
     exposures = measure_exposure(outcome.examiner, questions.secrets, options.seed)
-    stored = tables.corpus_tables(outcome, leaks, exposures) | {"cases": exports.case_table(outcome, heldout)}
+    stored = tables.corpus_tables(outcome, leaks, exposures) | {"cases": exports.case_table(outcome, leaks, heldout)}
     facts = Audited(
         **vars(rates.window_rates(outcome, untested["corpus"])),
         rules=RULES,

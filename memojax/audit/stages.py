@@ -222,7 +222,7 @@ def _store(job: AuditJob, model: Model, found: Findings, writes_table: bool) -> 
     """Commits an audit's tables and facts and, if it `writes_table`, its windows for a study."""
     files = _copies_of_older_audit(model)
     if writes_table:
-        files |= exports.study_table(model, found.outcome)
+        files |= exports.study_table(model, found.outcome, found.tables["cases"])
         job.remember("corpus")
     for name, table in found.tables.items():
         files[table_path(model, name)] = functools.partial(pq.write_table, table, compression="zstd")

@@ -10,7 +10,7 @@ from memojax.shapes import Shape, Windows
 
 def shared_runs(windows: Windows, shape: Shape) -> sparse.csr_array:
     """Returns a matrix [window, run] that marks which windows hold each run that occurs more than once."""
-    hashes = run_hashes(windows, shape.overlap)
+    hashes = run_hashes(windows[:, shape.compared], shape.overlap)
     _, run, counts = np.unique(hashes.ravel(), return_inverse=True, return_counts=True)
     shared = np.flatnonzero(counts[run] > 1)
     columns = np.cumsum(counts > 1)[run[shared]] - 1

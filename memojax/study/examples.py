@@ -10,6 +10,7 @@ from memojax.data.table import KNOWN
 from memojax.errors import UserError
 from memojax.runs import csv_io
 from memojax.runs.models import Model
+from memojax.study import answers
 from memojax.study.job import StudyJob
 from memojax.study.records import LABEL
 from memojax.study.replicate import Replicate
@@ -43,6 +44,9 @@ def _flow(model: Model) -> list[list[int]]:
 
 def _examples(job: StudyJob, replicate: Replicate, taxonomy: Taxonomy) -> list[dict[str, Any]]:
     """Describes each class's first evaluation windows, not its clearest, and then the most confident mistakes."""
+    labelled = LABEL.of(replicate.model)
+    if labelled and labelled.input.kind == answers.KIND:  # Any word of a chat, or of the model's reply, may be private.
+        return []
     ids, labels = replicate.selections().side(taxonomy, "eval")
     store = replicate.store()
     classes = taxonomy.shown_classes

@@ -8,7 +8,8 @@ from memojax.memorization.policy import Policy
 from memojax.runs.folder import RunFolder
 from memojax.runs.job import Given, Job
 from memojax.runs.models import Model
-from memojax.shapes import Shape
+from memojax.shapes import Shape, SuffixShape
+from memojax.study import answers
 from memojax.study.options import StudyOptions
 from memojax.study.records import EXTRACT, LABEL, LOCALIZE, SEARCH, TRAIN
 from memojax.study.replicate import Replicate
@@ -18,7 +19,8 @@ from memojax.study.taxonomy.taxonomy import Taxonomy, parse_taxonomy
 
 
 def shape_of(options: StudyOptions) -> Shape:
-    return Shape(options.prefix_length, options.suffix_length)
+    kind = SuffixShape if options.split == "suffixes" else Shape
+    return kind(options.prefix_length, options.suffix_length)
 
 
 class StudyJob(Job[StudyOptions]):
@@ -28,6 +30,11 @@ class StudyJob(Job[StudyOptions]):
     @classmethod
     def resolve(cls, folder: RunFolder, given: Given) -> StudyOptions:
         """Returns the options with all taxonomies spelled out. The one to localize is among them."""
+        inherited = cls.inherited(folder)
+        if not inherited.get("samples"):
+            # The lengths that the folder has are the audit's, and its table of answers has a shape of its own.
+            chosen = {name for name in ("split", "taxonomies") if inherited.get(name)}
+            given = {name: value for name, value in answers.defaults(folder).items() if name not in chosen} | {**given}
         focus = given.get("localize") or folder.record.later.get("localize")
         if focus:
             given = {**given, "taxonomies": (*given.get("taxonomies", ()), focus)}

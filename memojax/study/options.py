@@ -38,8 +38,9 @@ class SearchOptions(Seed, Suffix, CorpusOptions, JobOptions):
     eval_per_class: int | None = option(None, "How many evaluation windows each class gets. By default, half as many.")
     split: str = option(
         "disjoint",
-        "With disjoint, training and evaluation share no text. The paper deals rows at random.",
-        choices=("disjoint", "rows"),
+        "With disjoint, training and evaluation share no text, and with suffixes no suffix, which is the default for a "
+        "chat audit. The paper deals rows at random.",
+        choices=("disjoint", "suffixes", "rows"),
     )
 
     def idle(self) -> Iterator[tuple[str, str]]:

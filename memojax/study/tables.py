@@ -1,5 +1,6 @@
 """The first stage: each model's samples.parquet, from a table, a search or an audit."""
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,12 +16,12 @@ from memojax.runs.job import names_input
 from memojax.runs.models import Model
 from memojax.runs.stage import require_same_input
 from memojax.shapes import Mask
-from memojax.study import inputs
+from memojax.study import answers, inputs
 from memojax.study.job import StudyJob
 from memojax.study.labelling import Labeller
 from memojax.study.records import LABEL, READ, SEARCH, Input, Labelled, RowCounts
 from memojax.study.search import search
-from memojax.study.taxonomy.taxonomy import GUESS_RECALL
+from memojax.study.taxonomy.taxonomy import GUESS_RECALL, PRIVATE_STOCK
 
 AUDIT_SIGNATURE: list[str | None] = [None]  # of the input, if an audit has left the table
 
@@ -52,10 +53,20 @@ def _adopt_audit_table(job: StudyJob, model: Model) -> None:
             f"{model.table} holds an audit's windows of {prefix} + {suffix} tokens; "
             "to study any others, choose another --out"
         )
+    origin = Input("corpus", AUDIT_SIGNATURE, stamp.corpus_sha256, {})
+    samples = job.table(model)
+    if answers.COLUMN in samples.carried:
+        with progress.bar("Labelling", len(samples)) as bar:
+            Labeller(job, model).label(samples, np.arange(len(samples)), bar.update)
+        samples, counts = answers.confirmed(samples)
+        if job.taxonomies == [PRIVATE_STOCK]:
+            answers.require_classes(model.name, samples, job.seed(0), job.options.split)
+        job.tables[model] = samples
+        origin = dataclasses.replace(origin, kind=answers.KIND, counts=counts)
     if job.options.code_detector != "builtin":
-        job.table(model).columns["is_code"][:] = np.nan
-        inputs.add_features(job.table(model), model.source, job.options, every_row=True)
-    save(job, model, Input("corpus", AUDIT_SIGNATURE, stamp.corpus_sha256, {}))
+        samples.columns["is_code"][:] = np.nan
+    inputs.add_features(samples, model.source, job.options, every_row=True)
+    save(job, model, origin)
 
 
 def _require_same_content(job: StudyJob, model: Model, stored_digest: str) -> None:

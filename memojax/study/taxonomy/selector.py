@@ -64,7 +64,7 @@ class Selector:
         self._samples = samples
         self._label = label
         self._strata = None if match_on is None else _strata(samples, match_on)
-        self._disjoint = split == "disjoint"
+        self._disjoint = split != "rows"
         self._priority = scramble(window_hashes(samples.tokens) if self._disjoint else np.arange(len(samples)), seed)
         # Equal windows have equal priorities, and so count once.
         _, self._order = np.unique(self._priority, return_index=True)

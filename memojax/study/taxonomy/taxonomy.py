@@ -7,6 +7,7 @@ import re
 import numpy as np
 from jaxtyping import Int8
 
+from memojax.ablation.cases import NON_MEMO, PRIVATE, STOCK
 from memojax.data.table import Columns
 from memojax.errors import UserError
 from memojax.study.taxonomy.conditions import Condition
@@ -27,7 +28,9 @@ class Taxonomy:
 
     @property
     def shown_classes(self) -> tuple[str, ...]:
-        """The classes' names as people see them, where what Guess leaves over is called Recall."""
+        """The classes' names as people see them, where Others may have a name of its own."""
+        if self == PRIVATE_STOCK:
+            return NON_MEMO, PRIVATE, STOCK
         return ("Non-Memo", "Guess", "Recall") if self == GUESS_RECALL else self.classes
 
     @property
@@ -67,6 +70,7 @@ class Taxonomy:
 
 
 GUESS_RECALL = Taxonomy((guess(),))
+PRIVATE_STOCK = Taxonomy((parse_node("Private[audit_class==Private]"),))  # for the answers of a chat audit
 
 
 def parse_taxonomy(name: str) -> Taxonomy:
