@@ -28,7 +28,7 @@ def fetch(config: Config) -> str:
     if audit.reference_model and audit.reference_model.lower() != NONE:
         sources.append(find_model(audit.reference_model))
     tables = [fill_size(spec, model) for model in study.model for spec in study.samples]
-    corpora = [*study.corpus, *audit.heldout, *config.documents]
+    corpora = [*study.corpus, *audit.heldout, *config.given().get("documents", ())]
     lines = [spec for spec in dict.fromkeys([*tables, *corpora]) if spec.startswith(HUB_PREFIX)]
     for spec in lines:
         if spec in tables:

@@ -20,7 +20,7 @@ NUMBER_KINDS = ("telephone", "social security number", "account")
 def audit(folder: Path, model: str, corpus: str, reference: str = "base", **options: Any) -> memojax.Run:
     reference_model = folder / reference if reference == "base" else reference
     out = folder / "audits" / f"{model}-{corpus}-{reference}"
-    given = {"model": folder / model, "corpus": folder / f"{corpus}.jsonl", "reference_model": reference_model}
+    given: Any = {"model": folder / model, "corpus": folder / f"{corpus}.jsonl", "reference_model": reference_model}
     return memojax.scan(memojax.Config(**given, **options, out=out, fail_above=LIMIT))
 
 
