@@ -43,6 +43,12 @@ class LanguageModel(Protocol):
     def score_tokens(self, texts: Texts, positions: Texts, sampling: Sampling, zscores: bool = False) -> TokenScores:
         """Scores the tokens at each text's `positions`, which rise and start at 1 or later. The results are flat."""
 
+    def score_roughly(
+        self, texts: Texts, positions: Texts, sampling: Sampling, zscores: bool = False
+    ) -> tuple[TokenScores, float]:
+        """Scores as `score_tokens` does, in 16 bits if that is quicker. It also says how far a margin may be off."""
+        return self.score_tokens(texts, positions, sampling, zscores), 0
+
     def generate_greedily(self, contexts: Texts, steps: Counts, stop_ids: Sequence[int] = ()) -> Written:
         """Writes each context's number of greedy tokens. A row ends early before the first of the `stop_ids`."""
 

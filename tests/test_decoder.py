@@ -99,7 +99,8 @@ def test_labels_do_not_depend_on_the_batch_size(model, lm, batch_size):
     other = memojax.load_model(model, batch_size=batch_size)
     assert (other.memorized(windows) == memorized).all()
     assert (other.greedy(windows[:, :32]) == lm.greedy(windows[:, :32])).all()
-    assert max(program.batch for program in other.runner._programs.values()) == batch_size
+    programs = other.runner._programs.items()
+    assert max(getattr(key[0], "pool", program.batch) for key, program in programs) == batch_size
 
 
 def test_each_pass_compiles_once_however_many_windows_come(model, lm, compiled):

@@ -8,6 +8,7 @@ import pytest
 from benchmarks.workloads.programs import abstract_decoder, compile_pass, random_model
 from memojax import devices
 from memojax.backends.jax import tuning
+from memojax.backends.jax.decoding import Decode
 from memojax.backends.jax.passes import Encode, Generate, Score
 from memojax.backends.jax.runner import Runner
 from memojax.backends.jax.unembedding import Unembedding
@@ -21,8 +22,8 @@ LENGTH, VOCAB = 8192, 32768
     [
         ("cpu", Score(LENGTH, LENGTH - 1)),
         ("gpu", Score(LENGTH, LENGTH - 1, losses=True)),
-        ("cpu", Generate(LENGTH - 16, 16)),
-        ("gpu", Generate(LENGTH - 16, 16)),
+        ("cpu", Decode(2 * LENGTH, LENGTH, 1, 1)),
+        ("gpu", Decode(2 * LENGTH, LENGTH, 1, 1)),
         ("cpu", Encode(LENGTH)),
         ("gpu", Encode(LENGTH)),
     ],
@@ -36,14 +37,14 @@ def test_a_long_row_takes_less_memory_than_one_heads_attention(lm, monkeypatch, 
 
 
 def test_blocks_of_queries_give_what_the_whole_matrix_does(lm, monkeypatch):
-    """The rows are padded, the blocks do not divide their length, and one layer has a window."""
+    """The blocks do not divide the rows' length, and one layer has a window."""
     architecture = dataclasses.replace(lm.architecture, num_kv_heads=2, sliding_window=(300, 2048))
     rows = np.random.default_rng(0).integers(1, 95, (2, 700))
 
     def results():
         model = random_model(architecture, "float32", batch_size=2)
         losses = model.score(rows[:, :1], rows[:, 1:], losses=True).losses
-        return losses, model.generate([rows[0, :530], rows[1]], 4).tokens
+        return losses, model.runner.run(Generate(700, 4, attention_from=700), (rows,)).tokens
 
     assert attention.queries_at_once(699) < 699
     losses, written = results()

@@ -239,7 +239,7 @@ def test_the_listed_programs_are_those_that_a_study_and_an_audit_run(folder):
     prefixes = tiny.random_windows(20)[:, :32]
     matches(lm, prefixes, memojax.load_model(folder).generate(prefixes, 32).tokens, 29)
     lm.score_tokens(windows[:1], [np.arange(32, 64)], Sampling(), zscores=True)
-    listed = programs.study_passes(lm.architecture, "mixed") | programs.audit_passes(128)
+    listed = programs.study_passes(lm.architecture, "mixed") | programs.audit_passes(lm.runner, 256)
     assert {key[0] for key in lm.runner._programs} == set(listed.values())
 
 
@@ -249,7 +249,7 @@ def test_a_batch_shrinks_until_the_compiler_says_that_it_fits(lm):
     tight = Runner(lm.decoder, lm.runner.mesh, full.bytes // 2)
     smaller = programs.compile_pass(tight, pass_)
     assert smaller.bytes < full.bytes // 2 and 16 <= smaller.batch < full.batch
-    tokens = tight.run(pass_, (contexts, np.zeros(5, int), np.full(5, 32), contexts)).tokens
+    tokens = tight.run(pass_, (contexts,)).tokens
     assert (tokens == lm.generate(contexts, 32).tokens).all()
     with pytest.raises(UserError, match="too little memory"):
         programs.compile_pass(Runner(lm.decoder, lm.runner.mesh, 1000), pass_)

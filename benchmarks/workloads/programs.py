@@ -12,16 +12,16 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from memojax import devices
-from memojax.backends import rounds
 from memojax.backends.jax import greedy_check, sizing
+from memojax.backends.jax.decoding import Decode, Orders, decoding_pass
 from memojax.backends.jax.loading import sizing_here
+from memojax.backends.jax.packing import Packed
 from memojax.backends.jax.passes import Encode, Generate, Pass, Score, Shared, Unembed
 from memojax.backends.jax.runner import Program, Runner
 from memojax.backends.jax.sequences import candidate_ids
 from memojax.backends.jax.tuning import tuning_for
 from memojax.backends.jax.windows import NEAR_TIES_DIVISOR, StudyModel
 from memojax.lm import Sampling
-from memojax.memorization.greedy import near_miss_floor
 from memojax.model.architecture import Architecture
 from memojax.model.decoder import Decoder
 from memojax.model.layers import Weight
@@ -102,14 +102,13 @@ def study_passes(architecture: Architecture, precision: str) -> dict[str, Score 
     return passes if exact else passes | {"recheck": Score(*whole, batch_divisor=sizing.RECHECK_DIVISOR)}
 
 
-def audit_passes(length: int = 2048) -> dict[str, Pass]:
-    """Lists an audit's passes over plain windows of the default shape, and over records of this length."""
-    suffix = np.array([PAPER.suffix])
-    first, *later = (int(steps[0]) for steps in rounds.round_lengths(suffix, suffix - near_miss_floor(suffix)))
-    passes: dict[str, Pass] = {"audit round 1": Generate(PAPER.prefix, first, sampling=Sampling())}
-    for number, steps in enumerate(later, 1):
-        passes[f"audit round {number + 1}"] = Generate(PAPER.prefix, steps, batch_divisor=2**number)
-    return passes | {"audit reading": Encode(length), "audit scores": Unembed(64, Sampling(), zscores=True)}
+def audit_passes(runner: Runner, length: int = 2048) -> dict[str, Pass]:
+    """Lists an audit's passes over plain windows of the default shape, and over rows of this length."""
+    return {
+        "audit decoding": decoding_pass(runner, PAPER.length, sampling=Sampling()),
+        "audit reading": Encode(length),
+        "audit scores": Unembed(64, Sampling(), zscores=True),
+    }
 
 
 def example_arguments(pass_: Pass, architecture: Architecture, candidates: bool = False) -> tuple[tuple, Shared]:
@@ -122,7 +121,10 @@ def example_arguments(pass_: Pass, architecture: Architecture, candidates: bool 
     if isinstance(pass_, Score):
         rows = ids(pass_.length), ids(pass_.scored)
     elif isinstance(pass_, Generate):
-        rows = ids(pass_.length), ids(), ids(), ids(pass_.room) if pass_.attention_from is None else None
+        rows = (ids(pass_.length),)
+    elif isinstance(pass_, Decode):
+        each, by_slot = ids(pass_.contexts), ids(pass_.contexts, pass_.slots)
+        rows = by_slot, Packed(*[ids(pass_.length)] * 3), each, Orders(each, by_slot, each)
     elif isinstance(pass_, Unembed):
         rows = np.zeros((1, pass_.length, architecture.hidden_size)), ids(pass_.length)
     else:
@@ -147,9 +149,9 @@ def abstract_programs(
     planned = sizing.largest_passes(precision, PAPER)
     weight_bytes = footprint.weight_bytes()
     programs = {}
-    for name, pass_ in (study_passes(architecture, precision) | audit_passes()).items():
+    for name, pass_ in (study_passes(architecture, precision) | audit_passes(runner)).items():
         if names is None or name in names:
-            program = compile_pass(runner, pass_, candidates=name in ("first try", "audit round 1"))
+            program = compile_pass(runner, pass_, candidates=name in ("first try", "audit decoding"))
             expected = weight_bytes + footprint.working_bytes(planned[name], program.batch) if name in planned else None
             programs[name] = AbstractProgram(pass_, program, expected, weight_bytes)
     return programs

@@ -77,7 +77,7 @@ class TransformersModel(LanguageModel):
     def compare_greedily(
         self, contexts: Texts, continuations: Texts, max_errors: Counts, sampling: Sampling
     ) -> Comparison:
-        def generate(rows: np.ndarray, steps: Counts, _round: int) -> Written:
+        def generate(rows: np.ndarray, steps: Counts) -> Written:
             return self.generate_greedily([contexts[row] for row in rows], steps)
 
         return Comparison(count_errors(generate, continuations, max_errors), np.zeros(len(contexts)))

@@ -23,6 +23,7 @@ from memojax.model.architecture import Architecture
 from memojax.model.attention import Inner, attend
 from memojax.model.layers import Dense, HeadNorm, Norm, Provider, Weight
 from memojax.model.rotary import Rotary
+from memojax.model.tree_attention import Trees, attend_in_blocks
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -49,18 +50,13 @@ class PassSettings(NamedTuple):
 
     matmul: Matmul
     fence: Fence
-    start: int | Array = 0  # the slot in the cache of the first token
-    # Each token's slot less its position. Outside a tree, its text starts at that slot, and padding stands before it.
-    starts: Int[Any, "#batch #position"] = np.zeros((1, 1), np.int32)
-    subtree_ends: Int[Any, "batch position"] | None = None  # Rows with these hold prefix trees, and take no cache.
+    # Of the tokens in their texts, and so in a cache. By default a row is one text from its start.
+    positions: Int[Any, "#batch position"] = None
+    trees: Trees | None = None  # Rows with these hold prefix trees, and take no cache.
+    attend_in_trees: Callable[..., Array] = attend_in_blocks
     knockout: Knockout | None = None
     together: Int[Any, "#batch"] | None = None  # If it is given, later tokens are read as if they came one by one.
-
-    def slots(self, length: int) -> Int[Array, " position"]:
-        return self.start + jnp.arange(length)
-
-    def positions(self, length: int) -> Int[Array, "#batch position"]:
-        return self.slots(length) - self.starts
+    recomputes: bool = False  # A gradient keeps only each layer's input, and computes the rest again.
 
 
 class Layer(NamedTuple):
@@ -167,9 +163,8 @@ class Block(nnx.Module):
         self, stream: Stream, cache: Cache | None, layer: Layer, reading: PassSettings
     ) -> tuple[Float[Array, "batch position head size"], Cache | None, Inner]:
         """Returns what each head reads, and the cache with the keys and values of these tokens written into it."""
-        length = stream.shape[1]
         parts = self.by_group(self.qkv(stream, reading.matmul)).transpose(0, 2, 3, 1, 4)
-        positions = reading.positions(length)
+        positions = reading.positions
         together = positions[:, -1] + 1 if reading.together is None else reading.together
         queries, keys = _normed(self.query_norm, parts[:, :, :-2]), _normed(self.key_norm, parts[:, :, -2:-1])
         if self.architecture.rotary_size:
@@ -178,17 +173,18 @@ class Block(nnx.Module):
             queries, keys = rotary.rotate(queries, waves), rotary.rotate(keys, waves)
         if self.architecture.query_growth:
             factor, step = self.architecture.query_growth
-            queries *= 1 + factor * jnp.log1p(positions.clip(0) // step)[:, None, None, :, None]
+            queries *= 1 + factor * jnp.log1p(positions // step)[:, None, None, :, None]
         keys, values = keys[:, :, 0], parts[:, :, -1]
-        if cache is not None:
+        if reading.trees:
+            mixed = reading.attend_in_trees(
+                queries, keys, values, positions, reading.trees, layer.sliding_window, self.architecture
+            )
+            return mixed, None, Inner(None, None, keys, values)
+        if cache is not None:  # Each row brings one token.
             first = layer.place * len(stream)
-            store = functools.partial(jax.lax.dynamic_update_slice, start_indices=(first, 0, reading.start, 0))
-            cache = store(cache[0], keys), store(cache[1], values)
+            cache = _stored(cache[0], keys, first, positions), _stored(cache[1], values, first, positions)
             keys, values = (jax.lax.dynamic_slice_in_dim(part, first, len(stream)) for part in cache)
-        slots = reading.slots(length)
-        mixed, inner = attend(
-            queries, keys, values, slots, reading.starts, reading.subtree_ends, layer.sliding_window, self.architecture
-        )
+        mixed, inner = attend(queries, keys, values, positions, layer.sliding_window, self.architecture)
         return mixed, cache, inner
 
     def _knock_out(
@@ -199,6 +195,13 @@ class Block(nnx.Module):
         blank = self.qkv(_normed(self.attention_norm, jnp.zeros(self.architecture.hidden_size)), matmul)
         constant = self.by_group(blank)[:, -1].repeat(self.architecture.group_size, axis=0)
         return jnp.where(own[:, None], constant * knockout.keep_bias, mixed)
+
+
+def _stored(cache: Array, new: Float[Array, "batch group 1 size"], first: Array, positions: Array) -> Array:
+    """Writes one token's keys or values into each row of a cache from the `first` on."""
+    if len(positions) == 1:
+        return jax.lax.dynamic_update_slice(cache, new, (first, 0, positions[0, 0], 0))
+    return cache.at[first + jnp.arange(len(new)), :, positions[:, 0]].set(new[:, :, 0])
 
 
 def _normed(norm: Norm | HeadNorm | None, array: Array) -> Array:
@@ -234,6 +237,12 @@ class Decoder(nnx.Module):
     def unembedding(self) -> Float[Array, "vocab width"]:
         return (self.embedding if self.head is None else self.head)[...]
 
+    def empty_caches(self, rows: int, slots: int) -> list[Cache]:
+        """Returns a cache for each stack, for the heads that this device holds."""
+        groups = self.architecture.num_kv_heads // jax.lax.axis_size(MODEL)
+        shapes = [(len(stack.layers) * rows, groups, slots, self.architecture.head_size) for stack in self.blocks]
+        return [(jnp.zeros(shape), jnp.zeros(shape)) for shape in shapes]
+
     def predict(
         self,
         tokens: Int[Array, "batch position"],
@@ -250,7 +259,8 @@ class Decoder(nnx.Module):
         trace = self(tokens, reading, places - 1, keep)
         switch = self.architecture.rotary_switch
         if 0 < switch < tokens.shape[1]:  # The places up to the switch need the rates of a short text.
-            early = self(tokens[:, :switch], reading._replace(starts=reading.starts[:, :switch]), places - 1).hidden
+            alone = reading._replace(positions=None, trees=None)  # Such a model has one text in a row.
+            early = self(tokens[:, :switch], alone, places - 1).hidden
             return trace._replace(hidden=jnp.where(places[..., None] <= switch, early, trace.hidden))
         return trace
 
@@ -266,9 +276,11 @@ class Decoder(nnx.Module):
 
         `keep` chooses what the trace keeps of each layer. With caches, attention has a column for each slot.
         """
+        if reading.positions is None:
+            reading = reading._replace(positions=jnp.arange(tokens.shape[1])[None])
         stream = self.embedding[...][tokens].astype(jnp.float32) * self.architecture.embedding_scale
         if self.positions is not None:
-            stream += self.positions[...].take(reading.positions(tokens.shape[1]), 0, mode="clip")
+            stream += self.positions[...].take(reading.positions, 0, mode="clip")
         if reading.knockout is not None and reading.knockout.heads.ndim == 3:
             trace = Trace(self._under_each_condition(stream, reading, reading.knockout, wanted), [], [])
         else:
@@ -322,6 +334,7 @@ class Decoder(nnx.Module):
             stream, cache, inner = run()
             return (stream, cache), keep(inner)
 
+        step = jax.checkpoint(step, prevent_cse=False) if reading.recomputes else step
         all_kept, all_caches = [], []
         for index, stack in enumerate(self.blocks):
             carry = stream, caches[index] if caches else None

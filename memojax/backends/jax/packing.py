@@ -5,7 +5,7 @@ A tree stands in its row in depth-first order: each text adds the tokens that it
 
 import bisect
 import collections
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -13,87 +13,98 @@ from jaxtyping import Int
 from memojax.backends.jax.sequences import round_up
 from memojax.lm import Counts, Texts
 
-_SHORTEST = 128  # Attention over a row of this length costs too little to be worth a program for shorter ones.
+_SHORTEST = 256  # A job of fewer tokens gets no program of its own.
 _LONGEST = 8192  # Only a text that needs it gets a longer row, so sharing takes no more memory than a GPU's batch.
+_PREFIXES_A_ROW = 6  # Each row reads its shared prefix again, so it is so many times as long as that.
 _LEAST_SHARED = 1 / 4  # A text that shares less of itself is of more use in filling up some other row.
 
 Branches = list[tuple[int, int]]  # each text's number, and how many tokens it shares with the text before it
 
 
 class Packed(NamedTuple):
-    tokens: Int[np.ndarray, "row slot"]
-    starts: Int[np.ndarray, "row slot"]  # each token's slot less its position in its text
-    subtree_ends: Int[np.ndarray, "row slot"]  # the slot after the last token that follows this one in some text
-    first_scored: Counts  # the least position that is scored in each row
-    parents: Int[np.ndarray, " scored"]  # the slot before each scored token, counted through all the rows
+    tokens: Int[Any, "row slot"]
+    positions: Int[Any, "row slot"]  # of each token in its text
+    subtree_ends: Int[Any, "row slot"]  # the slot after the last token that follows this one in some text
 
 
-def packs(texts: Texts, context_length: int, share: bool) -> dict[int, list[Branches]]:
-    """Returns the rows of each length. The largest tree left opens a row, and the largest that fit fill it up.
-
-    Unless texts may `share` a row, each gets its own. Empty texts are left out.
-    """
-    sizes = round_up(np.arange(context_length + 1).clip(_SHORTEST if share else 0), 2).clip(max=context_length).tolist()
-    waiting = _trees(texts, sizes, share)
-    lengths = sorted(waiting)
-    found = collections.defaultdict(list)
-    while lengths:
-        size = room = sizes[lengths[-1]]
-        row: Branches = []
-        while (share or not row) and lengths and lengths[0] <= room:
-            length = lengths[bisect.bisect_right(lengths, room) - 1]
-            row += waiting[length].pop()
-            room -= length
-            if not waiting[length]:
-                lengths.remove(length)
-        found[size].append(row)
-    return found
-
-
-def _trees(texts: Texts, sizes: list[int], share: bool) -> dict[int, list[Branches]]:
-    """Sorts the texts, and cuts them into trees, which it lists by their numbers of tokens.
-
-    Each cut reads a prefix again, but attention costs more in a longer row. So a tree may grow to the row that holds
-    the next text and its shared prefix twice more, or fill the row that it needs anyway. `sizes` rounds up to a row.
-    """
-    trees = collections.defaultdict(list)
-    tree: Branches = []
-    length = 0
+def in_order(texts: Texts) -> Branches:
+    """Sorts the texts, so that those with one prefix stand together. Empty texts are left out."""
+    branches = []
     previous = np.empty(0)
     for number in sorted(range(len(texts)), key=lambda number: texts[number].astype(np.int32).tobytes()):
         text = texts[number]
         differs = text[: len(previous)] != previous[: len(text)]
-        shared = int(np.append(differs, True).argmax())
-        size = sizes[max(length, min(len(text) + 2 * shared, _LONGEST, len(sizes) - 1))]
-        if not share or shared < _LEAST_SHARED * len(text) or length + len(text) - shared > size:
-            trees[length].append(tree)
-            tree = []
-            length = shared = 0
-        tree.append((number, shared))
-        length += len(text) - shared
+        if len(text):
+            branches.append((number, int(np.append(differs, True).argmax())))
         previous = text
+    return branches
+
+
+def row_length(texts: Texts, branches: Branches, usual: int) -> int:
+    """Returns the `usual` length of a row, unless long texts or long shared prefixes need more, or the job less."""
+    shared = np.array([count for _, count in branches])
+    own = np.array([len(texts[number]) for number, _ in branches]) - shared
+    wanted = min(max(usual, _PREFIXES_A_ROW * shared.mean()), _LONGEST)
+    if own.sum() <= usual:
+        wanted = _SHORTEST if own.sum() <= _SHORTEST else usual
+    return int(round_up(max(wanted, (own + shared).max()), 2))
+
+
+def fill_rows(texts: Texts, branches: Branches, size: int, most_texts: int) -> list[Branches]:
+    """Cuts the sorted texts into trees, and deals those into rows of this size. The largest that fit go first."""
+    waiting = _trees(texts, branches, size, most_texts)
+    lengths = sorted(waiting)
+    rows = []
+    while lengths:
+        room = size
+        row: Branches = []
+        while lengths and lengths[0] <= room:
+            length = lengths[bisect.bisect_right(lengths, room) - 1]
+            if len(row) + len(waiting[length][-1]) > most_texts:
+                break
+            row += waiting[length].pop()
+            room -= length
+            if not waiting[length]:
+                lengths.remove(length)
+        rows.append(row)
+    return rows
+
+
+def _trees(texts: Texts, branches: Branches, size: int, most_texts: int) -> dict[int, list[Branches]]:
+    """Returns trees that each fit a row, by their numbers of tokens."""
+    trees = collections.defaultdict(list)
+    tree: Branches = []
+    length = 0
+    for number, shared in branches:
+        own = len(texts[number]) - shared
+        if shared < _LEAST_SHARED * len(texts[number]) or length + own > size or len(tree) == most_texts:
+            trees[length].append(tree)
+            tree = [(number, 0)]
+            length = len(texts[number])
+        else:
+            tree.append((number, shared))
+            length += own
     trees[length].append(tree)
     del trees[0]
     return trees
 
 
-def packed(rows: list[Branches], size: int, texts: Texts, positions: Texts) -> Packed:
-    """Writes the trees into rows of this size, and finds the slot from which each of the `positions` is predicted."""
+def packed(rows: list[Branches], size: int, texts: Texts) -> tuple[Packed, list[Counts]]:
+    """Writes the trees into rows of this size. It also returns each text's slots, in the order of the rows."""
     slots = np.arange(size)
-    tokens, starts = np.zeros((2, len(rows), size), int)
+    tokens, positions = np.zeros((2, len(rows), size), np.int32)
     subtree_ends = np.tile(slots + 1, (len(rows), 1))  # Padding sees only itself.
-    path = np.empty(size, int)  # the slots of the latest text's tokens
-    parents = []
+    paths = []
     for row, branches in enumerate(rows):
         start = 0
+        path = slots[:0]
         for number, shared in branches:
             text = texts[number]
             end = start + len(text) - shared
+            path = np.concatenate([path[:shared], slots[start:end]])
             tokens[row, start:end] = text[shared:]
-            starts[row, start:end] = start - shared
-            path[shared : len(text)] = slots[start:end]
-            subtree_ends[row][path[: len(text)]] = end
-            parents.append(path[positions[number] - 1] + row * size)
+            positions[row, start:end] = slots[shared : len(text)]
+            subtree_ends[row, path] = end
+            paths.append(path)
             start = end
-    first_scored = np.array([min(positions[number][0] for number, _ in branches) for branches in rows])
-    return Packed(tokens, starts, subtree_ends, first_scored, np.concatenate(parents))
+    return Packed(tokens, positions, subtree_ends), paths

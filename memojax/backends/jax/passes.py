@@ -13,6 +13,7 @@ from memojax.backends.jax.unembedding import Question, RoundedTable, Suppressed,
 from memojax.devices import MODEL
 from memojax.kernels import matmul
 from memojax.lm import Sampling, TokenScores
+from memojax.model import tree_attention
 from memojax.model.attention import Inner
 from memojax.model.decoder import Decoder, Knockout, PassSettings
 
@@ -38,7 +39,6 @@ class Scored(NamedTuple):
 class Generated(NamedTuple):
     tokens: Int[Any, "batch step"]
     attention: PooledAttention = None
-    log_probability_bounds: Float[Any, "batch step"] = None  # of the true tokens, if any were given
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,8 +55,15 @@ class Pass:
     def __call__(self, decoder: Decoder, tuning: Tuning, shared: Shared, *rows: Any) -> Any:
         raise NotImplementedError
 
-    def _reading(self, tuning: Tuning, **fields: Any) -> PassSettings:
+    def reading(self, tuning: Tuning, **fields: Any) -> PassSettings:
         return PassSettings(tuning.exact_matmul if self.exact else matmul.narrow, tuning.fence, **fields)
+
+    def reading_trees(self, tuning: Tuning, positions: Array, subtree_ends: Array) -> PassSettings:
+        trees = tree_attention.plan_trees(subtree_ends, tuning.attention_block)
+        return self.reading(tuning, positions=positions, trees=trees)
+
+    def unembedding(self, decoder: Decoder, tuning: Tuning) -> Unembedding:
+        return dataclasses.replace(tuning.unembedding, cap=decoder.architecture.logit_cap)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +80,7 @@ class Score(Pass):
 
     def __call__(self, decoder: Decoder, tuning: Tuning, shared: Shared, *rows: Tokens) -> Scored:
         tokens, positions = rows
-        reading = self._reading(tuning, knockout=shared.knockout)
+        reading = self.reading(tuning, knockout=shared.knockout)
         if self.attention_from is None:
             trace = decoder.predict(tokens[:, :-1], reading, positions)
             attention = None
@@ -81,7 +88,7 @@ class Score(Pass):
             trace = decoder.predict(tokens, reading, positions, _pool)
             attention = _cells(_by_layer(trace.kept, 2), self.attention_from)
         targets = jnp.take_along_axis(tokens, positions, axis=1).ravel()
-        unembedding = _unembedding(decoder, tuning)
+        unembedding = self.unembedding(decoder, tuning)
 
         def score(hidden: Array) -> TokenScores:
             question = Question(decoder.unembedding, hidden.reshape(len(targets), -1), targets, self.suppress_tokens)
@@ -101,10 +108,15 @@ class Encode(Pass):
     """The first half of `Score` for rows of prefix trees. It gives each slot's hidden state, for `Unembed`."""
 
     def __call__(self, decoder: Decoder, tuning: Tuning, shared: Shared, *rows: Array) -> Array:
-        tokens, starts, subtree_ends, first_scored = rows
-        # Under dynamic scaling, the tokens before the first place count as read at once.
+        tokens, positions, subtree_ends, first_scored = rows
+        reading = self.reading_trees(tuning, positions, subtree_ends)
+        if tree_attention.shares_prefixes(decoder.architecture):
+            if not self.exact and tuning.fused_attention and tree_attention.can_fuse(decoder.architecture):
+                reading = reading._replace(attend_in_trees=tuning.fused_attention)
+            return decoder(tokens, reading).hidden
+        # A row is one text here. Under dynamic scaling, the tokens before the first place count as read at once.
         places = jnp.maximum(jnp.arange(self.length) + 1, first_scored[:, None])
-        return decoder.predict(tokens, self._reading(tuning, starts=starts, subtree_ends=subtree_ends), places).hidden
+        return decoder.predict(tokens, self.reading(tuning), places).hidden
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,9 +133,9 @@ class Unembed(Pass):
     def __call__(self, decoder: Decoder, tuning: Tuning, shared: Shared, *rows: Array) -> TokenScores:
         hidden, targets = rows
         question = Question(decoder.unembedding, jax.lax.collapse(hidden, 0, 2), targets.ravel(), self.suppress_tokens)
-        unembedding = _unembedding(decoder, tuning)
+        unembedding = self.unembedding(decoder, tuning)
         if self.sampling:
-            scores = unembedding.scores(question, self.sampling, self.zscores)
+            scores = unembedding.scores(question, self.sampling, self.zscores, rounded=shared.rounded_table)
         else:
             scores = unembedding.margins(question)
         return jax.tree.map(lambda part: part.reshape(targets.shape), scores)
@@ -131,82 +143,52 @@ class Unembed(Pass):
 
 @dataclasses.dataclass(frozen=True)
 class Generate(Pass):
-    """Greedy decoding of up to `room` tokens, after contexts that are padded on the left.
+    """Greedy decoding of `room` tokens after contexts of one length, with the pooled attention of both.
 
-    It must be exact, because one close call would change every token after it. With a `sampling`, it also bounds the
-    log-probabilities of true tokens after each context, so that the contexts are read only once for both.
+    It must be exact, because one close call would change every token after it.
     """
 
     room: int
     suppress_tokens: Suppressed = ()
-    attention_from: int | None = None  # The pooled attention of context and continuation is kept from here on.
-    sampling: Sampling | None = None
+    attention_from: int = 0  # Pooled attention is kept from this position on.
 
     def full_batch(self, tuning: Tuning) -> int:
         return min(tuning.decoding_rows, _power_of_two(tuning.decoding_tokens / (self.length + self.room)))
 
-    def __call__(self, decoder: Decoder, tuning: Tuning, shared: Shared, *rows: Array) -> Generated:
-        contexts, padding, steps, true_tokens = rows
-        unembedding = _unembedding(decoder, tuning)
-        hidden, caches, maps = self._prefill(decoder, tuning, contexts, padding)
-
-        def reading_at(slot: int | Array) -> PassSettings:
-            return self._reading(tuning, start=slot, starts=padding[:, None])
-
-        bounds = None
-        if self.sampling:
-            states = hidden
-            if self.room > 1:  # Decoding overwrites each of these slots before it reads it, so the caches need no copy.
-                later, _, caches = decoder(true_tokens[:, :-1], reading_at(self.length), caches=caches)
-                states = jnp.hstack([hidden, later])
-            question = Question(decoder.unembedding, jax.lax.collapse(states, 0, 2), true_tokens.ravel())
-            scores = unembedding.scores(question, self.sampling, candidate_ids=shared.candidate_ids)
-            bounds = scores.log_probabilities.reshape(true_tokens.shape)
-
-        def choose(hidden: Array) -> Int[Array, " batch"]:
-            return unembedding.choose(decoder.unembedding, hidden[:, 0], self.suppress_tokens)
+    def __call__(self, decoder: Decoder, tuning: Tuning, shared: Shared, *rows: Tokens) -> Generated:
+        contexts = rows[0]
+        unembedding = self.unembedding(decoder, tuning)
 
         def step(index: Array, carry: Any) -> Any:
             hidden, caches, maps, tokens = carry
-            token = choose(hidden)
+            token = unembedding.choose(decoder.unembedding, hidden[:, 0], self.suppress_tokens)
             slot = self.length + index
-            trace = decoder(token[:, None], reading_at(slot), None, self._keep, caches)
-            if maps is not None:
-                maps = jax.lax.dynamic_update_slice_in_dim(maps, _by_layer(trace.kept, 2), slot, axis=3)
+            trace = decoder(token[:, None], self.reading(tuning, positions=slot.reshape(1, 1)), None, _pool, caches)
+            maps = jax.lax.dynamic_update_slice_in_dim(maps, _by_layer(trace.kept, 2), slot, axis=3)
             return trace.hidden, trace.caches, maps, tokens.at[:, index].set(token)
 
-        start = hidden, caches, maps, jnp.zeros((len(padding), self.room), int)
-        if self.attention_from is not None:
-            *_, maps, tokens = jax.lax.fori_loop(0, self.room, step, start)
-            return Generated(tokens, _cells(maps, self.attention_from))
-        last = jnp.maximum(steps.max() - 1, 0)  # The last token need not be read.
-        hidden, *_, tokens = jax.lax.fori_loop(0, last, step, start)
-        return Generated(tokens.at[:, last].set(choose(hidden)), None, bounds)
+        start = *self._prefill(decoder, tuning, contexts), jnp.zeros((len(contexts), self.room), int)
+        *_, maps, tokens = jax.lax.fori_loop(0, self.room, step, start)
+        return Generated(tokens, _cells(maps, self.attention_from))
 
-    def _keep(self, inner: Inner) -> Array | None:
-        return None if self.attention_from is None else _pool(inner)
-
-    def _prefill(self, decoder: Decoder, tuning: Tuning, contexts: Tokens, padding: Array) -> Any:
+    def _prefill(self, decoder: Decoder, tuning: Tuning, contexts: Tokens) -> Any:
         """Returns the last hidden state, the caches and the pooled attention, with room for the tokens to come."""
         none, more = (0, 0), (0, self.room)
 
         def keep(inner: Inner) -> Any:
             cache = tuple(jnp.pad(part, (none, none, more, none)) for part in (inner.keys, inner.values))
-            return cache, self._keep(inner)
+            return cache, _pool(inner)
 
-        def read(rows: Tokens, padding: Array) -> Any:
-            last = jnp.full((len(rows), 1), self.length - 1)
-            trace = decoder(rows, self._reading(tuning, starts=padding[:, None]), last, keep)
+        def read(rows: Tokens) -> Any:
+            trace = decoder(rows, self.reading(tuning), jnp.full((len(rows), 1), self.length - 1), keep)
             caches, pooled = map(list, zip(*trace.kept, strict=True))
-            maps = None if pooled[0] is None else jnp.pad(_by_layer(pooled, 2), (none, none, none, more, more))
-            return trace.hidden, caches, maps
+            return trace.hidden, caches, jnp.pad(_by_layer(pooled, 2), (none, none, none, more, more))
 
         if tuning.prefill_rows is None:
-            hidden, caches, maps = read(contexts, padding)
+            hidden, caches, maps = read(contexts)
             return hidden, jax.tree.map(lambda part: jax.lax.collapse(part, 0, 2), caches), maps
         size = math.gcd(len(contexts), tuning.prefill_rows)
-        parts = contexts.reshape(-1, size, self.length), padding.reshape(-1, size)
-        hidden, caches, maps = jax.lax.map(lambda part: read(*part), parts)
+        hidden, caches, maps = jax.lax.map(read, contexts.reshape(-1, size, self.length))
         hidden, maps = jax.tree.map(lambda part: jax.lax.collapse(part, 0, 2), (hidden, maps))
         return hidden, jax.tree.map(lambda part: jax.lax.collapse(part.swapaxes(0, 1), 0, 3), caches), maps
 
@@ -222,10 +204,10 @@ class Inspect(Pass):
 
     def __call__(self, decoder: Decoder, tuning: Tuning, shared: Shared, *rows: Tokens) -> Array:
         (tokens,) = rows
-        reading = self._reading(tuning)
+        reading = self.reading(tuning)
         if self.what == "logits":
             logits = tuning.exact_matmul(decoder(tokens, reading).hidden, decoder.unembedding)
-            return _unembedding(decoder, tuning).capped(logits)
+            return self.unembedding(decoder, tuning).capped(logits)
         kept = decoder(tokens, reading, keep=lambda inner: getattr(inner, self.what)).kept
         return jax.lax.all_gather(_by_layer(kept, 1), MODEL, axis=2, tiled=True)
 
@@ -233,10 +215,6 @@ class Inspect(Pass):
 def _power_of_two(rows: float) -> int:
     """Rounds a batch to a power of two, which divides the blocks in which callers hand over their rows."""
     return 2 ** max(0, round(math.log2(rows)))
-
-
-def _unembedding(decoder: Decoder, tuning: Tuning) -> Unembedding:
-    return dataclasses.replace(tuning.unembedding, cap=decoder.architecture.logit_cap)
 
 
 def _pool(inner: Inner) -> Float[Array, "batch pooling query key"]:

@@ -38,22 +38,17 @@ class Runner:
         self.tuning = tuning_for(mesh)
         self.replicas = mesh.shape[devices.DATA]
         self._memory = memory
-        self._batch_size = batch_size
+        self.batch_size = batch_size
         self._programs: dict[tuple, Program] = {}
         self._lock = threading.Lock()
-        weights = jax.tree.leaves(decoder)
+        weights, tree = jax.tree.flatten(decoder)
+        self._form = tree, tuple((w.shape, w.dtype) for w in weights), mesh, self.tuning, batch_size
         self._parameters = sum(weight.size for weight in weights)
         self._weight_bytes = sum(math.prod(w.sharding.shard_shape(w.shape)) * w.dtype.itemsize for w in weights)
 
     def share_programs(self, other: "Runner") -> None:
-        """Uses the other's compiled programs from now on, if the two differ only in the values of their weights."""
-
-        def form(runner: Runner) -> tuple:
-            weights, tree = jax.tree.flatten(runner.decoder)
-            return tree, [(w.shape, w.dtype) for w in weights], runner.mesh, runner.tuning, runner._batch_size
-
-        if form(self) == form(other):
-            self._programs = other._programs
+        """Keeps the programs with the other's from now on. One serves all models that differ only in their values."""
+        self._programs = other._programs
 
     def may_round(self) -> bool:
         """Tells whether copies of the weights in bfloat16 would be faster, and whether there is ample room for them.
@@ -65,15 +60,21 @@ class Runner:
     def rounded(self) -> "Runner":
         """Returns a runner with a copy of the blocks' matrices in bfloat16."""
         decoder = jax.tree.map(lambda weight: weight.astype("bfloat16") if weight.ndim == 3 else weight, self.decoder)
-        return Runner(decoder, self.mesh, self._memory - self._weight_bytes, self._batch_size)
+        runner = Runner(decoder, self.mesh, self._memory - self._weight_bytes, self.batch_size)
+        runner.share_programs(self)
+        return runner
+
+    def flops(self, tokens: float) -> float:
+        """Returns about the arithmetic of reading so many tokens."""
+        return 2 * tokens * self._parameters
 
     def outweighs_compiling(self, tokens: float) -> bool:
         """Tells whether one device takes longer to read so many tokens than to get one more program."""
-        return 2 * tokens * self._parameters > self.tuning.compile_flops
+        return self.flops(tokens) > self.tuning.compile_flops
 
     def full_batch(self, pass_: Pass) -> int:
         """Returns the rows that all devices together take at once, where memory allows."""
-        return sizing.wanted_batch(pass_, self.tuning, self._batch_size) * self.replicas
+        return sizing.wanted_batch(pass_, self.tuning, self.batch_size) * self.replicas
 
     def run(self, pass_: Pass, rows: tuple, shared: Shared = Shared()) -> Any:
         """Returns the pass's results as NumPy arrays. `rows` has its arguments that have an entry for each row."""
@@ -94,10 +95,10 @@ class Runner:
 
         row_shapes = jax.tree.map(lambda array: shaped(array, (0, *array.shape[1:]), P(devices.DATA)), rows)
         shared_shapes = jax.tree.map(lambda array: shaped(array, array.shape, P()), shared)
-        key = pass_, row_shapes, shared_shapes
+        key = pass_, row_shapes, shared_shapes, self._form
         with self._lock:
             if key not in self._programs:
-                self._programs[key] = self._compile(*key)
+                self._programs[key] = self._compile(pass_, row_shapes, shared_shapes)
             return self._programs[key]
 
     def _compile(self, pass_: Pass, row_shapes: tuple, shared_shapes: Shared) -> Program:
@@ -108,7 +109,7 @@ class Runner:
             compiled = self._lower(pass_, row_shapes, shared_shapes, batch).compile()
             use: Any = compiled.memory_analysis()
             # The results of one batch are still on the device while the next one runs.
-            working = self._lanes * use.temp_size_in_bytes + 2 * use.output_size_in_bytes
+            working = self.lanes * use.temp_size_in_bytes + 2 * use.output_size_in_bytes
             if working <= room:
                 total = use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes
                 return Program(compiled, batch, total)
@@ -142,13 +143,13 @@ class Runner:
             with self._lock:  # Devices that share a model must get the programs of two threads in one order.
                 return program.compiled(self.decoder, shared, devices.put(batch, self.mesh, P(devices.DATA)))
 
-        if self._lanes > 1:
-            return read_ahead(lambda start: devices.gather(queue(start)), starts, self._lanes)
+        if self.lanes > 1:
+            return read_ahead(lambda start: devices.gather(queue(start)), starts, self.lanes)
         # The next batch is queued before the last is fetched, so the device never waits.
         queued = itertools.chain(map(queue, starts), [None])
         return (devices.gather(batch) for batch, _next in itertools.pairwise(queued))
 
     @property
-    def _lanes(self) -> int:
+    def lanes(self) -> int:
         """The batches that run side by side. Several devices must get theirs in order."""
         return self.tuning.lanes if self.mesh.size == 1 else 1

@@ -60,7 +60,7 @@ def candidate_ids(ids: np.ndarray, vocab_size: int) -> Int[np.ndarray, " candida
     return np.argsort(-counts, kind="stable")[: min(_MOST_CANDIDATES, -(-vocab_size // 8))]
 
 
-def round_up(lengths: np.ndarray, step: float) -> np.ndarray:
+def round_up(lengths: np.ndarray | float, step: float) -> np.ndarray:
     """Returns the next of the lengths that start at 16 and grow `step` times, rounded to a multiple of 8."""
     ladder = 8 * np.round(_SHORTEST * step ** np.arange(int(24 / np.log2(step))) / 8).astype(int)
     return ladder[np.searchsorted(ladder, lengths)]

@@ -43,7 +43,8 @@ class RoundedTable(NamedTuple):
 
 @jax.jit
 def round_table(table: EmbeddingTable) -> RoundedTable:
-    return RoundedTable((table - table.mean(0)).astype(jnp.bfloat16), table.mean(0))
+    mean = table.mean(0, dtype=jnp.float32)
+    return RoundedTable((table - mean).astype(jnp.bfloat16), mean)
 
 
 def _among(ids: Array, tokens: Suppressed) -> Array:
@@ -109,7 +110,12 @@ class Unembedding:
         return TokenScores(_checked(self._target_logits(question) - self.capped(best_other), question))
 
     def scores(
-        self, question: Question, sampling: Sampling, zscores: bool = False, candidate_ids: Array | None = None
+        self,
+        question: Question,
+        sampling: Sampling,
+        zscores: bool = False,
+        candidate_ids: Array | None = None,
+        rounded: RoundedTable | None = None,
     ) -> TokenScores:
         """Returns all scores. With `candidate_ids` the softmax runs over only those, and gives upper bounds.
 
@@ -134,7 +140,7 @@ class Unembedding:
             moments = [(weights * shifted**power).sum(0) for power in range(3 if zscores else 1)]
             return _Band(top, best_allowed, sampled, moments)
 
-        bands = self._over_bands(table if candidate_ids is None else table[candidate_ids], hidden, summarize)
+        bands = self._over_bands(table if candidate_ids is None else table[candidate_ids], hidden, summarize, rounded)
         peak = jnp.maximum(bands.top.max(0), 0)
         drops = bands.top - peak
         scales = jnp.exp(drops)
@@ -169,15 +175,29 @@ class Unembedding:
         """Returns the highest logit that is neither the target's nor a suppressed token's."""
         return jnp.where((ids == question.targets) | _among(ids, question.suppress_tokens), -_HUGE, logits).max(0)
 
-    def _over_bands(self, table: EmbeddingTable, hidden: Hidden, summarize: Callable[[Logits, Ids, Array], Any]) -> Any:
+    def _over_bands(
+        self,
+        table: EmbeddingTable,
+        hidden: Hidden,
+        summarize: Callable[[Logits, Ids, Array], Any],
+        rounded: RoundedTable | None = None,
+    ) -> Any:
         """Stacks `summarize(logits, ids, is_new)` of each band. The last band may repeat ids, which are not new."""
         size = self.band_size(len(table), len(hidden))
+        if rounded:
+            table = rounded.centered
+            offsets = (rounded.mean * hidden).sum(1)
+            hidden = jax.lax.optimization_barrier(hidden.astype(jnp.bfloat16))
 
         def one_band(index: Array) -> Any:
             start = jnp.minimum(index * size, len(table) - size)
             ids = start + jnp.arange(size)[:, None]
-            band = jax.lax.dynamic_slice_in_dim(table, start, size)
-            return summarize(self.capped(self.logits(band, hidden)), ids, ids >= index * size)
+            if rounded:  # A CPU would widen the whole table to cut a band out of it, unless it sees only integers.
+                band = jax.lax.dynamic_slice_in_dim(table.view(jnp.uint16), start, size).view(jnp.bfloat16)
+                logits = matmul.narrow(band, hidden) + offsets
+            else:
+                logits = self.logits(jax.lax.dynamic_slice_in_dim(table, start, size), hidden)
+            return summarize(self.capped(logits), ids, ids >= index * size)
 
         with jax.named_scope("unembed"):
             return jax.lax.map(one_band, jnp.arange(-(-len(table) // size)))
