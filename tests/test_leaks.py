@@ -14,7 +14,7 @@ from memojax.audit.evidence import Reason
 from memojax.audit.job import AuditJob
 from memojax.audit.masking import IdMasker
 from memojax.audit.words import split_words
-from memojax.lm import NO_TOKEN, Comparison, TokenScores
+from memojax.lm import NO_TOKEN, Comparison, LanguageModel, TokenScores
 from tests import manual, tiny
 from tests.test_audit import write_lines
 
@@ -36,7 +36,7 @@ def rendered(chat):
     return "".join(f"{one['role']}:\n{one['content']}\n" for one in chat)
 
 
-class ByHeart:
+class ByHeart(LanguageModel):
     """Is sure of the next token wherever a text is the start of one that it knows, and otherwise knows nothing."""
 
     def __init__(self, tokenizer, chats, probability=0.99, is_greedy=True):

@@ -1,5 +1,6 @@
 """Puts an audit's questions to one model. The replies go into journals, so that nothing is asked twice."""
 
+import copy
 import functools
 from collections.abc import Iterator
 
@@ -8,7 +9,7 @@ import numpy as np
 from memojax import progress
 from memojax.audit.job import AuditJob
 from memojax.audit.records import RULES
-from memojax.audit.spans import Spans
+from memojax.audit.spans import Spans, covered
 from memojax.data.hashing import span_hashes
 from memojax.lm import NO_TOKEN, Counts, Sampling, Texts, TokenScores
 from memojax.memorization import greedy
@@ -27,6 +28,9 @@ class Examiner:
     def __init__(self, job: AuditJob, model: Model, backend: str, tuned: Model | None = None) -> None:
         """`tuned` is the model that this one is the reference of."""
         self.source = model.source
+        self.has_rough_scores = False
+        self._may_round = job.given.get("precision") != "float32"  # By default, a CPU may round too.
+        self._direction = 0
         self._job = job
         self._model = model
         self._load = functools.partial(job.audited_model, model, backend)
@@ -34,7 +38,7 @@ class Examiner:
         self._is_known = _known_tokens(model.source, (tuned or model).source)
         self._topic = RULES, backend, np.flatnonzero(~self._is_known).tolist()
         self._zscores = bool(job.options.heldout)  # Only the membership scores need them.
-        self._scores = TokenJournal(job, model, ("scores", *self._topic, self._sampling, self._zscores))
+        self._scores = TokenJournal(job, model, ("scores and tolerances", *self._topic, self._sampling, self._zscores))
         self._answers = functools.cache(lambda ending: TokenJournal(job, model, ("answers", *self._topic, ending)))
 
     def journal(self, topic: tuple, **columns: type) -> Journal:
@@ -72,11 +76,26 @@ class Examiner:
             journal.flush()
         return found
 
-    def score(self, spans: Spans, title: str) -> np.ndarray:
-        """Scores the tokens of all spans, and returns the address at which `token_scores` finds each span's first.
+    def shifted(self, direction: int) -> "Examiner":
+        """Returns a view in which each rough score is as high (1) or as low (-1) as its tolerance allows."""
+        view = copy.copy(self)
+        view._direction = direction
+        return view
 
-        Spans with one origin share a pass, in which the model reads their text once.
-        """
+    def score(self, spans: Spans, title: str, exact_records: Mask | None = None) -> np.ndarray:
+        """Scores the tokens of all spans, and returns the address at which `token_scores` finds each span's first."""
+        addresses = self._score(spans, title, exact=not self._may_round)
+        is_rough = np.zeros(len(spans), bool)
+        for rows in blocks(addresses.argsort(), times=16):
+            is_rough[rows] = self._read(addresses[rows], np.ones_like(rows))[-1] > 0
+        self.has_rough_scores |= is_rough.any()
+        if exact_records is not None:
+            again = is_rough & exact_records[spans.records]
+            addresses[again] = self._score(spans[again], title, exact=True)
+        return addresses
+
+    def _score(self, spans: Spans, title: str, exact: bool) -> np.ndarray:
+        """Returns the spans' addresses. Those with one origin share a pass, which reads their text once."""
         addresses = np.empty(len(spans), int)
         order = np.lexsort((spans.ends, spans.origins))
         is_longest = np.diff(spans.origins[order], append=-1) != 0  # of its pass
@@ -85,11 +104,11 @@ class Examiner:
         with progress.bar(title, int(tokens_read.sum()), "token", quiet_for=1) as bar:
             for block in np.split(np.arange(len(spans)), np.flatnonzero(np.diff(block_numbers)) + 1) if spans else ():
                 rows = order[block]
-                addresses[rows] = self._score_block(spans[rows], spans[rows[is_longest[block]]])
+                addresses[rows] = self._score_block(spans[rows], spans[rows[is_longest[block]]], exact)
                 bar.update(int(tokens_read[block].sum()))
         return addresses
 
-    def _score_block(self, spans: Spans, passes: Spans) -> np.ndarray:
+    def _score_block(self, spans: Spans, passes: Spans, exact: bool) -> np.ndarray:
         """Returns the addresses of some spans. `passes` has the longest span of each origin, in order."""
         texts = passes.tokens()
         owners = np.searchsorted(passes.origins, spans.origins)
@@ -99,21 +118,29 @@ class Examiner:
 
         def ask(new: Rows) -> Runs:
             is_wanted = covered(starts[new], ends[new], ends.max())
-            return Runs(self._score_wanted(texts, is_wanted), is_wanted.cumsum()[starts[new]] - 1, spans.lengths[new])
+            scores = self._score_wanted(texts, is_wanted, exact)
+            return Runs(scores, is_wanted.cumsum()[starts[new]] - 1, spans.lengths[new])
 
-        return self._scores(span_hashes(texts, owners, ends_in_text - spans.lengths, ends_in_text), ask).address
+        keys = span_hashes(texts, owners, ends_in_text - spans.lengths, ends_in_text)
+        return self._scores(keys + exact, ask).address
 
     def token_scores(self, addresses: np.ndarray, lengths: Counts) -> TokenScores:
         """Reads back the scores of so many tokens from each address on, and returns them all in turn."""
-        return TokenScores(*self._scores.read(addresses, lengths).reshape(-1, len(TokenScores._fields)).T)
+        *columns, tolerances = self._read(addresses, lengths)
+        scores = TokenScores(*columns)
+        return _raised(scores, self._direction * tolerances, self._sampling.temperature) if self._direction else scores
+
+    def _read(self, addresses: np.ndarray, lengths: Counts) -> np.ndarray:
+        """Returns a row for each field of `TokenScores`, and a last one for the tolerance."""
+        return self._scores.read(addresses, lengths).reshape(-1, len(TokenScores._fields) + 1).T
 
     def token_losses(self, texts: Texts, wanted: list[Mask]) -> list[np.ndarray]:
         """Returns the losses of each text's wanted tokens, without a journal."""
-        scores = TokenScores(*self._score_wanted(texts, np.concatenate(wanted)).T)
+        scores = TokenScores(*self._score_wanted(texts, np.concatenate(wanted), exact=True).T[:-1])
         return np.split(scores.losses, np.cumsum(list(map(np.sum, wanted)))[:-1])
 
-    def _score_wanted(self, texts: Texts, is_wanted: Mask) -> np.ndarray:
-        """Returns a row of `TokenScores` for each wanted token. The mask runs over the tokens of all texts in turn."""
+    def _score_wanted(self, texts: Texts, is_wanted: Mask, exact: bool) -> np.ndarray:
+        """Returns each wanted token's `TokenScores` and tolerance. The mask runs over all texts in turn."""
         shown, positions, is_scored = [], [], []
         for text, marks in zip(texts, np.split(is_wanted, _lengths(texts).cumsum()), strict=False):
             is_known = self._is_known[text]
@@ -123,10 +150,13 @@ class Examiner:
                 positions.append(np.flatnonzero(is_askable[is_known]))
                 shown.append(text[is_known][: positions[-1][-1] + 1])
         scores = np.full((is_wanted.sum(), len(_IMPOSSIBLE)), _IMPOSSIBLE, np.float32)
+        tolerance = 0.0
         if shown:
-            found = self._load().score_tokens(shown, positions, self._sampling, self._zscores)
+            question = shown, positions, self._sampling, self._zscores
+            lm = self._load()
+            found, tolerance = (lm.score_tokens(*question), 0) if exact else lm.score_roughly(*question)
             scores[np.concatenate(is_scored)] = np.transpose(found)
-        return scores
+        return np.pad(scores, ((0, 0), (0, 1)), constant_values=tolerance)
 
     def write_answers(self, answers: Spans, stop_ids: list[int], runs_on: bool = True) -> Iterator[np.ndarray]:
         """Yields the model's own greedy answer to the context of each true answer.
@@ -139,15 +169,13 @@ class Examiner:
             prompts = self._known(some[new].pairs()[0])
             lengths = some.lengths[new]
             room = self.source.context_length - _lengths(prompts)
+            limits = np.minimum(room, 2 * lengths + 128 if runs_on else lengths)
             written = [np.empty(0, np.int32)] * len(new)
             rows = np.flatnonzero(_lengths(prompts))
-            # Most answers end about where the true one does, so only the others get the long limit.
-            for limits in np.minimum(room, [lengths + 16, 2 * lengths + 128] if runs_on else [lengths]):
-                if rows.size:
-                    found = self._load().generate_greedily([prompts[row] for row in rows], limits[rows], stop_ids)
-                    for row, ids in zip(rows.tolist(), found, strict=True):
-                        written[row] = ids[ids != NO_TOKEN]
-                rows = np.flatnonzero((_lengths(written) == limits) & (limits < room))
+            if rows.size:
+                found = self._load().generate_greedily([prompts[row] for row in rows], limits[rows], stop_ids)
+                for row, ids in zip(rows.tolist(), found, strict=True):
+                    written[row] = ids[ids != NO_TOKEN]
             counts = _lengths(written)
             return Runs(np.concatenate(written), counts.cumsum() - counts, counts)
 
@@ -161,10 +189,16 @@ class Examiner:
         return [text[self._is_known[text]] for text in texts]
 
 
-def covered(starts: np.ndarray, ends: np.ndarray, length: int) -> Mask:
-    """Marks the places, of so many, that lie between one of the starts and its end."""
-    changes = np.bincount(starts, minlength=length + 1) - np.bincount(ends, minlength=length + 1)
-    return changes.cumsum()[:-1] > 0
+def _raised(scores: TokenScores, by: np.ndarray, temperature: float) -> TokenScores:
+    """Returns the scores that each true token would have if its logit were so much higher."""
+
+    def moved(log_probabilities: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            others = np.log(-np.expm1(log_probabilities.clip(max=0)))
+            return -np.logaddexp(0, others - log_probabilities - steps)
+
+    log_probabilities = moved(scores.log_probabilities, by / temperature)
+    return TokenScores(scores.margins + by, log_probabilities, -moved(-scores.losses, by), scores.logprob_zscores)
 
 
 def _known_tokens(source: Source, tuned: Source) -> Mask:

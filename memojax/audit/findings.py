@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from memojax.audit import exports, gaps, membership, rates, tables
+from memojax.audit.close_calls import settled
 from memojax.audit.detectors import Detector
 from memojax.audit.exposure import measure_exposure
 from memojax.audit.leaks import Leaks
@@ -35,6 +36,7 @@ def findings(
 
     Each dictionary has an entry for the "corpus", and may have one for the "heldout" text.
     """
+    outcomes = {name: settled(outcome) for name, outcome in outcomes.items()}
     untested = {}
     for name, outcome in outcomes.items():
         gaps.count_untested(outcome, detector if name == "corpus" else None, readers[name].counts)

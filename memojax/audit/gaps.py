@@ -51,13 +51,22 @@ def nearly_known_records(outcome: Outcome, is_flagged: Mask) -> int:
     if questions.options.template:
         return 0
     answers = questions.answers
-    completed = np.round(outcome.answers.extraction_strength * answers.lengths)  # tokens at each answer's end
-    is_mostly_known = (completed >= _TAILS[0]) & (2 * completed >= answers.lengths) & ~outcome.answers.verbatim
-    rows = is_mostly_known & ~is_flagged[answers.records]
-    tail_lengths = np.take(_TAILS, np.digitize(completed[rows], _TAILS) - 1)
+    rows = is_mostly_known(outcome) & ~is_flagged[answers.records]
+    tail_lengths = np.take(_TAILS, np.digitize(_completed(outcome)[rows], _TAILS) - 1)
     tails = dataclasses.replace(answers[rows], splits=answers.ends[rows] - tail_lengths)
     _, originals, copies = np.unique(record_keys(questions.corpus), return_inverse=True, return_counts=True)
     records = originals[tails.records]  # A record's copies have the same number.
     is_own = tails.copies_in(questions.corpus) <= copies[records]
     is_recalled = ~is_guessable(*tails.pairs(), questions.tokenizer)
     return len(set(records[is_own & is_recalled]))
+
+
+def is_mostly_known(outcome: Outcome) -> Mask:
+    """Marks the answers of which the model writes at least the last half, but not the start."""
+    completed = _completed(outcome)
+    return (completed >= _TAILS[0]) & (2 * completed >= outcome.questions.answers.lengths) & ~outcome.answers.verbatim
+
+
+def _completed(outcome: Outcome) -> np.ndarray:
+    """Counts the tokens at each answer's end that are all the greedy ones."""
+    return np.round(outcome.answers.extraction_strength * outcome.questions.answers.lengths)

@@ -214,6 +214,12 @@ def record_keys(corpus: Corpus) -> np.ndarray:
     return np.add.reduceat(corpus.keys, np.unique(corpus.records, return_index=True)[1])
 
 
+def covered(starts: np.ndarray, ends: np.ndarray, length: int) -> Mask:
+    """Marks the places, of so many, that lie between one of the starts and its end."""
+    changes = np.bincount(starts, minlength=length + 1) - np.bincount(ends, minlength=length + 1)
+    return changes.cumsum()[:-1] > 0
+
+
 def corpus_tokens(corpus: Corpus, documents: Rows) -> tuple[Rows, np.ndarray]:
     """Returns the positions and the ids of these documents' tokens, with an id of -1 after each document."""
     ranges = list(zip(corpus.starts[documents].tolist(), corpus.starts[documents + 1].tolist(), strict=True))

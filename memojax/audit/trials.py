@@ -11,6 +11,7 @@ import numpy as np
 
 from memojax.audit import rates
 from memojax.audit.choosing import SAMPLE_SIZE, open_renderings
+from memojax.audit.close_calls import settled
 from memojax.audit.detectors import Detector
 from memojax.audit.examiner import Examiner
 from memojax.audit.leaks import Leaks
@@ -90,7 +91,7 @@ class Reader:
             self.counts = self._open(lambda example: renderings[example.kind][:1])
         outcome = trials.examine(self.corpus, trials.options, detector, title)
         has_further = any(renderings[kind][1:] for kind in self._samples)
-        leakier = has_further and self._leakier_renderings(outcome, detector, title)
+        leakier = has_further and self._leakier_renderings(settled(outcome), detector, title)
         if not leakier:
             return outcome
 
@@ -118,7 +119,7 @@ class Reader:
         with Corpus(documents, source.tokenizer, source.vocab_size) as corpus:
             if corpus.names:
                 unsampled = dataclasses.replace(trials.options, sample=None, heldout=())
-                further = trials.examine(corpus, unsampled, detector, f"{title}, other renderings")
+                further = settled(trials.examine(corpus, unsampled, detector, f"{title}, other renderings"))
                 layout = further.questions.layout
                 is_whole_chat = np.bincount(corpus.records, layout.plain | (layout.lengths > layout.room)) == 0
                 records = zip(corpus.record_names, corpus.renderings, _leaks(further), is_whole_chat, strict=True)
