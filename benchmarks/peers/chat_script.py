@@ -1,58 +1,87 @@
 """What a competent PyTorch user would write to audit chats.
 
-python -m benchmarks.peers.chat_script MODEL CHATS OUT [oneDNN]
+python -m benchmarks.peers.chat_script MODEL CHATS OUT PRODUCTS [cached]
 
-It sorts the chats by length, unembeds only the answers, and computes the audit's measures of each.
+It sorts the chats by length, and gives each token the two scores that the audit's rule needs: whether it is the greedy
+one, and its log-probability. What all chats start with is scored once, and if it is `cached` also read once.
 """
 
+import itertools
 import json
 import sys
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from benchmarks.peers.onednn import with_onednn
 
 BATCH_TOKENS = 2048
 LOGIT_ROWS = 256
+ONEDNN_TYPES = {"oneDNN": torch.float32, "bfloat16": torch.bfloat16}
+
+
+def score(model: Any, states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """Returns for each target whether it is the greedy token, and its log-probability."""
+    parts = []
+    for some, own in zip(states.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True):
+        logits = model.get_output_embeddings()(some)
+        chosen, peak = logits.gather(1, own[:, None]), logits.amax(1, keepdim=True)
+        mass = logits.sub_(peak).exp_().sum(1, keepdim=True)
+        parts.append(torch.hstack([chosen >= peak, chosen - peak - mass.log()]))
+    return torch.cat(parts)
+
+
+def score_texts(model: Any, rows: list[list[int]], caches: bool) -> list[torch.Tensor]:
+    """Returns the scores of each text's tokens but the first."""
+    columns = zip(*(row[:-1] for row in rows), strict=False)
+    common = [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
+    shared = len(common) - 1  # The last of them predicts a token that differs.
+    start = model.base_model(torch.tensor([common[:-1]], device=model.device), use_cache=True) if shared > 0 else None
+    of_start = (
+        [score(model, start.last_hidden_state[0], torch.tensor(common[1:], device=model.device))] if start else []
+    )
+    shared = max(shared, 0)
+    skipped = shared if caches else 0
+    waiting, scores = sorted(range(len(rows)), key=lambda row: -len(rows[row])), {}
+    while waiting:
+        count = max(1, BATCH_TOKENS // (len(rows[waiting[0]]) - skipped))
+        batch, waiting = waiting[:count], waiting[count:]
+        texts = [torch.tensor(rows[row][skipped:], device=model.device) for row in batch]
+        cache = None
+        if start and caches:
+            layers = start.past_key_values.layers
+            cache = DynamicCache(
+                [[part.expand(len(batch), -1, -1, -1) for part in (one.keys, one.values)] for one in layers]
+            )
+        # Padding stands on the right, so a causal model needs no mask, and PyTorch takes its fastest attention.
+        ids = torch.nn.utils.rnn.pad_sequence([text[:-1] for text in texts], batch_first=True)
+        hidden = model.base_model(ids, past_key_values=cache, use_cache=False).last_hidden_state
+        states = [own[shared - skipped : len(text) - 1] for own, text in zip(hidden, texts, strict=True)]
+        found = score(model, torch.cat(states), torch.cat([text[shared - skipped + 1 :] for text in texts]))
+        for row, own in zip(batch, found.split(list(map(len, states))), strict=True):
+            scores[row] = torch.cat([*of_start, own])
+    return [scores[row] for row in range(len(rows))]
+
+
+def load(name: str, products: str) -> Any:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    return with_onednn(model, ONEDNN_TYPES[products]) if products in ONEDNN_TYPES else model
 
 
 @torch.inference_mode()
-def main(name: str, chats: str, out: str, products: str = "") -> None:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+def main(name: str, chats: str, out: str, products: str, cached: str = "") -> None:
     tokenizer: Any = AutoTokenizer.from_pretrained(name)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device).eval()  # type: ignore[arg-type]
-    model = with_onednn(model) if products == "oneDNN" else model
     records = [json.loads(line)["messages"] for line in Path(chats).read_text(encoding="utf-8").splitlines()]
-    prompts = tokenizer.apply_chat_template(
-        [one[:-1] for one in records], add_generation_prompt=True, return_dict=False
-    )
-    rows = [torch.tensor(ids) for ids in tokenizer.apply_chat_template(records, return_dict=False)]
-    waiting, results = sorted(range(len(rows)), key=lambda row: -len(rows[row])), {}
-    while waiting:
-        count = max(1, BATCH_TOKENS // len(rows[waiting[0]]))
-        batch, waiting = waiting[:count], waiting[count:]
-        # Padding stands on the right, so a causal model needs no mask, and PyTorch takes its fastest attention.
-        ids = torch.nn.utils.rnn.pad_sequence([rows[row] for row in batch], batch_first=True).to(device)
-        hidden = model.base_model(ids, use_cache=False).last_hidden_state
-        states = torch.cat(
-            [own[len(prompts[row]) - 1 : len(rows[row]) - 1] for own, row in zip(hidden, batch, strict=True)]
-        )
-        answers = [rows[row][len(prompts[row]) :] for row in batch]
-        right, logs = [], []
-        for some, targets in zip(
-            states.split(LOGIT_ROWS), torch.cat(answers).to(device).split(LOGIT_ROWS), strict=True
-        ):
-            logits = model.get_output_embeddings()(some)
-            right.append(logits.gather(1, targets[:, None])[:, 0] >= logits.amax(1))
-            logs.append(-torch.nn.functional.cross_entropy(logits, targets, reduction="none"))
-        lengths = list(map(len, answers))
-        for row, hits, own in zip(batch, torch.cat(right).split(lengths), torch.cat(logs).split(lengths), strict=True):
-            strength = hits.flip(0).cumprod(0).sum() / len(hits)
-            results[row] = [bool(hits.all()), float(hits.float().mean()), float(strength), float(own.double().sum())]
-    Path(out).write_text(json.dumps([results[row] for row in range(len(rows))]), encoding="utf-8")
+    questions = [one[:-1] for one in records]
+    prompts = tokenizer.apply_chat_template(questions, add_generation_prompt=True, return_dict=False)
+    rows = tokenizer.apply_chat_template(records, return_dict=False)
+    results = []
+    for prompt, scores in zip(prompts, score_texts(load(name, products), rows, bool(cached)), strict=True):
+        hits, logs = scores[len(prompt) - 1 :].T
+        results.append([bool(hits[:-1].all()), float(logs.double().sum())])
+    Path(out).write_text(json.dumps(results), encoding="utf-8")
 
 
 if __name__ == "__main__":

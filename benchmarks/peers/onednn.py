@@ -7,17 +7,19 @@ from torch import nn
 
 
 class _OneDnnLinear(nn.Module):
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, linear: nn.Linear, dtype: torch.dtype) -> None:
         super().__init__()
-        self.weight, self.bias = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach()), linear.bias
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach().to(dtype))
+        self.bias = None if linear.bias is None else linear.bias.detach().to(dtype)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")
+        operand = inputs.to(self.weight.dtype)
+        return torch.ops.mkldnn._linear_pointwise(operand, self.weight, self.bias, "none", [], "").to(inputs.dtype)
 
 
-def with_onednn(model: Any) -> Any:
+def with_onednn(model: Any, dtype: torch.dtype = torch.float32) -> Any:
     for parent in list(model.modules()):
         for name, child in list(parent.named_children()):
             if isinstance(child, nn.Linear):
-                setattr(parent, name, _OneDnnLinear(child))
+                setattr(parent, name, _OneDnnLinear(child, dtype))
     return model

@@ -42,22 +42,43 @@ def label(model: Any, windows: np.ndarray, tokens: int, first: int) -> np.ndarra
     return alive
 
 
-def matches(model: Any, windows: np.ndarray, batch: int, least: int) -> np.ndarray:
-    """Decodes with a cache, and drops each row as soon as it can no longer get `least` tokens right."""
+def matches(
+    model: Any,
+    windows: np.ndarray,
+    batch: int,
+    least: int,
+    table: torch.Tensor,
+    candidate_ids: np.ndarray,
+    bounded: int,
+) -> np.ndarray:
+    """Decodes with a cache, and drops each row as soon as it can no longer get `least` tokens right.
+
+    A second column bounds the log-probability of the first `bounded` true tokens, by a softmax over the candidates'
+    rows of the unembedding `table`.
+    """
+    head = model.get_output_embeddings()
+    candidates = torch.tensor(candidate_ids, device=DEVICE)
 
     def decode(rows: torch.Tensor) -> torch.Tensor:
+        output = model.base_model(rows[:, : PAPER.prefix + bounded - 1])
+        states, cache = output.last_hidden_state[:, -bounded:], output.past_key_values
+        cache.crop(PAPER.prefix)
+        targets = rows[:, PAPER.prefix :][:, :bounded, None]
+        gaps = states @ table[candidates].T - (states * table[targets[..., 0]]).sum(2, keepdim=True)
+        bounds = -nn.functional.softplus(gaps.masked_fill_(candidates == targets, -torch.inf).logsumexp(2)).sum(1)
+
         alive, wrong = torch.arange(len(rows), device=DEVICE), torch.zeros_like(rows[:, 0])
-        tokens, cache = rows[:, : PAPER.prefix], None
+        tokens = head(states[:, :1].contiguous()).max(-1).indices
         for place in range(PAPER.prefix, PAPER.length):
-            output = model(tokens, past_key_values=cache, logits_to_keep=1)
-            tokens, cache = output.logits.max(-1).indices, output.past_key_values
             wrong[alive] += tokens[:, 0] != rows[alive, place]
-            if not (kept := (wrong[alive] <= PAPER.suffix - least).nonzero()[:, 0]).numel():
+            kept = (wrong[alive] <= PAPER.suffix - least).nonzero()[:, 0]
+            if not len(kept) or place + 1 == PAPER.length:
                 break
             if len(kept) < len(alive):
                 cache.batch_select_indices(kept)
                 alive, tokens = alive[kept], tokens[kept]
-        return torch.where(wrong <= PAPER.suffix - least, PAPER.suffix - wrong, -1)
+            tokens = model(tokens, past_key_values=cache).logits.max(-1).indices
+        return torch.stack([torch.where(wrong <= PAPER.suffix - least, PAPER.suffix - wrong, -1), bounds], 1)
 
     return in_batches(decode, windows, batch)
 
@@ -102,18 +123,3 @@ class Ensemble(nn.Module):
         logits = self(pooled)
         (len(logits) * nn.functional.cross_entropy(logits.flatten(0, 1), labels.repeat(len(logits)))).backward()
         optimizer.step()
-
-
-def delta(nets: Sequence[tuple[int, Any]], pooled: Sequence[torch.Tensor], labels: torch.Tensor) -> torch.Tensor:
-    """Gives `baselines.per_head_delta` from pooled attention, and goes back through each first convolution once."""
-    total = torch.zeros_like(pooled[0])
-    for pooling, net in nets:
-        first = net[0](maps := pooled[pooling].detach().requires_grad_())
-        logits, contrast = net[1:](first), torch.zeros_like(first)
-        for index in range(classes := logits.shape[1]):
-            (gradient,) = torch.autograd.grad(logits[:, index].sum(), first, retain_graph=True)
-            contrast.addcmul_(gradient, torch.where(labels == index, 1, -1 / (classes - 1)).view(-1, 1, 1, 1))
-        values = torch.autograd.grad(first, maps, contrast)[0].clamp_(min=0)
-        total += values / values.amax((1, 2, 3), keepdim=True).clamp(min=1e-30)
-    members = nn.functional.one_hot(labels, classes).to(total.dtype)
-    return torch.einsum("bc,blyx->clyx", members, total * pooled[0]) / len(nets)
