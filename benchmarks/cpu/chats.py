@@ -49,7 +49,8 @@ def write_chats(path: Path, tokenizer: Any, count: int, seed: int, system: int =
     ids = tokenizer.encode(text.replace("@", " at "))
     opening = [{"role": "system", "content": tokenizer.decode(ids[:system])}] if system else []
     with path.open("w", encoding="utf-8") as file:
-        for length in np.exp(rng.uniform(*np.log([40, 160] if system else [20, 1000]), count)).astype(int) - 8:
+        least, most = np.log([40, 160] if system else [20, 1000])
+        for length in np.exp(rng.uniform(least, most, count)).astype(int) - 8:
             start = rng.integers(system, len(ids) - length)
             parts = np.split(ids[start : start + length], [int(length * rng.uniform(0.2, 0.8))])
             texts = [tokenizer.decode(part).strip() or "." for part in parts]

@@ -52,9 +52,8 @@ def score_texts(model: Any, rows: list[list[int]], caches: bool) -> list[torch.T
         cache = None
         if start and caches:
             layers = start.past_key_values.layers
-            cache = DynamicCache(
-                [[part.expand(len(batch), -1, -1, -1) for part in (one.keys, one.values)] for one in layers]
-            )
+            shape = len(batch), -1, -1, -1
+            cache = DynamicCache([(one.keys.expand(shape), one.values.expand(shape)) for one in layers])
         # Padding stands on the right, so a causal model needs no mask, and PyTorch takes its fastest attention.
         ids = torch.nn.utils.rnn.pad_sequence([text[:-1] for text in texts], batch_first=True)
         hidden = model.base_model(ids, past_key_values=cache, use_cache=False).last_hidden_state

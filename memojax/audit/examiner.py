@@ -88,7 +88,7 @@ class Examiner:
         is_rough = np.zeros(len(spans), bool)
         for rows in blocks(addresses.argsort(), times=16):
             is_rough[rows] = self._read(addresses[rows], np.ones_like(rows))[-1] > 0
-        self.has_rough_scores |= is_rough.any()
+        self.has_rough_scores |= bool(is_rough.any())
         if exact_records is not None:
             again = is_rough & exact_records[spans.records]
             addresses[again] = self._score(spans[again], title, exact=True)

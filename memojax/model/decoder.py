@@ -334,17 +334,17 @@ class Decoder(nnx.Module):
             stream, cache, inner = run()
             return (stream, cache), keep(inner)
 
-        step = jax.checkpoint(step, prevent_cse=False) if reading.recomputes else step
+        run_layer = jax.checkpoint(step, prevent_cse=False) if reading.recomputes else step
         all_kept, all_caches = [], []
         for index, stack in enumerate(self.blocks):
             carry = stream, caches[index] if caches else None
             layers = jax.tree.leaves(stack), stack.settings()
             picked = wanted if stack is self.blocks[-1] else None
             if len(stack.layers) > 1:
-                (stream, cache), kept = jax.lax.scan(step, carry, layers)
+                (stream, cache), kept = jax.lax.scan(run_layer, carry, layers)
                 stream = _pick(stream, picked)
             else:  # Outside a loop, the last block can skip the positions that nobody wants.
-                (stream, cache), kept = step(carry, jax.tree.map(lambda leaf: leaf[0], layers), picked)
+                (stream, cache), kept = run_layer(carry, jax.tree.map(lambda leaf: leaf[0], layers), picked)
                 kept = jax.tree.map(lambda leaf: leaf[None], kept)
             all_kept.append(kept)
             all_caches.append(cache)

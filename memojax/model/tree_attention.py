@@ -6,7 +6,7 @@ subtrees it stands.
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -103,20 +103,23 @@ def attend_fused(
     trees: Trees,
     sliding_window: Int[Array, ""],
     architecture: Architecture,
-    implementation: str = "cudnn",
+    implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> Mixed:
     """Gives nearly what `attend_in_blocks` does, from operands in bfloat16 and in one kernel of a GPU."""
     slots = jnp.arange(positions.shape[1])
     sees = jax.vmap(functools.partial(_is_ancestor, slots, query_slots=slots))(trees.subtree_ends)
     if architecture.sliding_window:
         sees &= positions[:, :, None] - positions[:, None] < sliding_window
-    operands = [part.swapaxes(1, 2).astype(jnp.bfloat16) for part in (jax.lax.collapse(queries, 1, 3), keys, values)]
+    queries = jax.lax.collapse(queries, 1, 3)
+    queries, keys, values = (part.swapaxes(1, 2).astype(jnp.bfloat16) for part in (queries, keys, values))
     mixed = jax.nn.dot_product_attention(
-        *operands,
+        queries,
+        keys,
+        values,
         mask=sees[:, None],
         scale=architecture.attention_scale or None,
         is_causal=True,
-        implementation=implementation,  # type: ignore[arg-type]
+        implementation=implementation,
     )
     return mixed.astype(jnp.float32)
 
