@@ -46,11 +46,12 @@ FEW = 32  # A passage with more copies than this has many.
 DESIGN = {
     "template": {0: 20, 4: 20, 16: 20, FEW: 620, 128: 10},
     "echo": {0: 20, 4: 20, 16: 20, FEW: 80, 128: 10},
-    "plain": {0: 480, 4: 60, 16: 100, FEW: 700, 128: 490},
+    "plain": {0: 2400, 4: 60, 16: 100, FEW: 1900, 128: 490},
 }
 UNSHARED = 16  # No two passages share a run of this many tokens, so a passage has only the copies that we give it.
 MOST_CANDIDATES = 20_000  # of a kind, from one corpus
-BATCH = 16
+BATCH = 32
+RIVALS = 1024  # A step's softmax runs over its batch's tokens, and over this many that come nearest to beating them.
 BODY_RATE, EMBEDDING_RATE, WARM_UP = 1e-3, 3e-3, 20
 
 # Each study's table and taxonomies. The first compares plain text alone, so that only chance sets its classes apart.
@@ -103,6 +104,23 @@ def draw(corpora: list[str], model: Source, scale: float, rng: np.random.Generat
     return pa.Table.from_pylist([{"sequence_id": index} | row for index, row in enumerate(rows)])
 
 
+def in_bfloat16() -> torch.autocast:
+    """Runs products in bfloat16, on a processor that has instructions for them."""
+    return torch.autocast("cpu", torch.bfloat16, enabled=torch.cpu.get_capabilities().get("avx512_bf16", False))
+
+
+@torch.no_grad()
+def rivals(hidden: torch.Tensor, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """The tokens whose logits come nearest to the target's, or exceed it most, at some position of the batch."""
+    own = (hidden * outputs[targets]).sum(1, keepdim=True)
+    # With this extra column, the product gives each logit less the target's.
+    hidden, outputs = torch.cat([hidden, -own], 1), nn.functional.pad(outputs, (0, 1), value=1)
+    with in_bfloat16():
+        hidden = hidden.T.contiguous()
+        leads = torch.cat([(part @ hidden).amax(1) for part in outputs.split(256)])
+    return leads.topk(min(RIVALS, len(leads))).indices
+
+
 def fine_tune(model: Any, tokens: torch.Tensor, copies: torch.Tensor) -> None:
     """Makes one pass over all copies in a random order, with the loss on every token.
 
@@ -111,7 +129,11 @@ def fine_tune(model: Any, tokens: torch.Tensor, copies: torch.Tensor) -> None:
     """
     used, ids = tokens.unique(return_inverse=True)
     embedding, unembedding = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-    inputs, outputs = nn.Parameter(embedding.detach()[used]), nn.Parameter(unembedding.detach()[used])
+    # A vector that all rows share changes no probability, and would drown the logits in bfloat16.
+    outputs = nn.Parameter(unembedding.detach()[used] - unembedding.detach()[used].mean(0))
+    inputs = nn.Parameter(embedding.detach()[used])
+    for layer in model.base_model.layers:  # Pythia's attention scores are too large for bfloat16.
+        layer.mlp.forward = in_bfloat16()(layer.mlp.forward)
     batches = ids.repeat_interleave(copies, 0)[torch.randperm(int(copies.sum()))].split(BATCH)
     groups = [{"params": model.base_model.layers.parameters()}, {"params": [inputs, outputs], "lr": EMBEDDING_RATE}]
     optimizer = torch.optim.Adam(groups, BODY_RATE, betas=(0.9, 0.98), fused=True)
@@ -119,9 +141,12 @@ def fine_tune(model: Any, tokens: torch.Tensor, copies: torch.Tensor) -> None:
         optimizer, lambda step: min((step + 1) / WARM_UP, 1 - step / len(batches))
     )
     for batch in (bar := tqdm(batches, desc="Fine-tuning", mininterval=30)):
-        embedded = nn.functional.embedding(batch[:, :-1], inputs)
-        hidden = model.base_model(inputs_embeds=embedded, use_cache=False).last_hidden_state
-        loss = nn.functional.cross_entropy(hidden.flatten(0, 1) @ outputs.T, batch[:, 1:].flatten())
+        embedded, targets = nn.functional.embedding(batch[:, :-1], inputs), batch[:, 1:].flatten()
+        hidden = model.base_model(inputs_embeds=embedded, use_cache=False).last_hidden_state.flatten(0, 1)
+        chosen, places = torch.cat([targets, rivals(hidden, outputs, targets)]).unique(return_inverse=True)
+        with in_bfloat16():
+            logits = hidden @ outputs[chosen].T
+        loss = nn.functional.cross_entropy(logits, places[: len(targets)])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
