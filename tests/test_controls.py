@@ -19,6 +19,8 @@ from tests import tiny
 from tests.conftest import SMALL, snapshot
 from tests.test_study import min_f1
 
+CHEAP = ["attention", "probe", "tokens", "tokens and attention"]
+
 
 def with_source(table, path, sources):
     pq.write_table(pq.read_table(table).append_column("source", pa.array(sources)), path)
@@ -35,6 +37,11 @@ def test_repeats_are_the_studies_of_the_next_seeds_pooled(study, copy, model, ta
     assert row["min_f1_seed_sd"] == pytest.approx(np.std(list(map(min_f1, each)), ddof=1))
     by_max = [one for one in each[0] + each[1] if one["variant"].startswith("max")]
     assert row["min_f1_max_pooling"] == pytest.approx(min_f1(by_max))
+    pooled = {one["control"]: one for one in repeated.controls().to_pylist()}
+    for name in CHEAP:
+        each = [one.predictions(control=name).to_pylist() for one in (study, second)]
+        assert (pooled[name]["repeats"], pooled[name]["min_f1"]) == (2, pytest.approx(min_f1(each[0] + each[1])))
+    assert row["probe_min_f1"] == pooled["probe"]["min_f1"]
 
 
 def test_the_controls(study, model, table, tmp_path):
@@ -42,9 +49,10 @@ def test_the_controls(study, model, table, tmp_path):
     config = Config(model=model, samples=samples, out=tmp_path / "run", controls=True, **SMALL)
     controlled = memojax.run(config, "localize")
     scores = {row["control"]: row["min_f1"] for row in controlled.controls().to_pylist()}
-    assert list(scores) == ["attention", "tokens", "source", "loss", "repetition pattern", "shuffled labels"]
+    slow = ["loss", "repetition pattern", "shuffled labels", "probe with shuffled labels"]
+    assert list(scores) == [*CHEAP, "source", *slow]
     assert (scores["attention"], scores["source"]) == (study.ranking["min_f1"][0].as_py(), 1)
-    assert scores["shuffled labels"] < 0.4
+    assert max(scores["shuffled labels"], scores["probe with shuffled labels"]) < 0.4
     assert {name: min_f1(controlled.predictions(control=name).to_pylist()) for name in scores} == pytest.approx(scores)
     assert "control fails" not in " ".join(controlled.summary().split())
     assert len({controlled.delta(control=kind).tobytes() for kind in ("", "plain", "random")}) == 3
@@ -55,15 +63,24 @@ def test_the_controls(study, model, table, tmp_path):
 
 def test_every_study_has_the_cheap_controls_and_its_first_finding_names_one_that_does_as_well(study):
     scores = {row["control"]: row for row in study.controls().to_pylist()}
-    assert list(scores) == ["attention", "tokens"]
+    assert list(scores) == CHEAP
+    assert scores[CHEAP[3]]["gain"] == pytest.approx(scores[CHEAP[3]]["min_f1"] - scores["tokens"]["min_f1"])
     contents = read_contents(RunFolder(study.path))
-    attention, tokens = contents.models[0].controls
+    attention, probe, tokens, together = contents.models[0].controls
+    probe |= {name: 0.3 for name in probe if name.startswith("min_f1")}
     attention |= {"min_f1": 0.6, "min_f1_low": 0.5, "min_f1_last_epoch": 0.8, "min_f1_last_epoch_low": 0.7}
     for score, is_named in ((0.71, True), (0.69, False)):
         tokens |= {"min_f1": score, "min_f1_last_epoch": score}
         first = next(findings.findings(contents))
         assert (f"{score:.3f} from the tokens alone, against 0.800 from attention" in first) == is_named
-    for row in (attention, tokens):
+    tokens["min_f1"] = 0.85
+    assert "by the CNNs in their last epoch" in next(findings.findings(contents))
+    for low, said in ((0.01, "attention holds something"), (0, "no sign that attention holds more")):
+        together["gain_low"] = low
+        assert said in list(findings.findings(contents))[1]
+    probe |= {"min_f1": 0.95, "min_f1_low": 0.9}
+    assert "as well without attention" not in next(findings.findings(contents))  # The probe does better.
+    for row in (attention, probe, tokens):
         row |= {name: 0.3 for name in row if name.startswith("min_f1")}
     assert "as well without attention" not in next(findings.findings(contents))  # Neither beats chance.
 

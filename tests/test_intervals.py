@@ -38,9 +38,43 @@ def test_copies_of_a_window_do_not_narrow_the_interval():
     assert thrice == pytest.approx(once, abs=1e-4)
 
 
-def test_one_group_in_a_class_gives_no_interval():
-    part, groups = simulated(np.random.default_rng(0), (2, 2, 2), 50, 1)
-    assert "min_f1_low" not in intervals.scores_with_intervals([part], np.where(part.labels == 1, 999, groups))
+def test_a_class_that_is_one_group_gets_an_interval_that_is_wide_enough():
+    rng, skill = np.random.default_rng(2), (2.5, 1.5, 2.5)
+    truth = metrics.scores(metrics.tally(*simulated(rng, skill, 100_000, 1)[0]))["min_f1"]
+    covered = []
+    for _ in range(200):
+        (log_probabilities, labels), groups = simulated(rng, skill, 40, 1)
+        rows = np.where(labels == 1, 40, groups)  # The middle class is 40 copies of one window.
+        row = intervals.scores_with_intervals([intervals.Evaluated(log_probabilities[:, :, rows], labels)], rows)
+        covered.append(row["min_f1_low"] <= truth <= row["min_f1_high"])
+    assert (row["groups"], np.mean(covered) >= 0.93) == (1, True)
+
+
+def test_a_perfect_score_is_less_sure_the_fewer_its_windows():
+    def lowest(count):
+        part, groups = simulated(np.random.default_rng(0), (99, 99, 99), count, 1)
+        row = intervals.scores_with_intervals([part], groups)
+        assert row["min_f1"] == row["min_f1_high"] == 1
+        return row["min_f1_low"]
+
+    assert lowest(5) < 0.8 < lowest(50) < 0.98 < lowest(500) < 1
+
+
+@pytest.mark.parametrize("lead", [0, 0.6])
+def test_the_interval_of_a_gain_covers_it_and_is_narrow_for_being_paired(lead):
+    def pair(rng, groups_per_class, largest):
+        (before, labels), groups = simulated(rng, (1.5, 1.5, 1.5), groups_per_class, largest)
+        after = before + lead * np.eye(CLASSES)[labels]
+        noisy = [one[:, :1] + 0.3 * rng.normal(size=one[:, :1].shape) for one in (after, before)]
+        return [[intervals.Evaluated(one, labels)] for one in noisy], groups
+
+    rng = np.random.default_rng(3)
+    after, before = (metrics.scores(metrics.tally(*one))["min_f1"] for (one,) in pair(rng, 100_000, 1)[0])
+    rows = [intervals.gain(*both, groups) for both, groups in (pair(rng, 60, 4) for _ in range(200))]
+    covered = np.mean([row["gain_low"] <= after - before <= row["gain_high"] for row in rows])
+    found = np.mean([row["gain_low"] > 0 for row in rows])
+    assert covered >= 0.92
+    assert found > 0.8 if lead else found < 0.04
 
 
 @pytest.mark.parametrize(("lead", "spread", "real"), [(0.2, None, None), (0.2, 0.01, True), (0.04, 0.04, False)])

@@ -19,6 +19,7 @@ from memojax.report.style import (
     visible,
 )
 from memojax.study.contents import GRADIENTS, Delta, to_layer_peaks
+from memojax.study.probe.intervals import PROBE_SCORE
 from memojax.study.published import SWEEP_MIN_F1
 from memojax.study.taxonomy.families import SWEEP
 from memojax.study.taxonomy.taxonomy import parse_taxonomy
@@ -92,16 +93,19 @@ def confusion(counts: list[list[int]], classes: Sequence[str], title: str) -> Fi
 
 
 def ranking(rows: list[Row], published: dict[str, float]) -> Figure:
-    """Draws each taxonomy's minimum F1 beside any published one, in a panel for each number of classes."""
+    """Draws each taxonomy's minimum F1 beside the probe's and any published one, in a panel for each number of classes."""
     by_classes = grouped(rows, "classes")
     height = 0.7 + (0.2 * len(rows) + 0.9) / len(by_classes)
     ratios = [len(alike) + 1 for alike in by_classes.values()]
     figure, grid = panels(len(by_classes), 8, height, columns=1, sharex=True, height_ratios=ratios)
     for axes, (classes, alike) in zip(grid, by_classes.items(), strict=True):
-        places = range(len(alike))
+        places = np.arange(len(alike))
         names = [row["taxonomy"] for row in alike]
         scores = column(alike, "min_f1")
-        axes.errorbar(scores, places, xerr=errors(alike, "min_f1"), fmt="o", markersize=4, label="This run, 95%")
+        axes.errorbar(scores, places, xerr=errors(alike, "min_f1"), fmt="o", markersize=4, label="CNNs")
+        if PROBE_SCORE in alike[0]:
+            probed = column(alike, PROBE_SCORE)
+            axes.errorbar(probed, places + 0.3, xerr=errors(alike, PROBE_SCORE), fmt="ks", ms=3, label="Linear probe")
         if published:
             axes.plot([published.get(name, np.nan) for name in names], places, "x", color=COLOURS[1], label="Published")
         axes.axvline(1 / classes, color="grey", linestyle=":", label="Chance")
@@ -109,7 +113,7 @@ def ranking(rows: list[Row], published: dict[str, float]) -> Figure:
         axes.set_yticks(places, labels, fontsize=8)
         axes.set(xlim=(0, 1), ylim=(len(alike), -1), title=f"Non-Memo and {classes - 1} more")
     axes.set_xlabel("Minimum F1")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize=8)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, fontsize=8)
     return figure
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from memojax.model.architecture import layer_label
 from memojax.report.section import Row, grouped, listed
 from memojax.study.contents import Contents, ModelContents
-from memojax.study.controls import ATTENTION, LOSS, REPETITION, SHUFFLED, SOURCE, TOKENS
-from memojax.study.probe.intervals import BY_POOLING, lead_is_real
+from memojax.study.controls import ATTENTION, LOSS, PROBE, REPETITION, SHUFFLED, SOURCE, TOGETHER, TOKENS
+from memojax.study.probe.intervals import BY_POOLING, PROBE_SCORE, lead_is_real
 from memojax.study.taxonomy.taxonomy import parse_taxonomy
 
 # What each control classifies from.
@@ -16,6 +16,7 @@ _SEEN_BY = {
     REPETITION: "which tokens are equal",
     LOSS: "the model's loss alone",
 }
+_EPOCHS = {"min_f1": "over all epochs", "min_f1_last_epoch": "in their last epoch"}
 _FEW_GROUPS = 10
 _BEST_SHOWN = 5
 _NEAR_PEAK = 0.1  # Training on another device has moved a layer's Delta by this share.
@@ -30,6 +31,11 @@ def _score(row: Row, name: str = "min_f1") -> str:
     """Formats one of a row's scores, with its interval if it has one."""
     low, high = row.get(f"{name}_low"), row.get(f"{name}_high")
     return f"{row[name]:.3f}" if low is None else f"{row[name]:.3f} ({low:.3f} to {high:.3f})"
+
+
+def _better(row: Row) -> str:
+    """Returns the column of the CNNs' better score, which is that over all epochs or that of the last."""
+    return max(_EPOCHS, key=row.__getitem__)
 
 
 def counts(model: ModelContents) -> dict[str, int]:
@@ -71,13 +77,14 @@ def _ranking(contents: Contents) -> str:
     text += f", {options.epochs} epochs"
     if len(contents.models) > 1:
         text += f", pooled over {len(contents.models)} models"
-    text += "\n  minimum F1: all epochs  last epoch  chance"
+    text += "\n  minimum F1: all epochs  last epoch   probe  chance"
     for classes, rows in grouped(contents.scored, "classes").items():
         for row in rows[:_BEST_SHOWN]:
             name = shown(row["taxonomy"])
-            text += f"\n{row['min_f1']:24.3f}{row['min_f1_last_epoch']:12.3f}{1 / classes:8.3f}  {name}"
+            probe = f"{row[PROBE_SCORE]:.3f}" if PROBE_SCORE in row else ""
+            text += f"\n{row['min_f1']:24.3f}{row['min_f1_last_epoch']:12.3f}{probe:>8}{1 / classes:8.3f}  {name}"
         if len(rows) > _BEST_SHOWN:
-            text += f"\n{'':46}and {len(rows) - _BEST_SHOWN} more with {classes} classes"
+            text += f"\n{'':54}and {len(rows) - _BEST_SHOWN} more with {classes} classes"
     skipped = len(contents.ranking) - len(contents.scored)
     if skipped:
         text += f"\n  {skipped} of {len(contents.ranking)} taxonomies were skipped; ranking.csv gives each one's reason"
@@ -88,19 +95,21 @@ def findings(contents: Contents) -> Iterator[str]:
     """Yields the findings. First comes any control that does as well as attention, since it undoes the rest."""
     for model in contents.models:
         yield from _matched_by_controls(model)
+        yield from _gains(model)
     yield from map(_best_taxonomy, grouped(contents.scored, "classes").values())
+    yield from _disagreements([row for row in contents.scored if PROBE_SCORE in row])
     best = contents.scored[0] if contents.scored else {}
     if None not in map(best.get, BY_POOLING):
         of_maximum, of_mean = (_score(best, name) for name in BY_POOLING)
         yield (
             f'On "{shown(best["taxonomy"])}", the CNNs that see the maximum over a layer\'s heads score {of_maximum}, '
-            f"and those that see the mean score {of_mean}."
+            f"and those that see the mean score {of_mean}, over all epochs."
         )
     for model in contents.models:
         yield from _delta(model)
         yield from _controls(model)
-    if contents.options.repeats > 1 and any(model.controls for model in contents.models):
-        yield "The controls, and the scores of attention that they are compared with, are those of the first seed."
+    if contents.options.repeats > 1 and any(not row.get("repeats") for one in contents.models for row in one.controls):
+        yield "memojax 0.3 ran controls with the first seed alone, and compared them with that seed's CNNs."
 
 
 def caveats(contents: Contents) -> Iterator[str]:
@@ -113,18 +122,18 @@ def caveats(contents: Contents) -> Iterator[str]:
     if with_few_groups:
         yield (
             f"In {with_few_groups} of the taxonomies, a class's evaluation windows overlap so much, or are so few, "
-            f"that they count as under {_FEW_GROUPS} independent ones. Their intervals are wide and rough, or missing."
+            f"that they count as under {_FEW_GROUPS} independent ones. Their intervals are wide and rough."
         )
     with_few_seeds = count_under("repeats", contents.options.repeats)
     if with_few_seeds:
         yield f"{with_few_seeds} of the taxonomies could not be filled with every seed; see `repeats` in ranking.csv."
     if contents.searched:
         yield (
-            "Copies were counted in the corpus that was searched, and not in the model's training data. The search "
+            "Duplicates were counted in the corpus that was searched, and not in the model's training data. The search "
             "tried the likeliest windows first, so its counts are not rates of memorization."
         )
-    elif contents.options.corpus:
-        yield "Copies were counted in the corpus that was given."
+    elif contents.options.corpus and any(model.labelled.input.kind != "answers" for model in contents.models):
+        yield "Duplicates were counted in the corpus that was given."
     if any(model.labelled.input.kind == "installation" for model in contents.models):
         yield (
             "The corpus was this Python installation. The classes come from different kinds of file, so this run shows "
@@ -135,7 +144,10 @@ def caveats(contents: Contents) -> Iterator[str]:
 def _best_taxonomy(rows: list[Row]) -> str:
     """Names the first of these ranked taxonomies, which have equally many classes, and says if its lead is real."""
     best = rows[0]
-    result = f"a minimum F1 of {_score(best)}, where chance is {1 / best['classes']:.3f}."
+    by_epochs = listed([f"{_score(best, name)} {words}" for name, words in _EPOCHS.items()])
+    result = f"a minimum F1 of {by_epochs}, where chance is {1 / best['classes']:.3f}."
+    if PROBE_SCORE in best:
+        result += f" The linear probe reaches {_score(best, PROBE_SCORE)}."
     if len(rows) == 1:
         return f'On "{shown(best["taxonomy"])}", the CNNs reach {result}'
     second = rows[1]
@@ -145,9 +157,38 @@ def _best_taxonomy(rows: list[Row]) -> str:
         True: f"Over {best.get('repeats')} seeds, that lead is real.",
     }
     return (
-        f'Of {len(rows)} taxonomies with {best["classes"]} classes, "{shown(best["taxonomy"])}" scores highest, with '
-        f'{result} It leads "{shown(second["taxonomy"])}" by {best["min_f1"] - second["min_f1"]:.3f}. '
+        f'Of {len(rows)} taxonomies with {best["classes"]} classes, "{shown(best["taxonomy"])}" scores highest. Its '
+        f'CNNs reach {result} Over all epochs, it leads "{shown(second["taxonomy"])}" by '
+        f"{best['min_f1'] - second['min_f1']:.3f}. "
     ) + verdicts[lead_is_real(best, second)]
+
+
+def _disagreements(rows: list[Row]) -> Iterator[str]:
+    """Says where the probe's interval lies apart from that of the CNNs' better score, and if it ranks otherwise."""
+    apart = {
+        "The probe finds what the CNNs miss, so their score understates what attention holds.": [
+            row for row in rows if row["probe_min_f1_low"] > row[f"{_better(row)}_high"]
+        ],
+        "The CNNs find what the probe misses, so its score understates what attention holds.": [
+            row for row in rows if row["probe_min_f1_high"] < row[f"{_better(row)}_low"]
+        ],
+    }
+    for meaning, found in apart.items():
+        if found:
+            row = found[0]
+            more = f", and in the same way on {len(found) - 1} more" if found[1:] else ""
+            yield (
+                f'The CNNs and the probe disagree on "{shown(row["taxonomy"])}"{more}. There the probe scores '
+                f"{_score(row, PROBE_SCORE)}, and the CNNs {_score(row, _better(row))} {_EPOCHS[_better(row)]}. "
+                f"{meaning}"
+            )
+    for classes, alike in grouped(rows, "classes").items():
+        best = max(alike, key=lambda row: row[PROBE_SCORE])
+        if best is not alike[0]:
+            yield (
+                f'Among the taxonomies with {classes} classes, the probe would put "{shown(best["taxonomy"])}" first, '
+                f"with {_score(best, PROBE_SCORE)}. The ranking follows the CNNs."
+            )
 
 
 def _delta(model: ModelContents) -> Iterator[str]:
@@ -171,39 +212,51 @@ def _delta(model: ModelContents) -> Iterator[str]:
 
 
 def _matched_by_controls(model: ModelContents) -> Iterator[str]:
-    """Names the controls that do as well as attention: they beat chance and reach the interval of its better score."""
-
-    def best(row: Row, end: str = "") -> float:
-        """Returns the better of the scores over all epochs and in the last, or that end of their intervals."""
-        return max(row.get(name + end) or row[name] for name in ("min_f1", "min_f1_last_epoch"))
-
+    """Names the controls that do as well as attention: they beat chance and reach the interval of its best score."""
     for taxonomy, rows in grouped(model.controls, "taxonomy").items():
         by_name = {row["control"]: row for row in rows}
-        attention = by_name[ATTENTION]
+        scores = {name: row[_better(row)] for name, row in by_name.items()}
+        best = PROBE if scores.get(PROBE, 0) > scores[ATTENTION] else ATTENTION
+        column = _better(by_name[best])
+        low = by_name[best].get(f"{column}_low") or scores[best]
         chance = 1 / len(parse_taxonomy(taxonomy).classes)
         as_good = [
-            f"{best(by_name[name]):.3f} from {seen}"
+            f"{scores[name]:.3f} from {seen}"
             for name, seen in _SEEN_BY.items()
-            if name in by_name and best(by_name[name]) > chance and best(by_name[name]) >= best(attention, "_low")
+            if scores.get(name, 0) > chance and scores[name] >= low
         ]
         if as_good:
+            classifier = "the linear probe" if best == PROBE else f"the CNNs {_EPOCHS[column]}"
             yield (
                 f'In {model.name}, the classes of "{shown(taxonomy)}" can be told apart as well without attention. '
-                f"The minimum F1 is {listed(as_good)}, against {best(attention):.3f} from attention. So attention's "
-                "score is no evidence that the classes are different mechanisms."
+                f"The minimum F1 is {listed(as_good)}, against {scores[best]:.3f} from attention at its best, by "
+                f"{classifier}. So that score alone is no evidence that the classes are different mechanisms."
             )
+
+
+def _gains(model: ModelContents) -> Iterator[str]:
+    """Says what attention adds to the tokens."""
+    for row in grouped(model.controls, "control").get(TOGETHER, ()):
+        meaning = "So there is no sign that attention holds more about these classes than the text does."
+        if row["gain_low"] > 0:
+            meaning = "So attention holds something about these classes that a simple classifier of the text misses."
+        yield (
+            f'For "{shown(row["taxonomy"])}" in {model.name}, tokens and attention together reach a minimum F1 of '
+            f"{row['min_f1']:.3f}. The gain over the tokens alone is {_score(row, 'gain')}. {meaning}"
+        )
 
 
 def _controls(model: ModelContents) -> Iterator[str]:
     """Lists the controls' scores for each taxonomy, and warns if shuffled labels show a leak."""
     for taxonomy, rows in grouped(model.controls, "taxonomy").items():
         scores = "; ".join(f"{row['control']} {_score(row)}" for row in rows)
-        yield f'For "{shown(taxonomy)}" in {model.name}, attention and its controls score as follows: {scores}.'
-        for shuffled in (row for row in rows if row["control"] == SHUFFLED):
-            if shuffled.get("leak") is None:
-                yield "Those shuffled labels were scored as memojax 0.2 did, in a way that cannot show a leak."
-            elif shuffled["leak"]:
+        yield f'For "{shown(taxonomy)}" in {model.name}, with CNNs scored over all epochs, the controls are: {scores}.'
+        for row in rows:
+            if row.get("leak"):
                 yield (
-                    f"The shuffled-label control fails. Its mean recall of {_score(shuffled, 'mean_recall')} is above "
-                    "chance, so the evaluation windows or their labels reach training, and the scores are too high."
+                    f"The shuffled-label control fails. The mean recall of {_score(row, 'mean_recall')} for "
+                    f'"{row["control"]}" is above chance, so the evaluation windows or their labels reach training, '
+                    "and the scores are too high."
                 )
+            elif row["control"] == SHUFFLED and row.get("leak") is None:
+                yield "Those shuffled labels were scored as memojax 0.2 did, in a way that cannot show a leak."

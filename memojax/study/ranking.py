@@ -1,8 +1,8 @@
-"""From the finished checkpoints to predictions.parquet and the rankings."""
+"""From the finished checkpoints and the linear probe to predictions.parquet and the rankings."""
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +13,9 @@ import pyarrow.parquet as pq
 from memojax.data.overlap import overlap_groups, shared_runs
 from memojax.runs import csv_io
 from memojax.runs.folder import Writer
+from memojax.runs.models import Model
 from memojax.study.job import StudyJob
-from memojax.study.probe import intervals, metrics
+from memojax.study.probe import intervals, linear, metrics
 from memojax.study.probe.cnn import variants
 from memojax.study.replicate import CONFUSIONS, Replicate, Side
 from memojax.study.taxonomy.taxonomy import Taxonomy
@@ -22,18 +23,29 @@ from memojax.study.training import restore
 
 _COLUMNS = ("taxonomy", "classes", *metrics.SCORES, "skipped", *intervals.COLUMNS, "repeats", "min_f1_seed_sd")
 
+FeaturesOf = Callable[[Model], linear.Features]  # the probe's features, for every row of a model's store
+
 
 class _Results:
     """One model's results with one seed, each read at most once."""
 
-    def __init__(self, job: StudyJob, replicate: Replicate) -> None:
+    def __init__(self, job: StudyJob, replicate: Replicate, features_of: FeaturesOf) -> None:
         self._job = job
+        self._features_of = features_of
         self.replicate = replicate
-        selections = replicate.selections()
+        self._selections = selections = replicate.selections()
         self.trained = [taxonomy for taxonomy in job.taxonomies if taxonomy in selections]
         self.side = functools.cache(functools.partial(selections.side, side="eval"))
         self.store = functools.cache(replicate.store)
+        self.probed = functools.cache(self._probe)
         self.evaluated: dict[Taxonomy, intervals.Evaluated] = {}
+
+    def _probe(self, taxonomy: Taxonomy) -> intervals.Evaluated:
+        """Fits the linear probe to the CNNs' training windows, and has it predict their evaluation windows."""
+        train = self._selections.side(taxonomy, "train")
+        evaluation = self.side(taxonomy)
+        features = self._features_of(self.replicate.model)[self.store().rows(train.ids + evaluation.ids)]
+        return intervals.Evaluated(linear.predict(features, train.labels), evaluation.labels)
 
     def load(self) -> None:
         """Fills `evaluated` from the checkpoints, which all processes must read together."""
@@ -119,7 +131,8 @@ class _Pool(NamedTuple):
         windows = [one.store().windows[one.store().rows(one.side(taxonomy).ids)] for one in pooled]
         groups = overlap_groups(shared_runs(np.concatenate(windows), self.job.shape))
         poolings = [variant.pooling for variant in variants(self.job.options.pooling)]
-        row |= intervals.scores_with_intervals([one.evaluated[taxonomy] for one in pooled], groups, poolings)
+        probed = [one.probed(taxonomy) for one in pooled]
+        row |= intervals.scores_with_intervals([one.evaluated[taxonomy] for one in pooled], groups, poolings, probed)
         by_seed = [metrics.scores(_tally(repeat, taxonomy))["min_f1"] for repeat in repeats]
         seed_sd = np.std(by_seed, ddof=1) if len(repeats) > 1 else None
         return row | {"repeats": len(repeats), "min_f1_seed_sd": seed_sd}
@@ -129,10 +142,11 @@ def _tally(pooled: Iterable[_Results], taxonomy: Taxonomy) -> metrics.Tally:
     return metrics.pool([metrics.tally(*results.evaluated[taxonomy]) for results in pooled])
 
 
-def score(job: StudyJob) -> None:
+def score(job: StudyJob, features_of: FeaturesOf) -> None:
     """Writes the predictions, each model's ranking, the pooled ranking, and the confusion matrices of all these."""
     repeats = [
-        [_Results(job, replicate) for replicate in job.replicates(repeat)] for repeat in range(job.options.repeats)
+        [_Results(job, replicate, features_of) for replicate in job.replicates(repeat)]
+        for repeat in range(job.options.repeats)
     ]
     by_model = {}
     for seeds in zip(*repeats, strict=True):

@@ -49,7 +49,7 @@ class Replicate:
 
     def control_predictions(self, control: str) -> Path:
         """Returns the folder that has a control's predictions, in a file for each taxonomy."""
-        return self.model.root / "controls" / control.replace(" ", "-")
+        return self._seed_root / "controls" / control.replace(" ", "-")
 
     def store(self) -> Store:
         return Store(self.attention, self.model.record.layers, self.shape)

@@ -1,5 +1,7 @@
 """The study's stages in order, and what other products may ask of a study."""
 
+import functools
+
 import jax
 import numpy as np
 
@@ -27,6 +29,7 @@ from memojax.study.job import StudyJob
 from memojax.study.options import StudyOptions
 from memojax.study.probe.capacity import capacity
 from memojax.study.probe.cnn import parameter_count, variants
+from memojax.study.probe.linear import attention_features
 from memojax.study.probe.tuning import cnn_tuning
 from memojax.study.records import EXTRACT, LABEL, SEARCH
 from memojax.study.replicate import Replicate
@@ -78,9 +81,10 @@ def study(job: StudyJob, until: str, nodes: columns.PythonNodes) -> None:
         for repeat in repeats:
             for replicate in job.replicates(repeat):
                 training.train(job, replicate)
-        ranking.score(job)
-        for replicate in job.replicates():
-            controls.score_controls(job, replicate)
+        features_of = functools.cache(lambda model: attention_features(Replicate(model, job.shape).store()))
+        ranking.score(job, features_of)
+        for seeds in zip(*map(job.replicates, repeats), strict=True):
+            controls.score_controls(job, seeds, features_of)
     if until == "train":
         return
     with job.timed("localize"):

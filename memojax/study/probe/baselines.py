@@ -60,6 +60,11 @@ def loss_features(losses: Float[np.ndarray, "window token"], suffix: int) -> spa
     return sparse.csr_array(np.hstack([logarithms, logarithms**2]))
 
 
+def with_logits(features: sparse.csr_array, logits: Float[np.ndarray, "window class"]) -> sparse.csr_array:
+    """Adds another classifier's logits to the features."""
+    return sparse.hstack([features, _standardized(logits - logits.mean(1, keepdims=True))], format="csr")
+
+
 def _standardized(columns: Float[np.ndarray, "window feature"]) -> np.ndarray:
     return (columns - columns.mean(0)) / (columns.std(0) + 1e-9)
 

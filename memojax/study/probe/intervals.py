@@ -12,7 +12,9 @@ from memojax.statistics import TAIL, bounds, resample
 from memojax.study.probe import metrics
 
 BY_POOLING = tuple(f"min_f1_{pooling}_pooling" for pooling in POOLINGS)
+PROBE_SCORE = "probe_min_f1"
 COLUMNS = (*BY_POOLING, *(f"{name}_{end}" for name in metrics.SCORES + BY_POOLING for end in ("low", "high")), "groups")
+_ROUNDING = 1e-4
 
 
 class Evaluated(NamedTuple):
@@ -33,36 +35,79 @@ def _minimum_bounds(resamples: Float[np.ndarray, "resample class"]) -> tuple[flo
     return low.min(), np.quantile(resamples, 1 - TAIL / might_be_lowest, axis=0).min()
 
 
-def scores_with_intervals(
-    parts: Sequence[Evaluated], groups: Int[np.ndarray, " window"], poolings: Sequence[str] = ()
-) -> dict[str, Any]:
-    """Scores all parts together. `groups` covers their windows in turn, and `poolings` has each variant's pooling.
+def _joined(parts: Sequence[Evaluated]) -> Evaluated:
+    log_probabilities, labels = zip(*parts, strict=True)
+    return Evaluated(np.dstack(log_probabilities), np.hstack(labels))
 
-    A window's predictions, and the windows of a group, are resampled as one. If a class is one group, there are no
-    intervals.
+
+def _min_f1(log_probabilities: np.ndarray, labels: np.ndarray) -> float:
+    return metrics.scores(metrics.tally(log_probabilities, labels))["min_f1"]
+
+
+def _votes(log_probabilities: np.ndarray) -> Float[np.ndarray, "window class"]:
+    """Returns the share of each window's predictions that go to each class."""
+    return np.eye(log_probabilities.shape[-1], dtype=bool)[log_probabilities.argmax(-1)].mean((0, 1))
+
+
+def _confusions(
+    votes: Float[np.ndarray, "resample true vote"], labels: np.ndarray, effective_groups: Float[np.ndarray, " class"]
+) -> Float[np.ndarray, "classifier resample true predicted"]:
+    """Turns the resampled votes of several classifiers, side by side, into their confusion matrices.
+
+    Resampling shows no doubt about a class that is one group, or whose windows all get the same votes. Such a class
+    gets one more group, whose votes are unknown: a Dirichlet prior.
     """
-    log_probabilities = np.dstack([part.log_probabilities for part in parts])
-    labels = np.hstack([part.labels for part in parts])
+    rng = np.random.default_rng(1)
+    classes = len(effective_groups)
+    seen = np.stack(np.dsplit(votes.clip(1e-9), votes.shape[-1] // classes))
+    weights = rng.gamma(effective_groups, size=votes.shape[:2])[..., None]
+    shows_no_doubt = seen.std(1, keepdims=True).max(-1, keepdims=True) < _ROUNDING
+    unknown = np.where(shows_no_doubt, rng.gamma(1 / classes, size=seen.shape), 0)
+    shares = weights * seen + unknown
+    return 1e9 * np.bincount(labels)[:, None] * shares / shares.sum(-1, keepdims=True)
+
+
+def gain(parts: Sequence[Evaluated], baseline: Sequence[Evaluated], groups: Int[np.ndarray, " window"]) -> dict:
+    """Returns by how much the minimum F1 exceeds the baseline's on the same windows, with a paired interval."""
+    both = _joined(parts), _joined(baseline)
+    labels = both[0].labels
+    votes, effective_groups = resample(np.hstack([_votes(one.log_probabilities) for one in both]), labels, groups)
+    _, _, f1 = metrics.per_class(_confusions(votes, labels, effective_groups))
+    low, high = bounds(np.subtract(*f1.min(-1)))
+    found = _min_f1(*both[0]) - _min_f1(*both[1])
+    return {"gain": found, "gain_low": min(low, found), "gain_high": max(high, found)}
+
+
+def scores_with_intervals(
+    parts: Sequence[Evaluated],
+    groups: Int[np.ndarray, " window"],
+    poolings: Sequence[str] = (),
+    probed: Sequence[Evaluated] = (),
+) -> dict[str, Any]:
+    """Scores all parts together. A window's predictions, and the windows of a group, are resampled as one.
+
+    `groups` covers the parts' windows in turn, `poolings` has each variant's pooling, and `probed` has the linear
+    probe's predictions for the same windows.
+    """
+    log_probabilities, labels = _joined(parts)
     classes = log_probabilities.shape[-1]
-    row = metrics.scores(metrics.tally(log_probabilities, labels))
-    # Each of these columns is the minimum F1 of a subset of the predictions.
+    # Each of these columns is the minimum F1 of some predictions.
     subsets = {"min_f1": log_probabilities, "min_f1_last_epoch": log_probabilities[-1:]}
     for name, pooling in zip(BY_POOLING, POOLINGS, strict=True):
         if pooling in poolings:
             subsets[name] = log_probabilities[:, np.array(poolings) == pooling]
-            row[name] = metrics.scores(metrics.tally(subsets[name], labels))["min_f1"]
+    if probed:
+        subsets[PROBE_SCORE] = _joined(probed).log_probabilities
+    row = metrics.scores(metrics.tally(log_probabilities, labels))
+    row |= {name: _min_f1(subset, labels) for name, subset in subsets.items()}
 
-    votes = [np.eye(classes, dtype=bool)[subset.argmax(-1)].mean((0, 1)) for subset in subsets.values()]
     losses = -log_probabilities[..., np.arange(len(labels)), labels].mean((0, 1))
-    means, effective_groups = resample(np.column_stack([*votes, losses]), labels, groups)
+    means, effective_groups = resample(np.column_stack([*map(_votes, subsets.values()), losses]), labels, groups)
     row["groups"] = round(float(effective_groups.min()), 1)
-    if effective_groups.min() == 1:
-        return row
-
-    class_shares = np.bincount(labels) / len(labels)
-    ends = {"mean_loss": bounds(means[..., -1].clip(0) @ class_shares)}
-    for name, vote_shares in zip(subsets, np.dsplit(means[..., :-1].clip(1e-9), len(subsets)), strict=True):
-        confusions = 1e9 * class_shares[:, None] * vote_shares / vote_shares.sum(-1, keepdims=True)
+    ends = {}
+    if effective_groups.min() > 1:
+        ends["mean_loss"] = bounds(means[..., -1].clip(0) @ np.bincount(labels) / len(labels))
+    for name, confusions in zip(subsets, _confusions(means[..., :-1], labels, effective_groups), strict=True):
         precision, recall, f1 = metrics.per_class(confusions)
         ends[name] = _minimum_bounds(f1)
         if name == "min_f1":
