@@ -3,11 +3,13 @@
 python examples/randomized.py --corpus=articles.jsonl --corpus=code --out=runs/randomized
 
 It needs PyTorch. It writes the model, tables of the passages with their true numbers of copies, and a config for each
-study that docs/results.md describes.
+study that docs/results.md describes. Then it runs those studies and prints their results. If it was stopped after the
+fine-tuning, run it again with --out alone.
 """
 
 import collections
 import json
+import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +23,9 @@ from absl import app, flags, logging
 from torch import nn
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from two_classes import print_aucs
 
+import memojax
 from memojax import UserError
 from memojax.data import templates
 from memojax.data.hashing import run_hashes
@@ -33,12 +37,13 @@ from memojax.runs.inputs import open_corpus, reading
 from memojax.shapes import PAPER
 
 CORPUS = flags.DEFINE_multi_string("corpus", None, "Text in any form that memojax reads. Each one is a source.")
-OUT = flags.DEFINE_string("out", "runs/randomized", "A new folder, for the model, the tables and the configs.")
+OUT = flags.DEFINE_string("out", "runs/randomized", "The folder for the model, the tables and the studies.")
 MODEL = flags.DEFINE_string("model", "EleutherAI/pythia-14m", "The model to start from.")
 SCALE = flags.DEFINE_float(
     "scale", 1, "How large the experiment is. At 1, a class has 300 + 150 windows.", lower_bound=0.01
 )
 SEED = flags.DEFINE_integer("seed", 0, "The seed of the draw and of training.", lower_bound=0)
+STUDY = flags.DEFINE_multi_string("study", None, "Run only these studies, such as plain, mixed or curve-1500.")
 
 FEW = 32  # A passage with more copies than this has many.
 # For each kind of text, how many passages get each number of copies. A template counts or repeats, an echo's suffix
@@ -54,11 +59,11 @@ BATCH = 32
 RIVALS = 1024  # A step's softmax runs over its batch's tokens, and over this many that come nearest to beating them.
 BODY_RATE, EMBEDDING_RATE, WARM_UP = 1e-3, 3e-3, 20
 
-# Each study's table and taxonomies. The first compares plain text alone, so that only chance sets its classes apart.
-STUDIES = {
-    "plain": (pc.field("kind") == "plain", ["Non-Memo, Others", f"Non-Memo, Recite[{FEW}], Others"]),
-    "mixed": (pc.scalar(True), ["Non-Memo, Guess, Others", f"Non-Memo, Recite[{FEW}], Reconstruct, Others"]),
-}
+RECALL = "Non-Memo, Others"
+COPIES = f"Non-Memo, Recite[{FEW}], Others"
+# Among plain passages, only chance sets the classes apart.
+TABLES = {"plain": pc.field("kind") == "plain", "mixed": pc.scalar(True)}
+CURVE = (1500, 750, 300, 100)  # training windows a class
 
 
 class Passage(NamedTuple):
@@ -158,27 +163,41 @@ def fine_tune(model: Any, tokens: torch.Tensor, copies: torch.Tensor) -> None:
 
 
 def write_studies(out: Path, passages: pa.Table, scale: float) -> None:
-    for name, (rows, taxonomies) in STUDIES.items():
-        pq.write_table(passages.filter(rows), out / f"{name}.parquet")
-        paths = {"model": out / "model", "samples": out / f"{name}.parquet", "out": out / name}
-        config: dict[str, Any] = {key: str(path.resolve()) for key, path in paths.items()} | {"taxonomies": taxonomies}
-        config |= {"train_per_class": round(300 * scale), "eval_per_class": round(150 * scale)}
-        config |= {"epochs": 8, "repeats": 3, "controls": True}
-        lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in config.items())
+    """Writes the tables of passages, and a config for each study."""
+
+    def write_config(name: str, table: str, train: int, evaluation: int, **options: Any) -> None:
+        paths = {"model": out / "model", "samples": out / f"{table}.parquet", "out": out / name}
+        options |= {key: str(path.resolve()) for key, path in paths.items()}
+        options |= {"train_per_class": round(train * scale), "eval_per_class": round(evaluation * scale), "epochs": 8}
+        lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in options.items())
         (out / f"{name}.toml").write_text("".join(lines), encoding="utf-8")
-        print(f"memojax run --config={out / name}.toml")
+
+    for name, rows in TABLES.items():
+        pq.write_table(passages.filter(rows), out / f"{name}.parquet")
+    write_config("plain", "plain", 300, 150, taxonomies=[RECALL, COPIES], repeats=3, controls=True)
+    compared = ["Non-Memo, Guess, Others", f"Non-Memo, Recite[{FEW}], Reconstruct, Others"]
+    write_config("mixed", "mixed", 300, 150, taxonomies=compared, repeats=3)
+    for size in CURVE:
+        write_config(f"curve-{size}", "plain", size, 750, taxonomies=[RECALL])
 
 
-def main(_: list[str]) -> None:
-    logging.set_verbosity(logging.WARNING)
-    if (out := Path(OUT.value)).exists():
-        raise SystemExit(f"{out} is there already. Name a new folder with --out.")
-    try:
-        if (source := find_model(MODEL.value)).architecture.family != "gpt_neox":
-            raise SystemExit(f"{MODEL.value} is not a Pythia model.")
-        passages = draw(CORPUS.value or [], source, SCALE.value, np.random.default_rng(SEED.value))
-    except UserError as error:
-        raise SystemExit(str(error)) from None
+def run_study(path: Path) -> None:
+    """Runs the study of one config, with the controls of each of its taxonomies, and prints what it found."""
+    taxonomies = tomllib.loads(path.read_text(encoding="utf-8"))["taxonomies"]
+    for taxonomy in taxonomies:
+        study = memojax.run(memojax.Config.from_toml(path, localize=taxonomy), "train")
+        print_aucs(study, taxonomy, [0, 1] if taxonomy == RECALL else [1, 2])
+    print(study.summary())
+
+
+def prepare(out: Path) -> None:
+    """Draws the passages, fine-tunes the model on them, and writes both."""
+    if out.exists():
+        raise SystemExit(f"{out} is there already. Name a new folder with --out, or leave out --corpus to go on.")
+    source = find_model(MODEL.value)
+    if source.architecture.family != "gpt_neox":
+        raise SystemExit(f"{MODEL.value} is not a Pythia model.")
+    passages = draw(CORPUS.value or [], source, SCALE.value, np.random.default_rng(SEED.value))
     torch.manual_seed(SEED.value)
     model = AutoModelForCausalLM.from_pretrained(MODEL.value, dtype=torch.float32)
     fine_tune(model, *(torch.tensor(passages[name].to_pylist()) for name in ("tokens", "sequence_duplicates")))
@@ -187,6 +206,20 @@ def main(_: list[str]) -> None:
     write_studies(out, passages, SCALE.value)
 
 
+def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
+    out = Path(OUT.value)
+    try:
+        if CORPUS.value:
+            prepare(out)
+        for name in STUDY.value or [*TABLES, *(f"curve-{size}" for size in CURVE)]:
+            path = out / f"{name}.toml"
+            if not path.exists():
+                raise SystemExit(f"{path} is not there. A new experiment needs --corpus.")
+            run_study(path)
+    except UserError as error:
+        raise SystemExit(str(error)) from None
+
+
 if __name__ == "__main__":
-    flags.mark_flag_as_required("corpus")
     app.run(main)
