@@ -136,7 +136,7 @@ def test_scores_sum_the_confusion_matrices_before_they_divide():
     predicted = np.array([[[0, 0, 0, 0], [0, 1, 1, 1]], [[0, 0, 1, 1], [0, 0, 1, 0]]])  # epoch, variant, window
     result = metrics.tally(np.log(np.where(np.eye(2)[predicted], 0.8, 0.2)), np.array([0, 0, 1, 1]))
     assert result.confusion.sum(0).tolist() == [[7, 1], [3, 5]]
-    assert metrics.scores(metrics.pool([result, result])) == pytest.approx(
+    assert metrics.scores(result) == pytest.approx(
         {
             "min_f1": 10 / 14,
             "min_f1_last_epoch": 6 / 7,

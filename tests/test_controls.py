@@ -74,7 +74,7 @@ def test_every_study_has_the_cheap_controls_and_its_first_finding_names_one_that
         first = next(findings.findings(contents))
         assert (f"{score:.3f} from the tokens alone, against 0.800 from attention" in first) == is_named
     tokens["min_f1"] = 0.85
-    assert "by the CNNs in their last epoch" in next(findings.findings(contents))
+    assert "by the CNNs in the last epoch" in next(findings.findings(contents))
     for low, said in ((0.01, "attention holds something"), (0, "no sign that attention holds more")):
         together["gain_low"] = low
         assert said in list(findings.findings(contents))[1]

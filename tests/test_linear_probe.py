@@ -90,7 +90,7 @@ def test_a_study_ranks_the_probe_beside_the_cnns(study):
     assert "Gain over the tokens" in (study.path / "report.html").read_text()
 
 
-@pytest.mark.parametrize(("probe", "said"), [(0.9, "The probe finds"), (0.65, None), (0.45, "The CNNs find")])
+@pytest.mark.parametrize(("probe", "said"), [(0.9, "The CNNs miss"), (0.65, None), (0.45, "The probe misses")])
 def test_the_findings_say_when_the_probe_and_the_better_score_of_the_cnns_lie_apart(study, probe, said):
     contents = read_contents(RunFolder(study.path))
     for name, score in {"min_f1": 0.45, "min_f1_last_epoch": 0.7, "probe_min_f1": probe}.items():

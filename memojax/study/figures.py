@@ -93,7 +93,7 @@ def confusion(counts: list[list[int]], classes: Sequence[str], title: str) -> Fi
 
 
 def ranking(rows: list[Row], published: dict[str, float]) -> Figure:
-    """Draws each taxonomy's minimum F1 beside the probe's and any published one, in a panel for each number of classes."""
+    """Draws the CNNs', the probe's and any published minimum F1, in a panel for each number of classes."""
     by_classes = grouped(rows, "classes")
     height = 0.7 + (0.2 * len(rows) + 0.9) / len(by_classes)
     ratios = [len(alike) + 1 for alike in by_classes.values()]

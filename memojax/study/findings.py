@@ -16,7 +16,7 @@ _SEEN_BY = {
     REPETITION: "which tokens are equal",
     LOSS: "the model's loss alone",
 }
-_EPOCHS = {"min_f1": "over all epochs", "min_f1_last_epoch": "in their last epoch"}
+_EPOCHS = {"min_f1": "over all epochs", "min_f1_last_epoch": "in the last epoch"}
 _FEW_GROUPS = 10
 _BEST_SHOWN = 5
 _NEAR_PEAK = 0.1  # Training on another device has moved a layer's Delta by this share.
@@ -157,30 +157,22 @@ def _best_taxonomy(rows: list[Row]) -> str:
         True: f"Over {best.get('repeats')} seeds, that lead is real.",
     }
     return (
-        f'Of {len(rows)} taxonomies with {best["classes"]} classes, "{shown(best["taxonomy"])}" scores highest. Its '
-        f'CNNs reach {result} Over all epochs, it leads "{shown(second["taxonomy"])}" by '
-        f"{best['min_f1'] - second['min_f1']:.3f}. "
+        f'Of {len(rows)} taxonomies with {best["classes"]} classes, "{shown(best["taxonomy"])}" scores highest, with '
+        f'{result} Over all epochs, it leads "{shown(second["taxonomy"])}" by {best["min_f1"] - second["min_f1"]:.3f}. '
     ) + verdicts[lead_is_real(best, second)]
 
 
 def _disagreements(rows: list[Row]) -> Iterator[str]:
     """Says where the probe's interval lies apart from that of the CNNs' better score, and if it ranks otherwise."""
-    apart = {
-        "The probe finds what the CNNs miss, so their score understates what attention holds.": [
-            row for row in rows if row["probe_min_f1_low"] > row[f"{_better(row)}_high"]
-        ],
-        "The CNNs find what the probe misses, so its score understates what attention holds.": [
-            row for row in rows if row["probe_min_f1_high"] < row[f"{_better(row)}_low"]
-        ],
-    }
-    for meaning, found in apart.items():
-        if found:
-            row = found[0]
-            more = f", and in the same way on {len(found) - 1} more" if found[1:] else ""
+    higher = [row for row in rows if row["probe_min_f1_low"] > row[f"{_better(row)}_high"]]
+    lower = [row for row in rows if row["probe_min_f1_high"] < row[f"{_better(row)}_low"]]
+    for found, blind in ((higher, "The CNNs miss"), (lower, "The probe misses")):
+        for row in found[:1]:
+            more = f" and {len(found) - 1} more" if found[1:] else ""
             yield (
-                f'The CNNs and the probe disagree on "{shown(row["taxonomy"])}"{more}. There the probe scores '
-                f"{_score(row, PROBE_SCORE)}, and the CNNs {_score(row, _better(row))} {_EPOCHS[_better(row)]}. "
-                f"{meaning}"
+                f'The CNNs and the probe disagree on "{shown(row["taxonomy"])}"{more}. On that one the probe scores '
+                f"{_score(row, PROBE_SCORE)}, and the CNNs at best {_score(row, _better(row))}. {blind} something that "
+                "attention holds, so the lower score says little about the taxonomy."
             )
     for classes, alike in grouped(rows, "classes").items():
         best = max(alike, key=lambda row: row[PROBE_SCORE])

@@ -139,7 +139,7 @@ class _Pool(NamedTuple):
 
 
 def _tally(pooled: Iterable[_Results], taxonomy: Taxonomy) -> metrics.Tally:
-    return metrics.pool([metrics.tally(*results.evaluated[taxonomy]) for results in pooled])
+    return metrics.tally(*intervals.joined(results.evaluated[taxonomy] for results in pooled))
 
 
 def score(job: StudyJob, features_of: FeaturesOf) -> None:

@@ -1,6 +1,6 @@
 """95% intervals for the scores, and whether one taxonomy's lead over another is more than noise."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +35,8 @@ def _minimum_bounds(resamples: Float[np.ndarray, "resample class"]) -> tuple[flo
     return low.min(), np.quantile(resamples, 1 - TAIL / might_be_lowest, axis=0).min()
 
 
-def _joined(parts: Sequence[Evaluated]) -> Evaluated:
+def joined(parts: Iterable[Evaluated]) -> Evaluated:
+    """Pools the windows of several seeds or models."""
     log_probabilities, labels = zip(*parts, strict=True)
     return Evaluated(np.dstack(log_probabilities), np.hstack(labels))
 
@@ -69,7 +70,7 @@ def _confusions(
 
 def gain(parts: Sequence[Evaluated], baseline: Sequence[Evaluated], groups: Int[np.ndarray, " window"]) -> dict:
     """Returns by how much the minimum F1 exceeds the baseline's on the same windows, with a paired interval."""
-    both = _joined(parts), _joined(baseline)
+    both = joined(parts), joined(baseline)
     labels = both[0].labels
     votes, effective_groups = resample(np.hstack([_votes(one.log_probabilities) for one in both]), labels, groups)
     _, _, f1 = metrics.per_class(_confusions(votes, labels, effective_groups))
@@ -89,7 +90,7 @@ def scores_with_intervals(
     `groups` covers the parts' windows in turn, `poolings` has each variant's pooling, and `probed` has the linear
     probe's predictions for the same windows.
     """
-    log_probabilities, labels = _joined(parts)
+    log_probabilities, labels = joined(parts)
     classes = log_probabilities.shape[-1]
     # Each of these columns is the minimum F1 of some predictions.
     subsets = {"min_f1": log_probabilities, "min_f1_last_epoch": log_probabilities[-1:]}
@@ -97,7 +98,7 @@ def scores_with_intervals(
         if pooling in poolings:
             subsets[name] = log_probabilities[:, np.array(poolings) == pooling]
     if probed:
-        subsets[PROBE_SCORE] = _joined(probed).log_probabilities
+        subsets[PROBE_SCORE] = joined(probed).log_probabilities
     row = metrics.scores(metrics.tally(log_probabilities, labels))
     row |= {name: _min_f1(subset, labels) for name, subset in subsets.items()}
 

@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 
 
 class Tally(NamedTuple):
-    """All that the scores need, in a form that adds up over models."""
+    """All that the scores need."""
 
     confusion: Int[np.ndarray, "epoch true predicted"]
     loss: float  # summed over the predictions
@@ -22,12 +22,6 @@ def tally(
     confusion = np.stack([np.bincount(epoch.ravel(), minlength=classes**2) for epoch in pairs])
     loss = -log_probabilities[:, :, np.arange(len(labels)), labels].sum(dtype=np.float64)
     return Tally(confusion.reshape(-1, classes, classes), float(loss))
-
-
-def pool(tallies: list[Tally]) -> Tally:
-    """Adds up tallies."""
-    confusions, losses = zip(*tallies, strict=True)
-    return Tally(np.sum(confusions, axis=0), sum(losses))
 
 
 def per_class(confusion: Float[np.ndarray, "... true predicted"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
