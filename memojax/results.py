@@ -86,7 +86,7 @@ class Run:
         if control is None:
             return _read("train", trial.predictions)
         paths = sorted(trial.control_predictions(control).glob("*.parquet"))
-        if repeat or not paths:
+        if not paths:
             raise UserError(f"{self.path} has no predictions of the control {control!r} for repeat {repeat}")
         return pa.concat_tables(map(csv_io.read_table, paths))
 
