@@ -196,7 +196,11 @@ def _delta(model: ModelContents) -> Iterator[str]:
             labels = listed([*map(layer_label, near)])
             near_ties += f" For {name}, {labels} lie within {_NEAR_PEAK:.0%} of the peak, so any of them may be it."
     last = layer_label(model.layers - 1)
-    text = f"The layers of {model.name} are L0 to {last}. Delta peaks {listed(peaks)}.{near_ties}"
+    text = (
+        "Only knock-outs found the right layer in our test with a known answer, so run `memojax ablate` to localize. "
+        f"Delta shows what the CNNs look at. The layers of {model.name} are L0 to {last}. "
+        f"Delta peaks {listed(peaks)}.{near_ties}"
+    )
     if "random" in model.deltas:
         labels = listed([*map(layer_label, model.deltas["random"].mean((2, 3)).argmax(1))])
         text += f" From CNNs that were never trained, it peaks in {labels}."

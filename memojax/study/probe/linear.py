@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from memojax.lanes import read_ahead
 from memojax.study.probe.baselines import Predictions
 from memojax.study.probe.triangle import as_images
-from memojax.study.store import Cells, Store
+from memojax.study.store import Store
 
 Features = Float[np.ndarray, "window layer feature"]
 
@@ -26,7 +26,7 @@ _READING_THREADS = 4
 
 
 @functools.partial(jax.jit, static_argnames="prefix")
-def _summarize(cells: Cells, prefix: int) -> Float[Array, "window layer feature"]:
+def _summarize(cells: Float[Array, "window pooling layer cell"], prefix: int) -> Float[Array, "window layer feature"]:
     """Says of each map where its queries attend and how sharply, for those of the prefix and of the suffix apart."""
     windows, _, layers, count = cells.shape
     maps = as_images(cells.swapaxes(1, 2).reshape(windows, -1, count))
