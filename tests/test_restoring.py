@@ -13,6 +13,7 @@ from memojax.backends.jax.restoring import restored
 from memojax.model.source import find_model
 from tests import literal, tiny
 from tests.test_adapters import write_adapter
+from tests.test_audit import write_lines
 
 TOKENS = tiny.random_windows(1)
 MODULES = {False: ("input_layernorm", "attention."), True: ("post_attention_layernorm", "mlp.")}
@@ -74,3 +75,13 @@ def test_ablate_names_the_block_that_differs_from_the_reference(study, tmp_path,
     for unfit in (None, "none", deeper, write_adapter(tmp_path / "adapter", reference)):
         with pytest.raises(UserError, match="restoring needs --reference_model"):
             memojax.ablate(Config(run=run, heads="restore", reference_model=unfit))
+
+
+def test_an_adapters_base_is_restored_by_default(model, tmp_path, no_figures):
+    adapter = write_adapter(tmp_path / "adapter", model)
+    windows = tiny.mixed_windows(memojax.load_model(adapter), 6)[0]
+    corpus = write_lines(tmp_path / "corpus.jsonl", [{"input_ids": ids} for ids in windows.tolist()])
+    run = memojax.scan(Config(model=adapter, corpus=corpus, out=tmp_path / "run")).path
+    rows = memojax.ablate(Config(run=run, draws=2)).ablation().to_pylist()
+    restored_rows = [row for row in rows if row["reference_model"] and row["category"] != "Non-Memo"]
+    assert {row["target"] for row in restored_rows if row["still_memorized"] < 1} == {"restored layer 2"}

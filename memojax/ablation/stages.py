@@ -72,8 +72,8 @@ def ablate(job: AblationJob, model: Model, cases: Cases, asked: Sequence[str], t
 
 def _reference(job: AblationJob, model: Model, is_asked: bool) -> Source | None:
     """Returns the model whose weights can be put back. If there is none, that is an error only if it `is_asked` for."""
-    named = job.options.reference_model
-    if str(named).lower() != "none":
+    named = job.options.reference_model or ""
+    if named.lower() != "none":
         reference = find_model(named) if named else model.source.base
         if reference and has_same_layers(model.source, reference):
             return reference

@@ -18,7 +18,8 @@ _AS_ONE_CLASS = '--taxonomies="Non-Memo, Others" studies all that the model writ
 _ADVICE = {
     NON_MEMO: "scan again with --heldout=FILE, a file with more chats of the same kind that the model never saw",
     PRIVATE: f"the model leaks too little for such a study, unless you can audit more chats; {_AS_ONE_CLASS}",
-    STOCK: f"audit more chats with different stock answers; {_AS_ONE_CLASS}",
+    STOCK: "audit more chats with different stock answers, or let training and evaluation share them with "
+    f"--split=rows, which flatters that class's score; {_AS_ONE_CLASS}",
 }
 
 
