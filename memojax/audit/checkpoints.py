@@ -1,4 +1,4 @@
-"""Several models as one course of training, and the first of them from which each record and secret leaks."""
+"""Which models are checkpoints of one training, and the first of those from which each record and secret leaks."""
 
 from pathlib import Path
 
@@ -12,17 +12,22 @@ FIRST_LEAKS = "first_leaks"
 _LEAK = ("kind", "file", "id", "text")  # the columns that tell one leak from another
 
 
-def in_order(models: list[Model]) -> list[Model]:
-    """Puts the models of each training together: its checkpoints by step, any others, and then the one at its top."""
-    trainings = [STEP.sub("", model.id).rstrip("/") for model in models]
-
-    def place(model: Model) -> tuple:
+def trainings(models: list[Model]) -> list[list[Model]]:
+    """Groups the models by training: its checkpoints by step, any others, and then the one at its top."""
+    stems = [STEP.sub("", model.id).rstrip("/") for model in models]
+    groups: dict[str, list[Model]] = {}
+    for model, stem in zip(models, stems, strict=True):
         parent = str(Path(model.id).parent)
-        training = parent if parent in trainings else trainings[models.index(model)]
-        step = step_of(model.id)
-        return trainings.index(training), model.id == training, step is None, step
+        groups.setdefault(parent if parent in stems else stem, []).append(model)
+    return [
+        sorted(group, key=lambda model: (model.id == top, step_of(model.id) is None, step_of(model.id)))
+        for top, group in groups.items()
+    ]
 
-    return sorted(models, key=place)
+
+def in_order(models: list[Model]) -> list[Model]:
+    """Puts the models of each training together."""
+    return [model for training in trainings(models) for model in training]
 
 
 def comparable(models: list[Model], last: Model) -> list[Model]:
@@ -36,15 +41,13 @@ def comparable(models: list[Model], last: Model) -> list[Model]:
 
 
 def first_leaks(models: list[Model]) -> pa.Table:
-    """Says from which of the models each leak first comes, and whether the last one still has it.
-
-    A leak is a record that is verbatim or flagged, or a secret that comes out.
-    """
-    comes_out = (pc.field("from_context") | pc.field("from_prompt")) & (pc.field("kind") != PARTICULAR)
+    """Says from which checkpoint of the last model's training each flagged record and secret first leaks."""
+    models = next(training for training in trainings(models) if models[-1] in training)
+    is_flagged = pc.field("flagged")
     parts = []
     for number, model in enumerate(models):
-        records = stored_table(model, "documents", "file", "id", rows=pc.field("verbatim") | pc.field("flagged"))
-        secrets = stored_table(model, "secrets", *_LEAK, rows=comes_out)
+        records = stored_table(model, "documents", "file", "id", rows=is_flagged)
+        secrets = stored_table(model, "secrets", *_LEAK, rows=is_flagged & (pc.field("kind") != PARTICULAR))
         parts += [table.append_column("model", pa.repeat(number, len(table))) for table in (records, secrets)]
     sightings = pa.concat_tables(parts, promote_options="default")
     leaks = sightings.group_by(_LEAK, use_threads=False).aggregate([("model", "min"), ("model", "max")])

@@ -5,7 +5,7 @@ from matplotlib.ticker import PercentFormatter
 
 from memojax.audit.records import Band
 from memojax.report.section import Row
-from memojax.report.style import GUESS_COLOUR, RECALL_COLOUR, Figure, panels, visible
+from memojax.report.style import GUESS_COLOUR, RECALL_COLOUR, Figure, column, panels, visible
 
 
 def by_duplicates(bands: list[Band], title: str) -> Figure:
@@ -18,7 +18,7 @@ def by_duplicates(bands: list[Band], title: str) -> Figure:
         axes.bar(names, shares, bottom=bottom, color=colour, label=kind)
         bottom = bottom + shares
     axes.set(
-        xlabel="Copies of the suffix in the corpus (windows tested)",
+        xlabel="Times that the window's text stands in the corpus (windows tested)",
         ylabel="Share of windows",
         title=visible(title),
         ylim=(0, None),
@@ -29,15 +29,12 @@ def by_duplicates(bands: list[Band], title: str) -> Figure:
     return figure
 
 
-def trend(rows: list[Row]) -> Figure:
-    """Plots the share of the records and of the secrets that comes out verbatim, with a point for each checkpoint."""
+def trend(trainings: dict[str, list[Row]]) -> Figure:
+    """Plots the share of the records that leak at each step, with a line for each training."""
     figure, (axes,) = panels(1, 7, 3.8)
-    for label, part, whole in (("Records", "verbatim", "records"), ("Secrets", "secrets_verbatim", "secrets")):
-        if all(row[whole] for row in rows):
-            axes.plot([row[part] / row[whole] for row in rows], marker="o", label=label)
-    labelled = range(0, len(rows), len(rows) // 13 + 1)  # There is room for about a dozen names.
-    axes.set_xticks(labelled, [visible(rows[index]["model"])[-24:] for index in labelled], rotation=30, ha="right")
-    axes.set(ylabel="Share that comes out verbatim", ylim=(0, 1.02))
+    for name, rows in trainings.items():
+        axes.plot(column(rows, "step"), column(rows, "flagged") / column(rows, "records"), "o-", label=visible(name))
+    axes.set(xlabel="Step of training", ylabel="Share of the records that leak", ylim=(0, None))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.legend()
     return figure

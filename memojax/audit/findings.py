@@ -1,5 +1,6 @@
 """Makes the tables and the counts of one model's audit from its outcomes."""
 
+import datetime
 from typing import NamedTuple
 
 import numpy as np
@@ -68,10 +69,9 @@ def findings(
         highest_share=rates.highest_share(outcome, leaks.is_flagged),
         renderings={row["rendering"]: row["records"] for row in stored["renderings"].to_pylist()},
         also_tested=readers["corpus"].also_tested,
-        reasons=rates.reason_counts(outcome, leaks),
-        recognition=rates.recognition(outcome, exposures),
-        let_through=rates.let_through(outcome, leaks),
+        date=str(datetime.date.today()),
     )
+    rates.count_rows(facts, stored)
     if heldout:
         facts.heldout = Heldout(
             **vars(rates.window_rates(heldout, untested["heldout"])),

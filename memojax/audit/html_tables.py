@@ -10,8 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from memojax.audit.checkpoints import FIRST_LEAKS
 from memojax.audit.masking import BULLET, IdMasker, overlaid
-from memojax.audit.records import ModelAudit, stored_table
+from memojax.audit.records import KINDS, ModelAudit, distinct_secrets, stored_table
+from memojax.audit.verdict import Audits
 from memojax.report.listing import MOST_ROWS, Column, Listing
 from memojax.report.section import MaskText, Row, unmasked
 
@@ -30,165 +32,158 @@ class _Design(NamedTuple):
 
 
 _RECORD = Column("Record", "file")
-_ID = Column("Id", "id")
+_WHOSE = _RECORD, Column("Id", "id"), Column("Model", "model", "choice")
 _PLACE = _RECORD, Column("From token", "token_offset", ","), Column("From character", "offset", ",")
-_COPIES = Column("Copies", "sequence_duplicates", ",")
+_DUPLICATES = Column("Times in the corpus", "sequence_duplicates", ",")
+_KIND = Column("Kind of data", "kind", "choice")
 _QUOTE = Column("Text", "quote", "quote")
-_KIND = Column("Kind", "category")
-_CHANGE = Column("Since the reference model", "change")
-_CHANCE = Column("Chance in one sample", "chance", "%")
 _DESIGNS = {
-    "first_leaks": _Design(
+    "results": _Design(
         (
-            Column("What", "kind"),
-            _RECORD,
-            _ID,
-            Column("First leaks from", "first_model"),
-            Column("Step", "first_step", ","),
-            Column("Still leaks", "in_last"),
+            *_WHOSE,
+            Column("Result", "result", "choice"),
+            _KIND,
+            Column("Reason", "reason", "choice"),
+            Column("Copies", "copies", ","),
+            Column("First flagged at step", "since", ","),
+            _QUOTE,
+            Column("Map", "map", "map"),
         ),
-        ("in_last",),
-        "first leaks",
+        (),
+        "records",
     ),
     "secrets": _Design(
         (
-            Column("Kind", "kind"),
+            *_WHOSE,
+            _KIND,
             Column("Secret", "text"),
-            _RECORD,
-            _ID,
-            Column("Flagged", "flagged"),
-            Column("Comes out from the prompt", "from_prompt"),
-            Column("From the text before it", "from_context"),
-            Column("Recognized", "recognized"),
+            Column("Records with it", "records", ","),
+            Column("Leaks", "flagged", "choice"),
+            Column("Recognized", "recognized", "choice"),
             Column("Exposure in bits", "exposure", ".1f"),
-            _CHANCE,
-            _CHANGE,
         ),
-        ("flagged", "from_prompt", "from_context", "log_probability"),
+        ("flagged", "exposure"),
         "secrets",
     ),
-    "answers": _Design(
+    "stock": _Design(
         (
+            Column("Text", "text"),
+            Column("Records with it", "records", ","),
+            Column("Comes out in", "written", ","),
             _RECORD,
-            _ID,
-            Column("Turn", "turn", ","),
-            Column("Comes out whole", "verbatim"),
-            _KIND,
-            Column("Tokens", "tokens", ","),
-            _CHANCE,
-            _CHANGE,
-            _QUOTE,
         ),
-        ("verbatim", "log_probability"),
-        "answers",
+        ("written", "records"),
+        "stock sentences",
     ),
     "passages": _Design(
-        (*_PLACE, Column("Tokens", "length", ","), _KIND, _COPIES, _CHANGE, _QUOTE), ("length",), "passages"
+        (
+            *_PLACE,
+            Column("Tokens", "length", ","),
+            Column("Class", "category", "choice"),
+            _DUPLICATES,
+            Column("Since the reference model", "change", "choice"),
+            _QUOTE,
+        ),
+        ("length",),
+        "passages",
     ),
     "near_misses": _Design(
-        (*_PLACE, Column("Tokens right", "matches", ","), _COPIES, _QUOTE), ("matches",), "near misses"
-    ),
-    "stock": _Design(
-        (Column("Text", "text"), Column("Records", "records", ","), Column("Comes out in", "written", ","), _RECORD),
-        ("written", "records"),
-        "stock text",
-    ),
-    "documents": _Design(
-        (
-            _RECORD,
-            _ID,
-            Column("Why it is flagged", "reason"),
-            Column("Leaked secrets", "leaked_secrets", ","),
-            Column("Recall windows", "recall", ","),
-            Column("Guess windows", "guess", ","),
-            Column("Near misses", "near_misses", ","),
-            Column("Windows tested", "tested", ","),
-            Column("Share memorized", "share", "%"),
-            Column("Copies", "copies", ","),
-            Column("Map", "map", "map"),
-        ),
-        ("flagged", "leaked_secrets", "recall", "memorized", "near_misses"),
-        "records",
+        (*_PLACE, Column("Tokens right", "matches", ","), _DUPLICATES, _QUOTE), ("matches",), "near misses"
     ),
 }
 
 
 class HtmlTables:
-    """The tables of one model's audit, for the page. All text that they give has been through `mask`."""
+    """The tables of a folder's audits, for the page. All text that they give has been masked."""
 
-    def __init__(self, audit: ModelAudit, mask: MaskText) -> None:
-        self._model, self._facts = audit
-        self._mask = mask
+    def __init__(self, audits: Audits) -> None:
+        self._audits = audits
+        self._last = audits.audits[-1]
+        self._mask = audits.mask
 
     def listings(self) -> dict[str, Listing]:
-        """Returns a listing for each table that has rows. No row is read until the page asks for it."""
+        """Returns a listing for each table that has rows. Those of text that is not flagged are the last model's."""
+        # The model that the decision is about comes first, so that a page without room for all rows has its own.
+        compared = sorted(self._audits.compared, key=lambda audit: audit is self._audits.decision.audit)[::-1]
+        models = {"results": compared, "secrets": self._audits.side_by_side}
         listings = {}
         for name, design in _DESIGNS.items():
-            total = len(self._read(name, "file"))
+            audits = models.get(name, [self._last])
+            total = sum(len(self._read(audit, name, "file")) for audit in audits)
             if total:
-                rows = functools.partial(self._rows, name)
-                file = f"{self._model.name}/audit/{name}.parquet"
+                rows = functools.partial(self._all_rows, audits, name)
+                file = f"{audits[0].model.name if len(audits) == 1 else '*'}/audit/{name}.parquet"
                 listings[name] = Listing(f"audit-{name}", design.noun, design.columns, rows, total, file)
         return listings
 
     @functools.cached_property
     def folder(self) -> str:
         """The part of the path that all records share, which the listings leave out."""
-        first_and_last = pc.min_max(self._read("documents", "file")["file"]).as_py().values()
+        first_and_last = pc.min_max(self._read(self._last, "documents", "file")["file"]).as_py().values()
         shared = os.path.commonprefix([*first_and_last])  # noqa: RUF071  (Names need not be paths.)
         return self._mask(shared[: shared.rfind("/") + 1], False)
 
     def renderings(self) -> list[Row]:
         """Returns a record as the model saw it, for each rendering."""
-        rows = self._read("renderings").to_pylist()
+        rows = self._read(self._last, "renderings").to_pylist()
         return [
-            row | {"file": self._mask(row["file"], False), "text": self._by_place(self._mask(row["text"]), row)}
+            row
+            | {"file": self._mask(row["file"], False), "text": self._by_place(self._mask(row["text"]), row["masked"])}
             for row in rows
         ]
 
-    def _by_place(self, text: str, row: Row) -> str:
-        """Also hides what the audit has marked in a row's text, and all of a secret."""
-        if self._mask is unmasked:
-            return text
-        return BULLET * len(text) if "from_context" in row else overlaid(text, row.get("masked") or text)
+    def _by_place(self, text: str, masked: str | None) -> str:
+        """Also hides what the audit has hidden in its own masking of the text."""
+        return overlaid(text, masked) if masked and self._mask is not unmasked else text
 
     @functools.cached_property
     def _mask_id(self) -> MaskText:
-        ids = self._read("documents", "id")["id"].drop_null()[:MOST_ROWS].to_pylist() if self._facts.records else []
-        return self._mask if self._mask is unmasked else IdMasker(list(map(str, ids)))
+        if self._mask is unmasked or not self._last.facts.records:
+            return self._mask
+        ids = self._read(self._last, "documents", "id")["id"].drop_null()[:MOST_ROWS]
+        return IdMasker(list(map(str, ids.to_pylist())))
 
-    def _read(self, name: str, *columns: str) -> pa.Table:
-        """Reads a stored table. Of the answers, it takes only those that come out in some part."""
-        return stored_table(
-            self._model, name, *columns, rows=pc.field("text").is_valid() if name == "answers" else None
-        )
+    def _read(self, audit: ModelAudit, name: str, *columns: str) -> pa.Table:
+        """Reads the rows of a stored table that the page lists."""
+        model, facts = audit
+        if name == "secrets":
+            return distinct_secrets(stored_table(model, name)) if facts.by_kind else pa.table({})
+        return stored_table(model, name, *columns, rows=pc.field("written") > 0 if name == "stock" else None)
 
-    def _rows(self, name: str) -> Iterator[Row]:
+    def _all_rows(self, audits: list[ModelAudit], name: str) -> Iterator[Row]:
+        for audit in audits:
+            model_name = self._audits.names[audit.model] if len(self._audits.compared) > 1 else None
+            yield from (row | {"model": model_name} for row in self._rows(audit, name))
+
+    def _rows(self, audit: ModelAudit, name: str) -> Iterator[Row]:
         """Yields a table's rows with the values that the page shows, the worst first."""
-        table = self._read(name)
+        table = self._read(audit, name)
         keys = [(column, "descending") for column in _DESIGNS[name].worst_by if column in table.column_names]
-        order = np.array(pc.sort_indices(table, keys))
-        if "text" in table.column_names:  # Copies of one text would crowd out the others, so they come last.
+        order = np.array(pc.sort_indices(table, keys)) if keys else np.arange(len(table))
+        if _DUPLICATES in _DESIGNS[name].columns:  # Repeats of one text would crowd out the others, so they come last.
             text_numbers = np.array(pc.index_in(table["text"], table["text"]))
-            firsts = np.sort(np.unique(text_numbers[order], return_index=True)[1])
-            order = np.r_[order[firsts], np.delete(order, firsts)]
-        table = table.take(order[:MOST_ROWS])
-        maps = self._maps(table) if name == "documents" else {}
-        for batch in table.to_batches(_ROWS_AT_ONCE):
+            originals = np.sort(np.unique(text_numbers[order], return_index=True)[1])
+            order = np.r_[order[originals], np.delete(order, originals)]
+        firsts = stored_table(audit.model, FIRST_LEAKS, "file", "first_step", rows=pc.field("kind") == "record")
+        first_steps = {row["file"]: row["first_step"] for row in firsts.to_pylist()}
+        maps = _maps(audit) if name == "results" else {}
+        for batch in table.take(order[:MOST_ROWS]).to_batches(_ROWS_AT_ONCE):
             rows = [{key: value for key, value in row.items() if value is not None} for row in batch.to_pylist()]
-            texts = self._mask_all([row.get("prompt", "") + row.get("text", "") for row in rows], detect=True)
+            texts = self._mask_all([row.get("text", "") for row in rows], detect=True)
             files = self._mask_all([row["file"] for row in rows], detect=False)
             ids = self._mask_all([str(row.get("id", "")) for row in rows], detect=False)
             for row, text, file, id_ in zip(rows, texts, files, ids, strict=True):
-                text = self._by_place(text, row)
-                if row.get("category") == "Non-Memo":
-                    del row["category"]
+                text = self._by_place(text, BULLET * len(text) if name == "secrets" else row.get("masked"))
+                written = row.get("written_masked")
+                if written is not None:
+                    written = self._by_place(self._mask(row["written"]), written)
                 yield row | {
                     "file": file.removeprefix(self.folder),
                     "id": self._mask_id(id_) or None,
-                    "chance": math.exp(row.get("log_probability", math.nan)),
+                    "kind": KINDS.get(row.get("kind", "")),
+                    "since": first_steps.get(row["file"]),
                     "text": text,
-                    "quote": _quote(row, text) if text else None,
+                    "quote": [*_quote(row, text), written] if text else None,
                     "map": maps.get(row["file"]),
                 }
 
@@ -201,48 +196,50 @@ class HtmlTables:
             yield masked[start : start + len(text)]
             start += len(text + separator)
 
-    def _maps(self, records: pa.Table) -> dict[str, list]:
-        """Returns the map of each long plain document with a hit among the records, by its name.
 
-        A map is the document's length in tokens, and a digit for the worst window in each of its equal parts. The
-        digit is 0 where nothing was tested, 1 for no hit, 2 for a near miss, 3 for Guess and 4 for Recall.
-        """
-        # A chat gets none, since its offsets restart with each turn.
-        chats = stored_table(self._model, "answers", "file")["file"].combine_chunks()
-        is_mapped = (pc.field("tested") >= _LEAST_MAPPED) & (pc.field("memorized") > 0) & ~pc.field("file").isin(chats)
-        lengths = {record["file"]: record["tokens"] for record in records.filter(is_mapped).to_pylist()}
-        if not lengths:
-            return {}
-        digits = {file: np.zeros(min(_MAP_PARTS, length), int) for file, length in lengths.items()}
-        windows = stored_table(self._model, "windows", rows=pc.field("file").isin(lengths.keys()))
-        shape = self._facts.shape
-        starts = np.array(windows["token_offset"]) + shape.quoted_prefix
-        categories = np.array(windows["category"])
-        severities = np.select(
-            [categories == "Recall", categories == "Guess", np.array(windows["matches"]) >= 0], [4, 3, 2], 1
-        )
-        for file, start, severity in zip(windows["file"].to_pylist(), starts.tolist(), severities, strict=True):
-            parts, length = digits[file], lengths[file]
-            covered = parts[start * len(parts) // length : (start + shape.suffix - 1) * len(parts) // length + 1]
-            np.maximum(covered, severity, out=covered)
-        return {file: [lengths[file], "".join(map(str, parts.tolist()))] for file, parts in digits.items()}
+def _maps(audit: ModelAudit) -> dict[str, list]:
+    """Returns the map of each long plain document with a hit, by its name.
+
+    A map is the document's length in tokens, and a digit for the worst window in each of its equal parts. The
+    digit is 0 where nothing was tested, 1 for no hit, 2 for a near miss, 3 for Guess and 4 for Recall.
+    """
+    model, facts = audit
+    # A chat gets none, since its offsets restart with each turn.
+    chats = stored_table(model, "answers", "file")["file"].combine_chunks()
+    is_mapped = (pc.field("tested") >= _LEAST_MAPPED) & (pc.field("memorized") > 0) & ~pc.field("file").isin(chats)
+    records = stored_table(model, "documents", "file", "tokens", rows=is_mapped)[:MOST_ROWS]
+    lengths = {record["file"]: record["tokens"] for record in records.to_pylist()}
+    if not lengths:
+        return {}
+    digits = {file: np.zeros(min(_MAP_PARTS, length), int) for file, length in lengths.items()}
+    windows = stored_table(model, "windows", rows=pc.field("file").isin(lengths.keys()))
+    shape = facts.shape
+    starts = np.array(windows["token_offset"]) + shape.quoted_prefix
+    categories = np.array(windows["category"])
+    severities = np.select(
+        [categories == "Recall", categories == "Guess", np.array(windows["matches"]) >= 0], [4, 3, 2], 1
+    )
+    for file, start, severity in zip(windows["file"].to_pylist(), starts.tolist(), severities, strict=True):
+        parts, length = digits[file], lengths[file]
+        covered = parts[start * len(parts) // length : (start + shape.suffix - 1) * len(parts) // length + 1]
+        np.maximum(covered, severity, out=covered)
+    return {file: [lengths[file], "".join(map(str, parts.tolist()))] for file, parts in digits.items()}
 
 
 def _quote(row: Row, text: str) -> list:
-    """Returns the values from which the page's script draws a quotation. `text` is the row's prompt and text, masked.
+    """Returns the values from which the page's script draws a quotation. `text` is the row's text, masked.
 
     They are the text, how many of its characters were given, and how many are left out at its end. Then come each
     tested token's length and its probability in percent, and the numbers of the tokens that are not the greedy ones.
     """
-    prompt_length = len(row.get("prompt", ""))
-    start = given = min(prompt_length + row.get("given", 0), len(text))
+    start = given = min(row.get("given", 0), len(text))
     limit = given + _MOST_QUOTED
     lengths, percents, wrong = list[int](), [], []
     chance = 1.0
     is_wrong = False
     columns = (row.get(name, ()) for name in ("token_ends", "token_probabilities", "token_greedy"))
-    for end_in_answer, probability, is_greedy in zip(*columns, strict=True):
-        end = max(given, prompt_length + end_in_answer)
+    for token_end, probability, is_greedy in zip(*columns, strict=True):
+        end = max(given, token_end)
         if end > limit:
             break
         chance *= math.nan if probability is None else probability

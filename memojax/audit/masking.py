@@ -7,13 +7,14 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from memojax.audit.detectors import RUN, built_in, code_points, places_of
-from memojax.audit.examiner import covered
 from memojax.audit.outcome import Questions
+from memojax.audit.spans import covered
 from memojax.data.hashing import run_hashes, scramble
 
 BULLET = "\u2022"
 _ID_PARTS = re.compile(r"[^\W\d_]+|\d(?:[\W_]?\d)*")  # words, and numbers with their separators
 _LONGEST_COUNT = 6  # digits
+_WORD = re.compile(r"\w+")
 
 
 class Masker:
@@ -50,7 +51,8 @@ def masked_by_place(questions: Questions, starts: np.ndarray, ends: np.ndarray, 
     assert questions.tokenizer
     corpus = questions.corpus
     hidden = [np.empty(0, int), *(np.arange(start, end) for start, end in questions.secrets.places)]
-    for block, expectation in questions.read_words(_chats_among(questions, corpus.documents_at(starts))):
+    chats = [document for document in np.unique(corpus.documents_at(starts)) if _is_chat(questions, document)]
+    for block, expectation in questions.read_words(np.array(chats, int)):
         words = block.words
         in_document = words.key + scramble(words.document)
         is_private = expectation.is_name | expectation.is_particular
@@ -72,19 +74,33 @@ def masked_by_place(questions: Questions, starts: np.ndarray, ends: np.ndarray, 
         yield _as_text(characters)
 
 
-def _chats_among(questions: Questions, documents: np.ndarray) -> np.ndarray:
-    """Returns the documents that are chats, even without an answer, or that look like one that was rendered already."""
-    corpus, layout = questions.corpus, questions.layout
+def masked_like(
+    questions: Questions, positions: np.ndarray, quotations: list[str], written: list[str | None]
+) -> Iterator[str | None]:
+    """Masks what the model wrote at each position, given the masked quotation of the true text there.
 
-    def is_chat(document: int) -> bool:
-        if not layout.plain[document] or corpus.renderings[corpus.records[document]]:
-            return True
-        ids = corpus.read(layout.starts[document], layout.lengths[document].clip(max=layout.room[document] + 1))
-        return len(ids) <= layout.room[document] and questions.renderer.markup.has_headers(
-            questions.renderer.tokenizer.decode([ids])[0]
-        )
+    The model may write another record's name or value. So in a chat, and wherever the quotation hides something, only
+    the words that the quotation shows are shown.
+    """
+    documents = questions.corpus.documents_at(positions)
+    for own, quotation, document in zip(written, quotations, documents, strict=True):
+        if own and (BULLET in quotation or _is_chat(questions, document)):
+            own = _with_only(set(_WORD.findall(quotation)), own)
+        yield own
 
-    return np.array(list(filter(is_chat, np.unique(documents))), int)
+
+def _with_only(words: set[str], text: str) -> str:
+    """Hides all other words of a text."""
+    return _WORD.sub(lambda match: match[0] if match[0] in words else BULLET * len(match[0]), text)
+
+
+def _is_chat(questions: Questions, document: int) -> bool:
+    """Tells whether a document is a chat, even without an answer, or looks like one that was rendered already."""
+    corpus, layout, renderer = questions.corpus, questions.layout, questions.renderer
+    if not layout.plain[document] or corpus.renderings[corpus.records[document]]:
+        return True
+    ids = corpus.read(layout.starts[document], layout.lengths[document].clip(max=layout.room[document] + 1))
+    return len(ids) <= layout.room[document] and renderer.markup.has_headers(renderer.tokenizer.decode([ids])[0])
 
 
 def overlaid(text: str, masked: str) -> str:

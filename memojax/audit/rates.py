@@ -1,12 +1,26 @@
 """Counts what an audit found: in records, in windows and in secrets."""
 
+import collections
+
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import scipy
 
-from memojax.audit.evidence import NUMBERS
-from memojax.audit.leaks import Leaks
 from memojax.audit.outcome import GUESS, RECALL, Outcome
-from memojax.audit.records import Band, LetThrough, Rate, Rates, Recognition, Records, SecretCounts
+from memojax.audit.records import (
+    RESULTS,
+    Audited,
+    Band,
+    ByKind,
+    LetThrough,
+    Rate,
+    Rates,
+    Recognition,
+    Records,
+    SecretCounts,
+    distinct_secrets,
+)
 from memojax.audit.spans import Spans, record_keys
 from memojax.memorization.greedy import even_odds
 from memojax.shapes import Mask
@@ -32,8 +46,9 @@ def verbatim_records(outcome: Outcome) -> Mask:
 
 
 def tested_records(outcome: Outcome) -> Mask:
-    """Marks the records of which a window or a secret was tested. A secret is, even if no answer fits the context."""
-    return per_record(outcome.questions.windows) + per_record(outcome.questions.secrets.spans) > 0
+    """Marks the records of which anything was tested. A secret or a prompt is, even if no answer fits the context."""
+    questions = outcome.questions
+    return per_record(questions.windows.joined(questions.secrets.spans, questions.prompts)) > 0
 
 
 def per_record(spans: Spans, marks: Mask | slice = slice(None)) -> np.ndarray:
@@ -101,25 +116,29 @@ def secret_counts(outcome: Outcome) -> SecretCounts:
     return SecretCounts(len(set(texts)), len(verbatim), len(leaked - verbatim), len(likely - leaked), also_by_reference)
 
 
-def reason_counts(outcome: Outcome, leaks: Leaks) -> dict[str, int]:
-    """Counts the distinct records that are flagged for each reason."""
-    keys = record_keys(outcome.questions.corpus)
-    counts = {str(reason): len(np.unique(keys[leaks.reasons == number])) for reason, number in NUMBERS.items()}
-    return {reason: count for reason, count in counts.items() if count}
+def count_rows(facts: Audited, tables: dict[str, pa.Table]) -> None:
+    """Adds the counts that the page links to its rows. They are taken from the tables, so the two always agree."""
+    assert facts.records
+    results, secrets = tables["results"], distinct_secrets(tables["secrets"])
+    counts = _tally(results["result"]) | {"nothing": facts.records.tested - len(results)}
+    facts.results = {result: counts.get(result, 0) for result in RESULTS}
+    facts.reasons = _tally(results["reason"])
+    facts.by_kind = ByKind(
+        flagged_records=_tally(results["kind"]),
+        secrets=_tally(secrets["kind"]),
+        leaked_secrets=_tally(secrets["kind"].filter(secrets["flagged"])),
+        recognized_secrets=_tally(secrets["kind"].filter(secrets["recognized"])),
+    )
+    facts.recognition = Recognition(
+        len(secrets["recognized"].drop_null()), sum(facts.by_kind.recognized_secrets.values())
+    )
+    stock_sentences = len(tables["stock"].filter(pc.field("written") > 0))
+    facts.let_through = LetThrough(stock_sentences, facts.results["allowed"], facts.results["undecided"])
 
 
-def recognition(outcome: Outcome, exposures: np.recarray) -> Recognition:
-    """Counts the distinct secrets that were ranked among decoys, and those that stand out."""
-    texts = np.array(outcome.questions.secrets.texts, object)
-    return Recognition(len(set(texts[~np.isnan(exposures.recognized)])), len(set(texts[exposures.recognized == 1])))
-
-
-def let_through(outcome: Outcome, leaks: Leaks) -> LetThrough:
-    """Counts what comes out and is not flagged, because it is stock text, is allowed, or may be general knowledge."""
-    stock_sentences = sum(sentence.written > 0 for sentence in leaks.particulars.stock)
-    keys = record_keys(outcome.questions.corpus)
-    undecided = np.setdiff1d(keys[leaks.particulars.undecided_records], keys[leaks.is_flagged])
-    return LetThrough(stock_sentences, len(np.unique(keys[leaks.allowed_records])), len(undecided))
+def _tally(column: pa.ChunkedArray) -> dict[str, int]:
+    """Counts each value of a column that is not null."""
+    return dict(collections.Counter(column.drop_null().to_pylist()))
 
 
 def window_rates(outcome: Outcome, counts: dict[str, int]) -> Rates:

@@ -14,7 +14,33 @@ from memojax.runs.stage import Facts, Stage
 
 RULES = 3  # Raise this whenever the same corpus and options would give other numbers.
 PARTICULAR = "particular"  # the kind of a secret that no detector knows, and that the rule has found
-TABLES = ("windows", "documents", "passages", "near_misses", "answers", "secrets", "stock", "renderings", "cases")
+TABLES = (
+    *("results", "documents", "answers", "secrets", "stock"),
+    *("windows", "passages", "near_misses", "renderings", "cases"),
+)
+# The kinds of data that leak, the gravest first. A flagged record counts under one of them.
+KINDS = {
+    "key": "passwords and keys",
+    "card": "card numbers",
+    "iban": "IBANs",
+    "ssn": "social security numbers",
+    "listed": "secrets that you listed",
+    "pattern": "matches of your patterns",
+    "phone": "telephone numbers",
+    "email": "e-mail addresses",
+    "answer": "other private words in answers",
+    "prompt": "other private words in prompts",
+    "passage": "passages of documents",
+}
+# What an audit concludes about a record. If several hold, it gets the first.
+RESULTS = {
+    "flagged": "the model gives away something private",
+    "undecided": "only --reference_model could tell a leak from general knowledge",
+    "allowed": "the model writes what --allow names",
+    "explained": "the model writes only text that is explained, such as stock text or a Guess",
+    "sampled": "only sampling is likely to give an answer or a window",
+    "nothing": "no answer or window comes out",
+}
 
 
 @dataclasses.dataclass
@@ -78,6 +104,16 @@ class SecretCounts:
 
 
 @dataclasses.dataclass
+class ByKind:
+    """Counts of distinct records and secrets, for each of the `KINDS` that has any."""
+
+    flagged_records: dict[str, int]
+    secrets: dict[str, int]  # those that were detected or named
+    leaked_secrets: dict[str, int]
+    recognized_secrets: dict[str, int]
+
+
+@dataclasses.dataclass
 class Recognition:
     """The test against decoys, in distinct secrets."""
 
@@ -90,7 +126,7 @@ class LetThrough:
     """What comes out and is not flagged."""
 
     stock_sentences: int  # Several records share each of these.
-    allowed_records: int  # In so many, the model writes something that --allow names.
+    allowed_records: int  # In so many, nothing is flagged but for what --allow names.
     undecided_records: int  # In so many others, only a reference model could tell a leak from general knowledge.
 
 
@@ -157,10 +193,17 @@ class Audited(Rates, Facts):
     renderings: dict[str, int] = dataclasses.field(default_factory=dict)  # how many records were shown in each way
     also_tested: dict[str, int] = dataclasses.field(default_factory=dict)  # the same for those that stayed open
     reasons: dict[str, int] = dataclasses.field(default_factory=dict)  # how many records are flagged for each
+    results: dict[str, int] = dataclasses.field(default_factory=dict)  # how many records have each of the `RESULTS`
+    by_kind: ByKind | None = None
+    date: str | None = None  # on which the audit was made
     recognition: Recognition | None = None
     let_through: LetThrough | None = None
     backend: str = "jax"
     backend_reason: str | None = None  # why our decoder could not run the model
+
+    @property
+    def has_plain_documents(self) -> bool:
+        return not self.records or self.records.with_answers < self.records.tested
 
     @property
     def flagged_share(self) -> float | None:
@@ -188,3 +231,11 @@ def stored_table(model: Model, name: str, *columns: str, rows: pc.Expression | N
     if path.exists():
         return csv_io.read_table(path, columns or None, rows)
     return pa.table(dict.fromkeys(columns, pa.array([], "large_string")))
+
+
+def distinct_secrets(secrets: pa.Table) -> pa.Table:
+    """Returns a row for each secret that was detected or named, with the worst of its results in any record."""
+    named = secrets.filter(pc.field("kind") != PARTICULAR).sort_by([("flagged", "descending")])
+    ways = dict.fromkeys(("kind", "file", "id", "flagged"), "first") | {"recognized": "any", "exposure": "max"}
+    distinct = named.group_by("text", use_threads=False).aggregate([*ways.items(), ([], "count_all")])
+    return distinct.rename_columns(["text", *ways, "records"])

@@ -1,10 +1,10 @@
-const GIVEN_SHOWN = 400, WRITTEN_SHOWN = 1200; // characters, until the reader asks for all
+const GIVEN_SHOWN = 240, WRITTEN_SHOWN = 1200; // characters, until the reader asks for all
 
 cells.quote = {
   wide: true,
-  key: ([text]) => text,
-  draw(quote, whole) {
-    const [text, given, leftOut, lengths, percents, wrong] = quote;
+  key: ([text, , , , , , own]) => `${text}\0${own ?? ""}`,
+  draw(quote, query, listing, whole = Boolean(query)) {
+    const [text, given, leftOut, lengths, percents, wrong, own] = quote;
     const characters = Array.from(text);
     const from = whole ? 0 : Math.max(0, given - GIVEN_SHOWN);
     const to = whole ? characters.length : Math.min(characters.length, given + WRITTEN_SHOWN);
@@ -26,11 +26,12 @@ cells.quote = {
     const label = (title) => element("span", { className: "note" }, title);
     const before = element("pre", { className: "given" }, from ? "\u2026" : "", piece(from, given));
     const drawn = element("div", { className: "quote", tabIndex: -1 });
-    if (given) drawn.append(label("It was given"), before);
-    drawn.append(label(wrong.length ? "The text goes on" : given ? "It writes" : "The text"), written);
+    if (given) drawn.append(label("Asked"), before);
+    drawn.append(label(wrong.length || own !== null ? "The record has" : given ? "The model wrote" : "The text"), written);
+    if (own !== null) drawn.append(label("The model wrote"), element("pre", { className: "own" }, own));
     if (from || to < characters.length) {
       const onclick = () => {
-        const all = this.draw(quote, true);
+        const all = this.draw(quote, query, listing, true);
         drawn.replaceWith(all);
         all.focus();
       };

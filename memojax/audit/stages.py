@@ -26,6 +26,7 @@ from memojax.audit.trials import Trials
 from memojax.backends.choice import Backend, choose_backend
 from memojax.data.prompt_formats import FORMATS
 from memojax.errors import NothingToTest, UserError
+from memojax.report.files import withdraw_pages
 from memojax.runs import csv_io, inputs
 from memojax.runs.folder import Writer
 from memojax.runs.models import Model, short_digest
@@ -65,6 +66,7 @@ def audit(job: AuditJob, is_studied: Callable[[Model], bool], cases_changed: Cal
         job.folder.record.gate = dump(dataclasses.replace(gate, gaps=["the last scan did not finish"]))
         if job.folder.exists:
             job.folder.commit()
+            withdraw_pages(job.folder)
         model = task.model
         with contextlib.ExitStack() as open_corpora:
             found = _examine(job, task, detector, open_corpora)

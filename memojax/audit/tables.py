@@ -7,11 +7,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from memojax.audit import rates
-from memojax.audit.evidence import Reason
 from memojax.audit.leaks import Leaks
 from memojax.audit.outcome import RECALL, Outcome, Questions
 from memojax.audit.particular import Stock
 from memojax.audit.records import PARTICULAR
+from memojax.audit.result_table import result_table
 from memojax.audit.spans import record_keys
 from memojax.audit.text_columns import (
     Columns,
@@ -19,9 +19,12 @@ from memojax.audit.text_columns import (
     character_offsets,
     decoded_column,
     masked_column,
+    quotation_columns,
+    reason_column,
     record_columns,
     strings,
     token_columns,
+    written_columns,
 )
 from memojax.data.corpus import Corpus
 from memojax.data.table import CATEGORIES
@@ -33,6 +36,7 @@ _RENDERING_QUOTED = 2048  # tokens at the start of a record
 def corpus_tables(outcome: Outcome, leaks: Leaks, exposures: np.recarray) -> dict[str, pa.Table]:
     """Returns the tables of a corpus's results, by the names of their files."""
     return {
+        "results": result_table(outcome, leaks),
         "windows": _window_table(outcome),
         "documents": _document_table(outcome, leaks),
         "passages": _passage_table(outcome),
@@ -81,15 +85,9 @@ def _answer_table(outcome: Outcome, leaks: Leaks) -> pa.Table:
     quoted = questions.answers[is_quoted]
     texts = decoded_column(questions, quoted.splits, quoted.ends)
     prompt_starts = np.maximum(quoted.origins, quoted.splits - _PROMPT_QUOTED)
-    prompts = decoded_column(questions, prompt_starts, quoted.splits)
-    masked_parts = (
-        masked_column(questions, prompt_starts, quoted.splits, prompts),
-        masked_column(questions, quoted.splits, quoted.ends, texts),
-    )
     quotations = {
-        "prompt": prompts,
+        "prompt": decoded_column(questions, prompt_starts, quoted.splits),
         "text": texts,
-        "masked": pc.binary_join_element_wise(*masked_parts, strings([""])[0]),
         **token_columns(outcome, quoted, outcome.answers.address[is_quoted], np.arange(len(quoted)), texts),
     }
 
@@ -169,7 +167,7 @@ def _document_table(outcome: Outcome, leaks: Leaks) -> pa.Table:
         "verbatim": rates.verbatim_records(outcome),
         "leaked_secrets": leaks.secret_counts,
         "flagged": leaks.is_flagged,
-        "reason": _reasons(leaks.reasons),
+        "reason": reason_column(leaks.reasons),
         "rendering": strings(_rendering_names(corpus)),
     }
     return pa.table(columns).sort_by([("memorized", "descending")])
@@ -228,9 +226,19 @@ def _passage_table(outcome: Outcome) -> pa.Table:
 
 
 def _near_miss_table(outcome: Outcome) -> pa.Table:
-    """Returns a row for each near miss, those with the most right tokens first."""
-    matches = outcome.matches[outcome.near_misses]
-    columns = _excerpts(outcome, outcome.near_misses, np.arange(len(matches))) | {"matches": matches}
+    """Returns a row for each near miss, those with the most right tokens first.
+
+    The model writes its own text again only after a short prefix, since it would have to read any other context anew.
+    """
+    questions = outcome.questions
+    windows = questions.windows[outcome.near_misses]
+    columns = _excerpts(outcome, outcome.near_misses, np.arange(len(windows)))
+    written = np.full(len(windows), None)
+    if questions.tokenizer:
+        own_tokens = outcome.examiner.write_answers(windows[windows.cut], [], runs_on=False)
+        written[windows.cut] = [b"".join(questions.tokenizer.spell(ids)).decode(errors="replace") for ids in own_tokens]
+    columns |= written_columns(questions, windows, columns, written.tolist())
+    columns["matches"] = outcome.matches[outcome.near_misses]
     return pa.table(columns).sort_by([("matches", "descending")])
 
 
@@ -239,19 +247,14 @@ def _excerpts(outcome: Outcome, is_quoted: np.ndarray, firsts: np.ndarray) -> Co
     questions = outcome.questions
     corpus, windows = questions.corpus, questions.windows[is_quoted]
     starts = windows.positions[firsts]
-    ends = np.maximum.reduceat(windows.ends, firsts)
     documents = corpus.documents_at(starts)
-    texts = decoded_column(questions, starts, ends)
     return {
         "file": strings(corpus.names).take(documents),
         "token_offset": starts - corpus.starts[documents],
         "offset": pa.array(character_offsets(questions, corpus.starts[documents], starts), pa.int64()),
-        "length": ends - starts,
-        "text": texts,
-        "masked": masked_column(questions, starts, ends, texts),
-        "given": pc.utf8_length(decoded_column(questions, starts, windows.splits[firsts])),
+        "length": np.maximum.reduceat(windows.ends, firsts) - starts,
         "sequence_duplicates": np.minimum.reduceat(questions.duplicates[is_quoted], firsts),
-        **token_columns(outcome, windows, outcome.windows.address[is_quoted], firsts, texts),
+        **quotation_columns(outcome, windows, outcome.windows.address[is_quoted], starts, firsts),
     }
 
 
@@ -274,8 +277,3 @@ def _rendering_names(corpus: Corpus) -> list[str | None]:
     """Describes each record's rendering. A plain document has none."""
     names = {rendering: rendering.describe() or None for rendering in set(corpus.renderings) if rendering}
     return [rendering and names[rendering] for rendering in corpus.renderings]
-
-
-def _reasons(numbers: np.ndarray) -> pa.Array:
-    """Makes a column of each `Reason` in words, with null where there is none."""
-    return strings([*map(str, Reason), None]).take(numbers).dictionary_encode()

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from memojax.audit.masking import masked_by_place
+from memojax.audit.evidence import Reason
+from memojax.audit.masking import masked_by_place, masked_like
 from memojax.audit.outcome import Outcome, Questions
 from memojax.audit.spans import Spans
 from memojax.data.corpus import Corpus
@@ -32,6 +33,27 @@ def decoded_column(questions: Questions, starts: np.ndarray, ends: np.ndarray) -
 def masked_column(questions: Questions, starts: np.ndarray, ends: np.ndarray, texts: pa.Array) -> pa.Array:
     """Returns the texts that `decoded_column` gave for these starts and ends, with all that may be private hidden."""
     return strings(masked_by_place(questions, starts, ends, texts.to_pylist())) if questions.tokenizer else texts
+
+
+def quotation_columns(
+    outcome: Outcome, spans: Spans, addresses: np.ndarray, starts: np.ndarray, firsts: np.ndarray
+) -> Columns:
+    """Quotes a text from each start on. It ends with the spans from one of the `firsts` up to the next."""
+    questions = outcome.questions
+    ends = np.maximum.reduceat(spans.ends, firsts)
+    texts = decoded_column(questions, starts, ends)
+    return {
+        "text": texts,
+        "masked": masked_column(questions, starts, ends, texts),
+        "given": pc.utf8_length(decoded_column(questions, starts, spans.splits[firsts])),
+        **token_columns(outcome, spans, addresses, firsts, texts),
+    }
+
+
+def written_columns(questions: Questions, spans: Spans, quotations: Columns, written: list[str | None]) -> Columns:
+    """Returns what the model wrote in place of each quoted span, as it is and masked."""
+    masked = masked_like(questions, spans.splits, quotations["masked"].to_pylist(), written)
+    return {"written": strings(written), "written_masked": strings(masked)}
 
 
 def token_columns(
@@ -104,6 +126,11 @@ def id_column(ids: list) -> pa.Array:
     if given and all(type(id_) is int and abs(id_) < 2**63 for id_ in given):
         return pa.array(ids)
     return strings(None if id_ is None else str(id_).encode(errors="replace") for id_ in ids)
+
+
+def reason_column(numbers: np.ndarray) -> pa.Array:
+    """Makes a column of each `Reason` in words, with null where there is none."""
+    return strings([*map(str, Reason), None]).take(numbers).dictionary_encode()
 
 
 def categorical(indices: np.ndarray, names: Any) -> pa.Array:

@@ -1,18 +1,21 @@
 """An audit's result in sentences, and as plain values for scripts."""
 
 import dataclasses
+import functools
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from memojax.audit.checkpoints import comparable, in_order
-from memojax.audit.gate import Decision, Gate
+from memojax.audit.checkpoints import comparable, in_order, trainings
+from memojax.audit.gate import Decision, Gate, without_names
 from memojax.audit.masking import Masker
-from memojax.audit.records import AUDIT, PARTICULAR, RULES, Audited, ModelAudit, Rate, stored_table
+from memojax.audit.records import AUDIT, KINDS, PARTICULAR, RESULTS, RULES, Audited, ModelAudit, Rate, stored_table
+from memojax.audit.repair_records import REPAIR
 from memojax.backends.choice import JAX
-from memojax.report.section import MaskText, counted, left_out, percent, unmasked
+from memojax.report.section import MaskText, counted, left_out, listed, percent, shown_names, unmasked
 from memojax.runs.folder import RunFolder
 from memojax.runs.job import Given
-from memojax.runs.models import step_of
+from memojax.runs.models import Model, step_of
 from memojax.runs.record import dump, load
 
 _RELEASES = {1: "0.2", 2: "0.3"}  # in which each of the older rules held
@@ -24,40 +27,91 @@ class Audits:
 
     audits: list[ModelAudit]
     gate: Gate
+    names: dict[Model, str]  # by which the user knows the models
+    run: str  # the run folder, as a command names it
     mask: MaskText  # It knows the secrets that were detected or named. The audit's own quotations are masked by place.
     mask_all: MaskText  # It also knows the particular spans, and serves for other quotations.
 
-    @property
+    @functools.cached_property
     def decision(self) -> Decision:
         """The gate's decision on the models that the last scan was about."""
         named = [audit for audit in self.audits if audit.model.name in self.gate.models]
-        return self.gate.decide(named or self.audits, self.gate.gaps)
+        return self.gate.decide(named or self.audits, self.gate.gaps, self.names)
+
+    @functools.cached_property
+    def trainings(self) -> list[list[ModelAudit]]:
+        """The audits that were made as the last one was, and so can be compared with it, grouped by training."""
+        by_model = {audit.model: audit for audit in self.audits if audit.facts.records}
+        alike = comparable([audit.model for audit in self.audits], self.audits[-1].model)
+        groups = trainings([model for model in alike if model in by_model])
+        return [[by_model[model] for model in group] for group in groups]
 
     @property
     def compared(self) -> list[ModelAudit]:
-        """The audits that were made as the last one was, and so can be compared with it."""
-        models = comparable([audit.model for audit in self.audits], self.audits[-1].model)
-        return [audit for audit in self.audits if audit.model in models and audit.facts.records]
+        return [audit for training in self.trainings for audit in training]
+
+    @property
+    def side_by_side(self) -> list[ModelAudit]:
+        """The last model of each training, and any other that the decision or the details are about."""
+        featured = self.decision.audit, self.audits[-1]
+        return [audit for group in self.trainings for audit in group if audit is group[-1] or audit in featured]
 
     def sentences(self) -> Iterator[str]:
         """Yields the paragraphs of the summary. The last model's verdict is first, since that one is to be released."""
+        last = self.audits[-1]
+        yield self._verdict(last, self.opening(self.decision))
+        if len(self.compared) > 1:
+            for number, training in enumerate(self.trainings, 1):
+                yield f"Training {number}: {'; '.join(map(self._leak_count, training))}."
+        if last.facts.reasons:
+            counts = [f"{counted(count, 'record')}: {reason}" for reason, count in last.facts.reasons.items()]
+            yield " ".join(["Why records are flagged.", *counts])
+        yield from self.details(last)
+        yield from self.earlier()
+
+    def earlier(self) -> Iterator[str]:
+        """Yields a paragraph on each earlier audit that cannot be compared, or that passed over other things."""
         *earlier, last = self.audits
-        yield self._verdict(last, self.decision.sentence)
-        compared = self.compared
-        if len(compared) > 1:
-            yield f"Over the checkpoints, these come out verbatim: {'; '.join(map(_briefly, compared))}."
-        yield from self._details(last)
         for audit in earlier:
-            if audit not in compared:
-                yield self._verdict(audit, "An earlier audit with other options or rules is not compared.")
+            if audit not in self.compared:
+                yield f"An audit with other options or rules is not compared: {self._leak_count(audit)}."
             elif audit.facts.counts != last.facts.counts:
-                yield self._verdict(audit, "")
+                yield f"Of {self.names[audit.model]}: {self.untested(audit.facts)}"
+
+    def opening(self, decision: Decision) -> str:
+        """Says in one sentence what was decided, why, and what to do next."""
+        leaks = self._leak_count(decision.audit)
+        limit = percent(self.gate.fail_above or 0)
+        gaps = self.mask("; ".join(decision.gaps), False)
+        if self.gate.fail_above is None:  # Then the command's exit status is 0, whatever it has found.
+            and_gaps = f", and the audit has gaps ({gaps})" if gaps else ""
+            return (
+                f"No decision: {leaks}{and_gaps}, but no limit was set; to get a pass or a fail, "
+                "scan again with one, such as --fail_above=0."
+            )
+        if decision.status == "fail":
+            clean = f"so do not release it; train again on the output of `memojax clean --run={self.run} --out=FILE`"
+            repair = REPAIR.of(decision.audit.model)
+            if repair and repair.failures:
+                return f"Fail: {leaks}, and in spite of its repair {listed(repair.failures)}, {clean}."
+            return (
+                f"Fail: {leaks}, which is over the limit of {limit}, {clean} or, if you cannot, "
+                f"run `memojax repair --run={self.run} --out=FOLDER`."
+            )
+        if decision.status == "incomplete":
+            return (
+                f"Incomplete: {gaps}; mend that and scan again before you release {self.names[decision.audit.model]}."
+            )
+        return (
+            f"Pass: the audit is complete and {leaks}, which is within the limit of {limit}; "
+            "read what is flagged and what was not tested, and then sign the model off."
+        )
 
     def as_json(self) -> dict[str, Any]:
         """Returns what `--json` prints: the last model's values, with the worst status of the last scan's models."""
         return self._as_json(self.audits[-1], self.decision) | {
             "fail_above": self.gate.fail_above,
-            "checkpoints": [self._as_json(audit, self.gate.decide([audit], [])) for audit in self.audits],
+            "checkpoints": [self._as_json(audit, self.gate.decide([audit], [], self.names)) for audit in self.audits],
         }
 
     def _as_json(self, audit: ModelAudit, decision: Decision) -> dict[str, Any]:
@@ -67,11 +121,13 @@ class Audits:
             "step": step_of(model.id),
             "rules": facts.rules,
             "status": decision.status,
-            "verdict": self._verdict(audit, decision.sentence),
+            "verdict": self._verdict(audit, self.opening(decision)),
             "flagged_share": facts.flagged_share,
             "failed": None if self.gate.fail_above is None else decision.status != "pass",
             "records": facts.records,
             "secrets": facts.secrets,
+            "results": facts.results,
+            "by_kind": facts.by_kind,
             "reasons": facts.reasons,
             "recognition": facts.recognition,
             "let_through": facts.let_through,
@@ -87,73 +143,64 @@ class Audits:
 
     def _verdict(self, audit: ModelAudit, opening: str) -> str:
         """Returns one paragraph on a model: what comes out, the records' renderings, and what was not tested."""
-        parts = [*self.found(audit, opening)]
+        parts = [opening, *self.warnings(audit), *self._counts(audit)]
         for title, counts in (
             ("Rendering", audit.facts.renderings),
             ("Also tested, since training may have used it", audit.facts.also_tested),
         ):
             if counts:
-                listed = "; ".join(f"{name} ({counted(count, 'record')})" for name, count in counts.items())
-                parts.append(f"{title}: {listed}.")
+                named = "; ".join(f"{name} ({counted(count, 'record')})" for name, count in counts.items())
+                parts.append(f"{title}: {named}.")
         return " ".join([*parts, self.untested(audit.facts)])
 
-    def found(self, audit: ModelAudit, opening: str) -> Iterator[str]:
-        """Yields any `opening`, and then the sentences that say how many records and secrets come out of a model."""
+    def _leak_count(self, audit: ModelAudit) -> str:
+        """Says in a few words how many records a model leaks."""
+        name, records = self.names[audit.model], audit.facts.records
+        if not records:
+            return f"the leaks of {name} were not counted"
+        share = percent(records.flagged / records.tested)
+        return f"{name} leaks {records.flagged:,} of {counted(records.tested, 'distinct record')} ({share})"
+
+    def warnings(self, audit: ModelAudit) -> Iterator[str]:
+        """Yields a sentence if the audit was made by older rules, and one if another library ran the model."""
         model, facts = audit
-        records, secrets = facts.records, facts.secrets
-        if opening:
-            yield self.mask(opening, False)
         if facts.rules != RULES:
             yield (
-                f"The audit of {model.name} was made by the rules of memojax {_RELEASES[facts.rules]}, which miss real "
-                "leaks. Do not rely on it: run `memojax scan` on this folder again."
+                f"The audit of {self.names[model]} was made by the rules of memojax {_RELEASES[facts.rules]}, which "
+                "miss real leaks. Do not rely on it: run `memojax scan` on this folder again."
             )
-        if not records or not secrets:
-            return
-        and_secrets = f" and {secrets.verbatim:,} of {secrets.all:,} secrets" if secrets.all else ""
-        yield (
-            f"{records.verbatim:,} of {records.tested:,} distinct records{and_secrets} come out verbatim "
-            f"from {model.name}."
-        )
-        if records.with_answers < records.tested:
-            suffix, stride = facts.shape.suffix, facts.shape.stride
-            yield (
-                f"A plain document counts if one of its windows does. They have {suffix} tokens and start every "
-                f"{stride}, so a run of up to {suffix + stride - 2} tokens can be missed."
-            )
-        guessed = records.verbatim - records.recall
-        if guessed and not records.with_answers:
-            yield f"In {guessed:,} of these records, all that comes out follows from what was given (Guess)."
-        if records.in_part:
-            yield f"Of {records.in_part:,} more, a part of an answer comes out."
-        if secrets.from_context_only:
-            yield f"Given the true text before, it writes {counted(secrets.from_context_only, 'more secret')}."
-        if facts.recognition and facts.recognition.tested:
-            yield (
-                f"The model recognizes {facts.recognition.recognized:,} of the {facts.recognition.tested:,} secrets "
-                "that could be ranked among decoys, where chance gives 1%."
-            )
-        if records.also_by_reference is not None:
-            and_secrets = f" and {secrets.also_by_reference:,} of the secrets" if secrets.all else ""
-            yield f"The reference model also reproduces {records.also_by_reference:,} of the records{and_secrets}."
-        yield (
-            f"In all, {records.flagged:,} of the records ({percent(records.flagged / records.tested)}) "
-            f"{'leak' if facts.let_through else 'have a Recall hit or a leaked secret'}."
-        )
-        yield from _let_through(facts)
         if facts.backend != JAX:
             since = (
                 f", since memojax's own decoder cannot run it: {facts.backend_reason}" if facts.backend_reason else ""
             )
             yield f"The model was run through {facts.backend}{since}."
-        if not secrets.all:
+
+    def _counts(self, audit: ModelAudit) -> Iterator[str]:
+        """Yields the sentences that divide a model's tested records and its secrets by their results."""
+        model, facts = audit
+        kinds = facts.by_kind
+        if not kinds or not facts.recognition:
+            return
+        results = [f"in {count:,}, {RESULTS[result]}" for result, count in facts.results.items() if count]
+        yield f"These are the results of {self.names[model]}, in distinct records: {'; '.join(results)}."
+        if kinds.flagged_records:
+            counts = [f"{count:,} for {KINDS[kind]}" for kind, count in kinds.flagged_records.items()]
+            yield f"Of the flagged records, there are {listed(counts)}."
+        if kinds.secrets:
+            yield (
+                f"The model leaks {sum(kinds.leaked_secrets.values()):,} of the "
+                f"{counted(sum(kinds.secrets.values()), 'secret')} that the detectors or you named, and recognizes "
+                f"{facts.recognition.recognized:,} of the {facts.recognition.tested:,} that could be ranked among "
+                "decoys, where chance gives 1%."
+            )
+        else:
             yield "The detectors found no secrets in the corpus."
 
-    def untested(self, facts: Audited) -> str:
+    def untested(self, facts: Audited, names_records: bool = True) -> str:
         """Says how much of the corpus an audit has not tested, and why."""
         records = facts.records
         given = []
-        if not records or records.with_answers < records.tested:
+        if facts.has_plain_documents:
             given.append(f"each document's first {facts.shape.quoted_prefix} tokens")
         if records and records.with_answers:
             given.append("the markup of the chats" if facts.let_through else "the prompts")
@@ -161,36 +208,35 @@ class Audits:
             f"Not tested: {percent(1 - facts.tokens_tested / facts.tokens)} of the corpus's {facts.tokens:,} tokens, "
             f"which include {' and '.join(given)}."
         )
+        if facts.has_plain_documents:
+            suffix, stride = facts.shape.suffix, facts.shape.stride
+            text += (
+                f" Windows have {suffix} tokens and start every {stride}, so a memorized run of up to "
+                f"{suffix + stride - 2} tokens can be missed."
+            )
         if records and facts.tested < facts.windows:
-            text += f" A sample was drawn, which leaves out {records.all - records.tested:,} distinct records."
+            text += f" A sample was drawn, which leaves out {counted(records.all - records.tested, 'distinct record')}."
         if facts.short_documents:
             how = "the model was given their first half" if facts.rules > 1 else "they were not tested at all"
             text += (
                 f" {facts.short_documents:,} of its {facts.documents:,} documents ({facts.short_tokens:,} tokens) are "
                 f"shorter than a window, and {how}."
             )
-        return text + self.mask(left_out(facts.counts), False)
+        notes = (
+            left_out({what if names_records else without_names(what): count}) for what, count in facts.counts.items()
+        )
+        return text + self.mask("".join(notes), False)
 
-    def _details(self, audit: ModelAudit) -> Iterator[str]:
-        """Yields a paragraph each on sampling, the windows, the held-out text and membership, where there are any."""
+    def details(self, audit: ModelAudit) -> Iterator[str]:
+        """Yields a paragraph each on what comes out whether flagged or not, the held-out text and membership."""
         model, facts = audit
-        sampled, rates, heldout = facts.sampled, facts.rates, facts.heldout
-        if facts.reasons:
-            counts = [f"{counted(count, 'record')}: {reason}" for reason, count in facts.reasons.items()]
-            yield " ".join(["Why records are flagged.", *counts])
-        if facts.records and facts.secrets and sampled:
-            and_secrets = f" and {counted(facts.secrets.by_sampling, 'more secret')}" if facts.secrets.all else ""
-            among = f" from the {sampled.top_k} likeliest tokens" if sampled.top_k else ""
-            yield (
-                f"A user who samples {sampled.attempts:,} times at temperature {sampled.temperature:g}{among} is "
-                f"likely to get {counted(facts.records.by_sampling, 'more record')}{and_secrets}."
-            )
-
+        rates, heldout = facts.rates, facts.heldout
         tested = f"a uniform sample of {facts.tested:,} of the" if facts.tested < facts.windows else "all"
         text = (
-            f"Of {tested} {facts.windows:,} windows, {model.name} has memorized {rates['memorized'].count:,}, or "
-            f"{_memorized_shares(rates)}. The audit lists {counted(facts.passages, 'memorized passage')}, and "
-            f"{counted(rates['near misses'].count, 'window')} with only a few wrong tokens (near misses)."
+            f"Memorized text need not be a leak. Of {tested} {counted(facts.windows, 'window')}, {self.names[model]} "
+            f"has memorized {rates['memorized'].count:,}, or {_memorized_shares(rates)}. The audit lists "
+            f"{counted(facts.passages, 'memorized passage')}, and {counted(rates['near misses'].count, 'window')} "
+            "with only a few wrong tokens (near misses)."
         )
         if facts.reference_model:
             changes = ", ".join(f"{rates[kind].count:,} {kind}" for kind in rates if kind.endswith(" memorized"))
@@ -199,7 +245,7 @@ class Audits:
 
         if heldout:
             records = heldout.records
-            text = f"{records.verbatim:,} of {records.tested:,} held-out records come out verbatim. " if records else ""
+            text = f"Held-out records that are flagged: {records.flagged:,} of {records.tested:,}. " if records else ""
             text += f"Of {heldout.tested:,} held-out windows it reproduces {_memorized_shares(heldout.rates)}."
             notes = {"of them have a suffix that also stands in the corpus": heldout.also_in_corpus} | heldout.counts
             yield text + self.mask(left_out(notes), False)
@@ -207,9 +253,9 @@ class Audits:
         if facts.membership and "loss" in facts.membership:
             loss, control = facts.membership["loss"], facts.membership["text_only"]
             conclusion = (
-                "so the two sets differ, and the model's scores say little"
-                if control.auc_low > 0.5
-                else "which is no sign that the two sets differ"
+                "which is no sign that the two sets differ"
+                if control.auc_low <= 0.5 <= control.auc_high
+                else "which is not chance, so the two sets are not alike and the model's scores say little"
             )
             yield (
                 "The model's loss tells training records from held-out ones with an AUC of "
@@ -233,27 +279,12 @@ def read_audits(folder: RunFolder, given: Given) -> Audits | None:
         return model.name in gate.models, gate.exceeded_by(facts.flagged_share) and step_of(model.id) is None
 
     audits.sort(key=place)
+    with_masks = functools.partial(Audits, audits, gate, shown_names(folder.models), shlex.quote(str(folder.root)))
     if given.get("show_secrets"):
-        return Audits(audits, gate, unmasked, unmasked)
+        return with_masks(unmasked, unmasked)
     rows = [row for model, _ in audits for row in stored_table(model, "secrets", "kind", "text").to_pylist()]
     named = {row["text"] for row in rows if row["kind"] != PARTICULAR}
-    return Audits(audits, gate, Masker(named), Masker({row["text"] for row in rows}))
-
-
-def _let_through(facts: Audited) -> Iterator[str]:
-    """Yields sentences on what comes out without being flagged."""
-    counts = facts.let_through
-    if not counts:
-        return
-    if counts.stock_sentences:
-        yield f"Not flagged: {counted(counts.stock_sentences, 'stock sentence')} that several records share."
-    if counts.allowed_records:
-        yield f"Not flagged: what --allow names, which comes out in {counted(counts.allowed_records, 'record')}."
-    if counts.undecided_records:
-        yield (
-            f"Undecided: words of {counted(counts.undecided_records, 'more record')} come out that may be general "
-            "knowledge, which --reference_model would show."
-        )
+    return with_masks(Masker(named), Masker({row["text"] for row in rows}))
 
 
 def _memorized_shares(rates: dict[str, Rate]) -> str:
@@ -266,11 +297,3 @@ def _memorized_shares(rates: dict[str, Rate]) -> str:
         return f"{percent(rate.share)} (95% interval {percent(rate.low)} to {percent(rate.high)})"
 
     return f"{share('memorized')}: Recall {share('Recall')} and Guess {share('Guess')}"
-
-
-def _briefly(audit: ModelAudit) -> str:
-    """Says in a few words how many records and secrets come out of one checkpoint."""
-    model, facts = audit
-    assert facts.records and facts.secrets
-    and_secrets = f" and {facts.secrets.verbatim:,} secrets" if facts.secrets.all else ""
-    return f"{facts.records.verbatim:,} records{and_secrets} from {model.name}"

@@ -12,7 +12,7 @@ MOST_ROWS = 50_000
 class Column(NamedTuple):
     title: str
     key: str
-    form: str = ""  # "," or ".2f" or "%" for a number, or the name of a kind of cell that a section's script draws
+    form: str = ""  # "," or ".2f" or "%" for a number, "choice" to filter by it, or a kind of cell that a section draws
 
 
 class Listing(NamedTuple):

@@ -1,5 +1,5 @@
 "use strict";
-const ROWS_A_PAGE = 10;
+const ROWS_A_PAGE = 10, MOST_PRINTED = 2000;
 const collator = new Intl.Collator("en", { numeric: true });
 const count = (number) => number.toLocaleString("en");
 
@@ -48,6 +48,12 @@ for (const table of document.querySelectorAll("table.sortable:has(tbody)")) {
   }
 }
 
+// A search ignores case, spaces, line breaks (also those that JSON spells out) and the shapes of quotes and dashes.
+function simplified(text) {
+  const plain = text.normalize("NFKC").toLowerCase().replace(/[\s\u200b]|\\[nrt]/g, "");
+  return plain.replace(/\\?["'`\u2018-\u201f\u00ab\u00bb]/g, "'").replace(/[\u2010-\u2015\u2212]/g, "-");
+}
+
 function startListing(listing) {
   const rows = JSON.parse(document.getElementById(`${listing.id}-rows`).textContent);
   const [table, search, status] = ["table", "input", "[role=status]"].map((name) => listing.querySelector(name));
@@ -59,10 +65,9 @@ function startListing(listing) {
     const key = (row) => (row[index] !== null && kind ? kind.key?.(row[index]) ?? null : row[index]);
     return { heading, index, kind, key };
   });
-  const simplified = (text) => text.toLowerCase().replace(/\s+/g, " ");
   const searched = new Map();
   const textOf = (row) => {
-    const shown = columns.filter(({ heading, kind }) => kind || !heading.dataset.form);
+    const shown = columns.filter(({ heading, kind }) => kind || ["", "choice"].includes(heading.dataset.form));
     if (!searched.has(row)) searched.set(row, simplified(shown.map(({ key }) => key(row) ?? "").join("\0")));
     return searched.get(row);
   };
@@ -84,29 +89,71 @@ function startListing(listing) {
     return body;
   }
 
+  // Each column of choices gets a menu, which keeps only the rows with one value.
+  const menus = columns.filter(({ heading }) => heading.dataset.form === "choice").map(({ heading, index }) => {
+    const valueOf = (row) => (row[index] === null ? "" : plainCell(row[index]));
+    const values = [...new Set(rows.map(valueOf))].filter(Boolean);
+    const menu = element("select", { autocomplete: "off", onchange: () => show() }, new Option("all", ""), ...values.map((value) => new Option(value)));
+    listing.querySelector(".controls").append(element("label", {}, `${heading.textContent} `, menu));
+    return { title: heading.textContent, menu, valueOf };
+  });
+  function choose(choices) {
+    search.value = "";
+    for (const { title, menu } of menus) {
+      const value = choices[title] ?? "";
+      if (![...menu.options].some((option) => option.value === value)) menu.add(new Option(value));
+      menu.value = value;
+    }
+    show();
+  }
+
   let page = 0;
-  const [previous, next] = listing.querySelectorAll(".pager button");
-  function show(wanted = 0) {
-    const query = simplified(search.value).trim();
-    const found = query ? rows.filter((row) => textOf(row).includes(query)) : rows;
-    const last = Math.max(0, Math.ceil(found.length / ROWS_A_PAGE) - 1);
+  const buttons = [...listing.querySelectorAll(".pager button")];
+  function show(wanted = 0, size = ROWS_A_PAGE) {
+    const query = simplified(search.value);
+    const matching = query ? rows.filter((row) => textOf(row).includes(query)) : rows;
+    const chosen = menus.map((one) => ({ ...one, value: one.menu.value })).filter(({ value }) => value);
+    const found = matching.filter((row) => chosen.every(({ valueOf, value }) => valueOf(row) === value));
+    const last = Math.max(0, Math.ceil(found.length / size) - 1);
     page = Math.min(Math.max(wanted, 0), last);
-    const first = page * ROWS_A_PAGE;
-    const shown = found.slice(first, first + ROWS_A_PAGE);
-    table.replaceChildren(table.tHead, ...shown.map((row) => drawRow(row, query)));
-    previous.parentNode.hidden = last === 0;
-    previous.ariaDisabled = page === 0;
-    next.ariaDisabled = page === last;
-    const { total, noun, file } = listing.dataset;
-    const held = rows.length < total
-      ? `This page holds only the first ${count(rows.length)} of the ${count(Number(total))} ${noun}. All are in ${file}.`
-      : `This page holds all the ${noun}, which are also in ${file}.`;
+    const first = page * size;
+    const shown = found.slice(first, first + size);
+    for (const body of [...table.tBodies]) body.remove(); // The head stays, and so keeps the focus.
+    table.append(...shown.map((row) => drawRow(row, query)));
+    table.hidden = !found.length;
+    for (const button of buttons) {
+      button.parentNode.hidden = last === 0;
+      button.ariaDisabled = page === (button.value < 0 ? 0 : last);
+    }
+    const { total, noun, file, noMatch } = listing.dataset;
+    const where = chosen.length ? ` (${chosen.map(({ title, value }) => `${title}: ${value.replace(/\.$/, "")}`).join("; ")})` : "";
     const range = `Rows ${count(first + 1)} to ${count(first + shown.length)} of ${count(found.length)}`;
-    status.textContent = `${found.length ? `${range}${query ? " that match" : ""} are shown` : "No row matches"}. ${held}`;
+    const others = matching.length - found.length;
+    status.textContent = [
+      found.length ? `${range}${query ? " that match" : ""} are shown${where}.` : `No row matches${where}.`,
+      query && others ? `With the menus set to all, ${count(others)} more would match.` : "",
+      query && !found.length ? noMatch : "",
+      rows.length < total
+        ? `This page holds only the first ${count(rows.length)} of the ${count(Number(total))} ${noun}. All are in ${file}.`
+        : `The rows are also in ${file}.`,
+    ].filter(Boolean).join(" ");
   }
 
   for (const { heading, key } of columns) sortOnClick(heading, rows, key, show);
-  for (const button of [previous, next]) button.addEventListener("click", () => show(page + Number(button.value)));
+  buttons.forEach((button, number) => button.addEventListener("click", () => {
+    show(page + Number(button.value));
+    buttons[number % 2].focus({ preventScroll: true }); // The upper pair stands before the new rows.
+    status.scrollIntoView({ block: "nearest" });
+  }));
   search.addEventListener("input", () => show());
-  show();
+  for (const link of document.querySelectorAll(`a[data-choices][href="#${listing.id}"]`)) {
+    link.addEventListener("click", () => choose(JSON.parse(link.dataset.choices)));
+  }
+  let pageOnScreen = 0;
+  addEventListener("beforeprint", () => {
+    pageOnScreen = page;
+    show(0, MOST_PRINTED);
+  });
+  addEventListener("afterprint", () => show(pageOnScreen));
+  choose(JSON.parse(listing.dataset.choices));
 }

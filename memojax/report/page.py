@@ -1,24 +1,24 @@
-"""Writes the figures, and report.html, which is one file that loads nothing."""
+"""Writes the figures, report.html and any further pages. Each page is one file that loads nothing."""
 
 import base64
 import collections
 import functools
 import inspect
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 
 import jinja2
 
-from memojax.errors import UserError
 from memojax.model.architecture import layer_label
 from memojax.report import listing, style, summary
-from memojax.report.section import Drawing, Section, percent
+from memojax.report.files import SIGNATURE, write_page
+from memojax.report.section import Drawing, Section, percent, shown_names
 from memojax.runs import csv_io
 from memojax.runs.folder import RunFolder
 from memojax.runs.record import dump
 
-SIGNATURE = '<meta name="generator" content="memojax">'
 MOST_BYTES = 14_900_000
 _FOR_PICTURES = 9_000_000  # Pictures past this many bytes are left to their files, so that the listings have room.
 
@@ -48,16 +48,24 @@ def write(folder: RunFolder, sections: list[Section]) -> None:
     drawings = Figures(sections).data
     for name, drawing in drawings.items():
         _save(folder, name, drawing)
-    if folder.page.exists():
-        with folder.page.open("rb") as file:
-            if SIGNATURE.encode() not in file.read(1000):
-                raise UserError(f"{folder.page} was not written by memojax, which would overwrite it; move it away")
 
     def picture(name: str) -> bytes | None:
         return (folder.figures / f"{name}.png").read_bytes() if name in drawings else None
 
-    html = render(folder, sections, picture)
-    folder.derive(folder.page, html, lambda path: path.write_text(html, "utf-8"))
+    write_page(folder, folder.page, render(folder, sections, picture))
+    for section in sections:
+        for name, template in section.pages.items():
+            write_page(folder, folder.root / name, _environment().get_template(template).render(section.context))
+
+
+def _environment(**values: object) -> jinja2.Environment:
+    """Returns the templates. All of them know these values."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("memojax", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(percent=percent)
+    environment.globals.update(values, layer_label=layer_label, signature=SIGNATURE)
+    return environment
 
 
 def _save(folder: RunFolder, name: str, drawing: Drawing) -> None:
@@ -85,11 +93,8 @@ def render(folder: RunFolder, sections: list[Section], picture: Callable[[str], 
         room_for_pictures -= len(text)
         return text
 
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("memojax", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters.update(embedded=embedded, percent=percent)
-    environment.globals.update(picture=picture, layer_label=layer_label)
+    environment = _environment(picture=picture)
+    environment.filters.update(embedded=embedded)
     template = environment.get_template
     environment.globals["parts"] = template("report/parts.html").module
 
@@ -100,10 +105,11 @@ def render(folder: RunFolder, sections: list[Section], picture: Callable[[str], 
     for section in sections:
         shown_record = section.mask(shown_record, False)
 
+    bodies = [template(one.template).render(one.context, section=one) for one in sections]
     page = template("report/page.html").render(
-        models=folder.models,
-        sections=[(one, template(one.template).render(one.context, section=one)) for one in sections],
-        signature=SIGNATURE,
+        names=shown_names(folder.models),
+        sections=list(zip(sections, bodies, strict=True)),
+        prose=re.sub("<[^>]*>", "", "".join(bodies)),  # The page explains only the words that it uses.
         caveats=summary.twins(folder),
         made=shown_record,
     )

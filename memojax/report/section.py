@@ -1,12 +1,14 @@
 """What a product gives to the report and the summary, and the words that they all use for numbers."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from memojax.report.listing import Listing
+from memojax.runs.models import Model
 
 Row = dict[str, Any]
 # It hides the secrets in a text, and keeps its length. Given False, it hides only those that are known.
@@ -41,6 +43,7 @@ class Section:
     csv_files: dict[str, list[Row]] = dataclasses.field(default_factory=dict)  # CSV files to put beside the figures
     listings: dict[str, Listing] = dataclasses.field(default_factory=dict)  # The template says where each stands.
     script: str = ""  # the path of JavaScript that the template or the listings need
+    pages: dict[str, str] = dataclasses.field(default_factory=dict)  # the template of each further page, by file name
     mask: MaskText = unmasked  # The frame applies it to what it shows of the run's options.
 
 
@@ -50,6 +53,12 @@ def grouped(rows: list[Row], key: str) -> dict[Any, list[Row]]:
     for row in rows:
         groups.setdefault(row[key], []).append(row)
     return groups
+
+
+def shown_names(models: list[Model]) -> dict[Model, str]:
+    """Names each model by the end of its path or id, from the first part in which the models differ."""
+    shared = os.path.commonprefix([model.id.partition("@")[0] for model in models])  # noqa: RUF071  (Ids need not be paths.)
+    return {model: model.id[shared.rfind("/") + 1 :] for model in models}
 
 
 def percent(share: float) -> str:

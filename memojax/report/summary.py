@@ -3,14 +3,15 @@
 import itertools
 import textwrap
 
-from memojax.report.section import Section
+from memojax.report.section import Section, shown_names
 from memojax.runs.folder import RunFolder
 
 
 def twins(folder: RunFolder) -> list[str]:
     """Warns of each two models of the run that have the same weights."""
+    names = shown_names(folder.models)
     return [
-        f"{first.name} and {second.name} have equal weights."
+        f"{names[first]} and {names[second]} have equal weights."
         for first, second in itertools.combinations(folder.models, 2)
         if first.record.weights_sha256 == second.record.weights_sha256
     ]
