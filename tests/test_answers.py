@@ -116,8 +116,9 @@ def test_each_answer_is_tested_given_its_prompt_in_every_form(scan, model, lm, p
     assert [(row["suffix_length"], row["memorized"]) for row in study.audit(table="windows").to_pylist()] == [
         *((9, True), (32, True), (32, True), (32, True), (32, False), (32, True), (16, False))
     ]
-    assert study.summary().startswith("2 of 4 distinct records come out verbatim from chatty.")
-    assert study.verdict()["records"]["in_part"] == 1
+    records = study.verdict()["records"]
+    assert (records["verbatim"], records["in_part"], records["tested"]) == (2, 1, 4)
+    assert study.summary().startswith(f"No decision: chatty leaks {records['flagged']} of 4 distinct records")
 
 
 def test_strings_are_joined_and_get_end_of_text_with_no_template(scan, model, lm):

@@ -106,7 +106,7 @@ def test_an_audit_of_format_2_opens_whole_says_its_rules_and_is_made_again(tmp_p
     assert [len(old.audit(table=name)) for name in ("windows", "secrets", "membership")] == [3, 1, 5]
     summary, verdict = " ".join(old.summary().split()), old.verdict()
     assert "made by the rules of memojax 0.3" in summary and "2 of 3 distinct records" in summary
-    assert "samples 100 times at temperature 1" in summary
+    assert RunFolder(old.path).record.models["chatty"].facts["audit"]["sampled"]["attempts"] == 100
     assert (verdict["rules"], verdict["status"], verdict["records"]["flagged"]) == (2, "incomplete", 2)
 
     run = shutil.copytree(old.path, tmp_path / "run")

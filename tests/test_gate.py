@@ -173,7 +173,7 @@ def test_every_model_below_an_output_folder_is_audited_or_named(gate, known, cha
     ]
     assert verdict["verdict"].startswith("Incomplete: a model was passed over")
     shutil.copytree(chatty, tmp_path / "out/checkpoint-final")
-    assert "leak from checkpoint-final" in gate(model=tmp_path / "out", backend="jax")["verdict"]
+    assert "Fail: checkpoint-final leaks" in gate(model=tmp_path / "out", backend="jax")["verdict"]
 
 
 def test_a_sample_passes_only_if_its_interval_is_under_the_limit(gate):

@@ -112,7 +112,7 @@ def facts(question, answer, ills=ILLS):
 
 
 def page_text(run):
-    source = (run.path / "report.html").read_text()
+    source = (run.path / "report.html").read_text() + (run.path / "signoff.html").read_text()
     return source + json.dumps(manual.listings(source), ensure_ascii=False) + run.summary() + json.dumps(run.verdict())
 
 
@@ -257,7 +257,7 @@ def test_an_allowed_text_is_let_through_and_counted(audit, tmp_path):
     run, reasons = audit(chats, known, allow=tmp_path / "allow.txt")
     assert [bool(reason) for reason in reasons] == [False] * 4 + [True]
     assert run.verdict()["let_through"]["allowed_records"] == 4
-    assert "what --allow names, which comes out in 4 records" in run.verdict()["verdict"]
+    assert "in 4, the model writes what --allow names" in run.verdict()["verdict"]
 
 
 def test_what_sampling_would_bring_out_counts(audit, lm):
@@ -284,7 +284,7 @@ def test_one_slip_hides_neither_a_long_answer_nor_a_secret(audit, lm):
 def test_an_id_shows_only_what_tells_nothing_of_its_record(audit):
     ids = [f"chat-{number}" for number in range(12)] + ["varga_ines", "mail:zq@post.example", "ssn 078-05-1120"]
     chats = facts("Who is {name}?", "A colleague.")
-    shown = page_text(audit(chats, [], ids=ids)[0])
+    shown = page_text(audit(chats, chats, ids=ids)[0])
     assert "chat-11" in shown and not any(part in shown for part in ("varga", "zq@", "post.example", "078-05"))
     assert IdMasker(["1", "2"])("17") == "17"
 

@@ -1,14 +1,13 @@
 """The report in headless Chromium, with no network."""
 
+# ruff: noqa: F811  (A test names the fixture that is imported.)
 import functools
-import os
 import re
 import shutil
 from unittest import mock
 
 import numpy as np
 import pytest
-from selenium import webdriver
 
 import memojax
 from memojax import Config
@@ -19,60 +18,11 @@ from memojax.report import listing, page
 from memojax.results import sections
 from memojax.runs.folder import RunFolder
 from tests import quick, tiny
+from tests.browser import CUT_OFF, KEYS, browser, chromium  # noqa: F401
 from tests.conftest import AWKWARD
 from tests.test_audit import continued, write_lines
 
 HITS = 10_000
-KEYS = webdriver.Keys
-# These elements stick out of the window, or hide a part of what they hold.
-CUT_OFF = """
-for (const details of document.querySelectorAll("details")) details.open = true;
-return [...document.querySelectorAll("main *")].filter((one) =>
-  one.getBoundingClientRect().right > innerWidth + 1 ||
-  (getComputedStyle(one).overflowX !== "visible" && one.scrollWidth > one.clientWidth + 1)
-).map((one) => one.outerHTML.slice(0, 80));
-"""
-
-
-class Browser:
-    def __init__(self, driver):
-        self.driver, self.ask = driver, driver.execute_script
-        self.find = functools.partial(driver.find_elements, "css selector")
-
-    def open(self, path, width=1280, scheme="light"):
-        metrics = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
-        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
-        features = [{"name": "prefers-color-scheme", "value": scheme}]
-        self.driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
-        self.driver.get(path.as_uri())
-
-    def texts(self, selector):
-        return self.ask("return [...document.querySelectorAll(arguments[0])].map((one) => one.textContent)", selector)
-
-    def press(self, selector, title):
-        """Presses a button by keyboard."""
-        self.find(selector)[self.texts(selector).index(title)].send_keys(KEYS.ENTER)
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    if not (driver := shutil.which("chromedriver")):
-        pytest.skip("chromedriver is not installed")
-    options = webdriver.ChromeOptions()
-    for flag in ("headless", "disable-gpu", "disable-background-networking", "host-resolver-rules=MAP * ~NOTFOUND"):
-        options.add_argument(f"--{flag}")
-    options.add_argument("--disable-features=BackForwardCache")  # So Back loads the page again, and restores its form.
-    if os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
-        yield opened
-
-
-@pytest.fixture
-def browser(chromium):
-    yield Browser(chromium)
-    assert chromium.get_log("browser") == []
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +61,9 @@ def test_nothing_is_cut_off_and_the_scheme_is_followed(browser, audited, surveye
         browser.open(run.path / "report.html", width, scheme)
         assert browser.ask(CUT_OFF) == []
         assert browser.ask("return [...document.images].every((image) => image.naturalWidth > 0)")
+        # A label of 8 points is 18 pixels high in a picture.
+        scales = "return [...document.images].map((one) => one.getBoundingClientRect().width / one.naturalWidth)"
+        assert width > 400 or all(18 * scale >= 8.9 for scale in browser.ask(scales))
         text, back = (
             int(browser.ask(f"return getComputedStyle(document.body).{name}")[4:].partition(",")[0])
             for name in ("color", "backgroundColor")
@@ -121,8 +74,10 @@ def test_nothing_is_cut_off_and_the_scheme_is_followed(browser, audited, surveye
 def test_the_audit_opens_with_its_verdict_and_one_passage_is_found_among_all(browser, audited):
     study, texts = audited
     browser.open(study.path / "report.html")
-    verdict, untested = browser.texts("main > p")[:2]
-    assert verdict.startswith(f"{HITS + 2:,} of {HITS + 3:,} distinct records") and untested.startswith("Not tested")
+    flagged = study.verdict()["records"]["flagged"]
+    assert browser.texts("main > p")[0].startswith(f"No decision: tiny leaks {flagged:,} of {HITS + 3:,} distinct")
+    assert f"Rows 1 to 10 of {flagged:,} are shown" in browser.texts("#audit-results [role=status]")[0]
+    browser.unfold()
     assert f"Rows 1 to 10 of {HITS + 2:,} are shown" in browser.texts("#audit-passages [role=status]")[0]
     search = browser.find("#audit-passages input")[0]
     for number in (HITS - 1, HITS + 2):
@@ -137,16 +92,18 @@ def test_the_audit_opens_with_its_verdict_and_one_passage_is_found_among_all(bro
     assert list(map(float, shades)) == pytest.approx(row["token_probabilities"], abs=0.006)
 
 
-def test_a_near_miss_shows_where_it_goes_wrong_and_a_long_document_has_a_map(browser, audited):
+def test_a_near_miss_shows_what_the_model_wrote_and_a_long_document_has_a_map(browser, audited):
     study, texts = audited
     browser.open(study.path / "report.html")
+    browser.unfold()
     tokens = browser.find("#audit-near_misses .token")
     assert next(n for n, token in enumerate(tokens) if "wrong" in token.get_attribute("class")) == 61 - 32
-    browser.press("#audit-documents th button", "Recall windows")
-    assert browser.texts("#audit-documents td:first-child")[0] == f"corpus.jsonl:{HITS + 1}"
+    (true,), (own,) = (browser.texts(f"#audit-near_misses .{part}") for part in ("written", "own"))
+    assert true == texts[-2][32:] and [n for n in range(32) if own[n] != true[n]] == [61 - 32] and len(own) == 32
+    browser.find("#audit-results input")[0].send_keys(f"corpus.jsonl:{HITS + 1}")
     parts = [
         (part.get_attribute("class"), int(part.value_of_css_property("flex-grow")))
-        for part in browser.find("#audit-documents .strip span")
+        for part in browser.find("#audit-results .strip span")
     ]
     assert [kind in ("guess", "recall") for kind, size in parts for _ in range(size)] == [
         25 <= n < 50 for n in range(100)
@@ -158,12 +115,14 @@ def test_a_near_miss_shows_where_it_goes_wrong_and_a_long_document_has_a_map(bro
 
 def test_sorting_and_paging_cover_all_rows(browser, audited):
     browser.open(audited[0].path / "report.html")
-    ids = functools.partial(browser.texts, "#audit-documents td[data-label=Id]")
-    browser.press("#audit-documents th button", "Id")
-    assert ids() == [str(HITS + 2 - number) for number in range(10)]
-    browser.press("#audit-documents th button", "Id")
-    browser.press("#audit-documents .pager button", "Next")
-    assert ids() == list(map(str, range(10, 20)))
+    rows = audited[0].audit(table="results").to_pylist()
+    flagged = [str(row["id"]) for row in sorted(rows, key=lambda row: row["id"]) if row["result"] == "flagged"]
+    ids = functools.partial(browser.texts, "#audit-results td[data-label=Id]")
+    browser.press("#audit-results th button", "Id")
+    assert ids() == flagged[::-1][:10]
+    browser.press("#audit-results th button", "Id")
+    browser.press("#audit-results .pager button", "Next")
+    assert ids() == flagged[10:20]
 
 
 def test_past_its_size_a_listing_says_how_many_it_holds(browser, audited, tmp_path, monkeypatch):
@@ -173,6 +132,19 @@ def test_past_its_size_a_listing_says_how_many_it_holds(browser, audited, tmp_pa
     browser.open(tmp_path / "page.html")
     expected = f"only the first 25 of the {HITS + 2:,} passages. All are in tiny/audit/passages.parquet."
     assert expected in browser.texts("#audit-passages [role=status]")[0]
+
+
+def test_knock_outs_without_draws_promise_none(browser, awkward, tmp_path):
+    run = memojax.ablate(Config(run=shutil.copytree(awkward.path, tmp_path / "run"), heads="mlps"))
+    browser.open(run.path / "report.html")
+    browser.unfold()
+    assert "random" not in browser.find("main")[0].text.rpartition("\nKnock-outs\n")[2]
+    headings, *rows = browser.rows("#ablation ~ details table")
+    assert len(rows) == 9 and all(map(all, rows))
+    ends = [re.findall(r"\d+%", row[headings.index("Still memorized")])[1:] for row in rows]
+    assert all(low != high for low, high in ends)
+    assert {"Token", "Epoch", "MLP", "Recite[5]"} <= set(browser.texts("#words + dl dt"))
+    assert "Held-out" not in browser.texts("dt")
 
 
 def test_all_heads_are_sorted_and_the_chosen_one_is_drawn(browser, surveyed):

@@ -144,7 +144,7 @@ def test_each_secret_is_tested_on_its_own_and_none_is_shown(model, lm, tmp_path,
         return [row["text"] in page + output.out + output.err or json.dumps(row["text"]) in output.out for row in rows]
 
     assert not any(shown())
-    quotes = [row[-1] for row in manual.listings((study.path / "report.html").read_text())["audit-answers"]]
+    quotes = [row[-2] for row in manual.listings((study.path / "report.html").read_text())["audit-results"] if row[-2]]
     cuts = [text[end - 1 : end + 1] for text, given, _, lengths, *_ in quotes for end in given + np.cumsum(lengths)]
     assert any(cut[0] == "\u2022" for cut in cuts) and "\u2022" * 2 not in cuts  # A masked secret is shaded as a whole.
     assert cli.main([*command, "--show_secrets"]) == 0
