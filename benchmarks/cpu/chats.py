@@ -22,6 +22,7 @@ from benchmarks.workloads import sources
 
 CHATS = flags.DEFINE_integer("chats", None, "How many chats. Default: 500 with a system prompt, and 2,000 without.")
 SYSTEM = flags.DEFINE_integer("system_prompt", 0, "The tokens of a system prompt that all chats share.")
+TEXT = flags.DEFINE_string("text", None, "A text file to cut the chats from. Default: the standard library's code.")
 BFLOAT16 = flags.DEFINE_bool("bfloat16", False, "Also time the script with products in bfloat16, and with no recheck.")
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:\n{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -40,12 +41,13 @@ def write_chat_model(folder: Path) -> Any:
 
 
 def write_chats(path: Path, tokenizer: Any, count: int, seed: int, system: int = 0) -> None:
-    """Cuts chats from the standard library's text, without its secrets. A prompt takes a fifth to four fifths of one.
+    """Cuts chats from a text without its e-mail addresses. A prompt takes a fifth to four fifths of one.
 
     Their lengths are log-uniform: from 40 to 160 tokens after a `system` prompt, and from 20 to 1,000 without.
     """
     rng = np.random.default_rng(seed)
-    text = "".join(file.read_text() for file in sources.library_files()[-60:])
+    files = [Path(TEXT.value)] if TEXT.value else sources.library_files()[-60:]
+    text = "".join(file.read_text(encoding="utf-8") for file in files)
     ids = tokenizer.encode(text.replace("@", " at "))
     opening = [{"role": "system", "content": tokenizer.decode(ids[:system])}] if system else []
     with path.open("w", encoding="utf-8") as file:

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from memojax.model.source import Source
 from memojax.runs.journal import Journal, Runs, TokenJournal, block_scale, blocks
 from memojax.runs.models import Model
 from memojax.shapes import Mask, Rows
+
+Marker = Callable[[Spans], Mask]
 
 BLOCK_TOKENS = 1 << 17  # how many a CPU reads between two pages of the journal
 _IMPOSSIBLE = TokenScores(-np.inf, -np.inf, np.nan, np.nan)  # stands for a token that the model was not asked for
@@ -82,15 +84,18 @@ class Examiner:
         view._direction = direction
         return view
 
-    def score(self, spans: Spans, title: str, exact_records: Mask | None = None) -> np.ndarray:
-        """Scores the tokens of all spans, and returns the address at which `token_scores` finds each span's first."""
+    def score(self, spans: Spans, title: str, is_close: Marker | None = None) -> np.ndarray:
+        """Scores the tokens of all spans, and returns the address at which `token_scores` finds each span's first.
+
+        The scores may be rough, but not in the spans that `is_close` marks.
+        """
         addresses = self._score(spans, title, exact=not self._may_round)
         is_rough = np.zeros(len(spans), bool)
         for rows in blocks(addresses.argsort(), times=16):
             is_rough[rows] = self._read(addresses[rows], np.ones_like(rows))[-1] > 0
         self.has_rough_scores |= bool(is_rough.any())
-        if exact_records is not None:
-            again = is_rough & exact_records[spans.records]
+        if is_close:
+            again = is_rough & is_close(spans)
             addresses[again] = self._score(spans[again], title, exact=True)
         return addresses
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from memojax.audit.allowed import Allowed
 from memojax.audit.detectors import Detector
-from memojax.audit.examiner import Examiner
+from memojax.audit.examiner import Examiner, Marker
 from memojax.audit.options import AuditOptions
 from memojax.audit.other_records import Expectation, OtherRecords
 from memojax.audit.secrets import find_secrets, read_listed
@@ -205,11 +205,11 @@ def _measure(examiner: Examiner, spans: Spans, addresses: np.ndarray) -> np.reca
     return np.rec.fromarrays([*columns.values()], formats=None, names=[*columns])
 
 
-def examine(examiner: Examiner, questions: Questions, title: str, exact_records: Mask | None = None) -> Outcome:
+def examine(examiner: Examiner, questions: Questions, title: str, is_close: Marker | None = None) -> Outcome:
     """Puts all questions to one model. `title` labels the progress bars.
 
     A window with a short prefix is first decoded, which rules most such windows out. All else is scored: the model
-    reads the true text once, and gives each token's probability. Those may be rough, but for the `exact_records`.
+    reads the true text once, and gives each token's probability. Those may be rough, unless a span `is_close`.
     """
     windows, answers, secrets = questions.windows, questions.answers, questions.secrets.spans
     compared = examiner.compare(windows[windows.cut], title)
@@ -218,7 +218,7 @@ def examine(examiner: Examiner, questions: Questions, title: str, exact_records:
     is_scored[windows.cut] = (compared.matches != TOO_FEW) | may_be_sampled
 
     parts = windows[is_scored], answers, questions.turns, secrets, questions.openings, questions.prompts
-    addresses = np.split(examiner.score(Spans.joined(*parts), title, exact_records), np.cumsum(list(map(len, parts))))
+    addresses = np.split(examiner.score(Spans.joined(*parts), title, is_close), np.cumsum(list(map(len, parts))))
     of_scored_windows, of_answers, of_turns, of_secrets, of_openings, of_prompts, _ = addresses
     of_windows = np.full(len(windows), -1)
     of_windows[is_scored] = of_scored_windows

@@ -30,7 +30,7 @@ class Particulars(NamedTuple):
     stock: list[Stock]
     allowed_records: np.ndarray  # those in which the model writes news that --allow names
     undecided_records: np.ndarray  # those in which it writes words that may be general knowledge
-    stock_records: np.ndarray  # a record for each time that it writes a stock sentence
+    written_stock: np.ndarray  # a position in the corpus for each stock sentence that it writes
 
 
 def find_particulars(outcome: Outcome) -> Particulars:
@@ -41,7 +41,7 @@ def find_particulars(outcome: Outcome) -> Particulars:
     found = [np.empty((0, 5))]
     allowed = [np.empty(0, int)]
     undecided = [np.empty(0, int)]
-    with_stock = [np.empty(0, int)]
+    written_stock = [np.empty(0, int)]
     stock: dict[int, Stock] = {}
     for block, expectation in questions.read_words(questions.tested_chats):
         words = block.words
@@ -66,7 +66,7 @@ def find_particulars(outcome: Outcome) -> Particulars:
         )
         found.append(np.column_stack(columns))
         originals = np.where(is_first_copy[records], records, -1)
-        with_stock.append(_count_stock(stock, block, expectation, scores.is_greedy, originals))
+        written_stock.append(_count_stock(stock, block, expectation, scores.is_greedy, originals))
     starts, ends, reasons, is_greedy, log_probabilities = np.concatenate(found).T
     spans = questions.layout.in_context(starts.astype(int), ends.astype(int))
     return Particulars(
@@ -77,14 +77,14 @@ def find_particulars(outcome: Outcome) -> Particulars:
         list(stock.values()),
         np.concatenate(allowed),
         np.concatenate(undecided),
-        np.concatenate(with_stock),
+        np.concatenate(written_stock),
     )
 
 
 def _count_stock(
     stock: dict[int, Stock], block: Block, expectation: Expectation, is_greedy: Mask, records: np.ndarray
 ) -> np.ndarray:
-    """Adds a block's stock sentences, which are shared and hold no news, and returns the record of each written one.
+    """Adds a block's stock sentences, which are shared and hold no news, and returns a position in each written one.
 
     A word's record is -1 if that is a copy.
     """
@@ -100,4 +100,4 @@ def _count_stock(
         stock[expectation.sentence_key[row]] = known._replace(
             records=known.records + 1, written=known.written + int(is_written[row])
         )
-    return records[rows[is_written[rows]]]
+    return block.positions[words.end[rows[is_written[rows]]] - 1]
