@@ -1,12 +1,16 @@
 """A pass in 16 bits changes no verdict, and no score of what is flagged."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 import memojax
+from benchmarks.workloads.programs import random_model
 from memojax.audit.job import AuditJob
 from memojax.backends.jax import scoring, tuning
 from memojax.lm import NO_TOKEN, Comparison, LanguageModel, Sampling, TokenScores
+from memojax.model.tree_attention import attend_fused
 from tests import tiny
 from tests.test_leaks import ILLS, STOCK, TEMPLATE, facts, messages, write_lines
 
@@ -86,6 +90,24 @@ def test_the_rough_pass_stays_within_the_tolerance_that_it_measures(rounding):
     rough, tolerance = rounding.score_roughly(*question)
     errors = np.abs(np.subtract(rough, rounding.score_tokens(*question)))
     assert 0 < errors[0].max() < tolerance and errors[2].max() < tolerance and errors[1].max() < tolerance / 0.7
+
+
+def test_a_gpus_rough_pass_stays_within_its_tolerance(tmp_path, monkeypatch):
+    """XLA's form of the fused attention stands in for cuDNN's."""
+    calls = []
+
+    def fused(*given):
+        calls.append(1)
+        return attend_fused(*given, implementation="xla")
+
+    monkeypatch.setattr(tuning, "CPU", tuning.GPU._replace(rough_flops=0, fused_attention=fused, scoring_tokens=512))
+    architecture = memojax.load_model(tiny.write_model(tmp_path)).architecture
+    lm = random_model(
+        dataclasses.replace(architecture, weight_type="bfloat16", rotary_size=architecture.head_size), "mixed"
+    )
+    question = list(tiny.random_windows(60)), [np.arange(1, 64)] * 60, Sampling()
+    rough, tolerance = lm.score_roughly(*question)
+    assert calls and 0 < np.abs(rough.margins - lm.score_tokens(*question).margins).max() < tolerance
 
 
 @pytest.mark.parametrize("cause", ["memorized", "top-k", "too far off"])

@@ -31,6 +31,12 @@ def narrow(inputs: Inputs, matrix: Matrix) -> Outputs:
     return _multiply(inputs.astype(matrix.dtype), matrix, "default")
 
 
+def in_16_bits(inputs: Inputs, matrix: Matrix) -> Outputs:
+    """Rounds the outputs to the weights' type too, which halves what a GPU writes and reads."""
+    rows = inputs.astype(matrix.dtype).reshape(-1, inputs.shape[-1])
+    return jnp.einsum("ri,oi->ro", rows, matrix).reshape(*inputs.shape[:-1], -1)
+
+
 def widened(inputs: Inputs, matrix: Matrix) -> Outputs:
     """Computes the float32 product. Weights are widened on their way into it, and no wide copy is kept."""
     return _multiply(inputs, matrix.astype(jnp.float32), FLOAT32)

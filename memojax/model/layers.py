@@ -66,6 +66,7 @@ class Dense(nnx.Module):
     def __call__(self, inputs: Array, matmul: Matmul) -> Array:
         kernel = self.kernel[...]
         outputs = matmul(inputs, kernel) if self.lora is None else self.lora(inputs, kernel, matmul)
+        outputs = outputs.astype(jnp.float32)
         if self.reduces and jax.lax.axis_size(MODEL) > 1:  # A CPU would copy the outputs to add up one part.
             outputs = jax.lax.psum(outputs, MODEL)
         return outputs if self.bias is None else outputs + self.bias[...]

@@ -45,7 +45,7 @@ class JaxModel(LanguageModel):
         found = None
         if is_large and not sampling.top_k and (self.precision == "mixed" or runner.may_round()):
             self._require_scorable(texts, positions)
-            narrow = runner if self.precision == "mixed" else runner.rounded()
+            narrow = runner if self.precision == "mixed" else runner.rounded(keep_qkv=True)
             found = scoring.score_roughly(scoring.Scorer(runner, sampling, zscores), narrow, texts, positions)
         return found or super().score_roughly(texts, positions, sampling, zscores)
 

@@ -107,12 +107,16 @@ class Score(Pass):
 class Encode(Pass):
     """The first half of `Score` for rows of prefix trees. It gives each slot's hidden state, for `Unembed`."""
 
+    def full_batch(self, tuning: Tuning) -> int:
+        """In 16 bits a GPU is so quick that copying each matrix out of its stack counts, so it takes more rows."""
+        return super().full_batch(tuning) * (4 if tuning.fused_attention and not self.exact else 1)
+
     def __call__(self, decoder: Decoder, tuning: Tuning, shared: Shared, *rows: Array) -> Array:
         tokens, positions, subtree_ends, first_scored = rows
         reading = self.reading_trees(tuning, positions, subtree_ends)
         if tree_attention.shares_prefixes(decoder.architecture):
             if not self.exact and tuning.fused_attention and tree_attention.can_fuse(decoder.architecture):
-                reading = reading._replace(attend_in_trees=tuning.fused_attention)
+                reading = reading._replace(attend_in_trees=tuning.fused_attention, matmul=matmul.in_16_bits)
             return decoder(tokens, reading).hidden
         # A row is one text here. Under dynamic scaling, the tokens before the first place count as read at once.
         places = jnp.maximum(jnp.arange(self.length) + 1, first_scored[:, None])

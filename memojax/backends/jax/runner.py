@@ -57,9 +57,17 @@ class Runner:
         """
         return self.tuning.fast_bfloat16 and jax.process_count() == 1 and 3 * self._weight_bytes <= self._memory
 
-    def rounded(self) -> "Runner":
-        """Returns a runner with a copy of the blocks' matrices in bfloat16."""
-        decoder = jax.tree.map(lambda weight: weight.astype("bfloat16") if weight.ndim == 3 else weight, self.decoder)
+    def rounded(self, keep_qkv: bool = False) -> "Runner":
+        """Returns a runner with a copy of the blocks' matrices in bfloat16.
+
+        With Pythia's large attention scores, rounding `qkv` moves a few margins five times as far as all the rest.
+        """
+
+        def round_(path: tuple, weight: jax.Array) -> jax.Array:
+            is_kept = weight.ndim < 3 or (keep_qkv and "qkv" in jax.tree_util.keystr(path))
+            return weight if is_kept else weight.astype("bfloat16")
+
+        decoder = jax.tree.map_with_path(round_, self.decoder)
         runner = Runner(decoder, self.mesh, self._memory - self._weight_bytes, self.batch_size)
         runner.share_programs(self)
         return runner

@@ -11,15 +11,15 @@ from memojax.backends.jax.packing import Branches, fill_rows, in_order, packed, 
 from memojax.backends.jax.passes import Encode, Shared, Unembed
 from memojax.backends.jax.runner import Runner
 from memojax.backends.jax.sequences import round_up
+from memojax.backends.jax.tolerance import SAFETY
 from memojax.backends.jax.unembedding import RoundedTable, round_table
 from memojax.lm import Sampling, Texts, TokenScores
 from memojax.model.tree_attention import shares_prefixes
 
 _BATCHES_AT_ONCE = 16  # The hidden states of so many batches wait on the host to be unembedded.
-# A sample of the texts is scored both ways. docs/method.md shows how much room these figures leave.
+# A sample of the texts is scored both ways, and the tolerance is a multiple of the farthest that a margin moves.
 _SAMPLE_TOKENS = 2048
-_SAFETY = 2  # The tolerance is so many times the largest movement of a margin in the sample.
-_MOST_TOLERANCE = 1  # With more, nearly every record would be a close call.
+_MOST_TOLERANCE = 2  # With more, too many records would be close calls.
 _MOST_GREEDY = 0.85  # If more of the sample's tokens are greedy, most records would be scored again anyway.
 
 
@@ -90,7 +90,7 @@ def score_roughly(exact: Scorer, narrow: Runner, texts: Texts, positions: Texts)
     margins = exact(*sample).margins
     if np.mean(np.unique(margins) > 0) > _MOST_GREEDY:
         return None
-    tolerance = _SAFETY * float(np.abs(rough(*sample).margins - margins).max())
+    tolerance = SAFETY * float(np.abs(rough(*sample).margins - margins).max())
     if not tolerance <= _MOST_TOLERANCE:
         return None
     scores = rough(texts, positions)
