@@ -70,7 +70,7 @@ def test_pythia_12b_has_its_published_size_and_is_split_over_two_small_cards():
 
 def test_a_projection_says_what_it_lacks():
     found = projection.project({"a": dict.fromkeys(projection.UNITS, 1.0), "b": {"training": 2.0}})
-    assert found.seconds["training"] == 3 * 189 * 3 * 250
+    assert found.seconds["training"] == 3 * 180 * 3 * 250
     assert "b's decoding" in str(found)
 
 

@@ -89,6 +89,24 @@ def test_a_result_depends_neither_on_the_other_taxonomies_nor_on_the_waves(alone
     assert_same(together["a", 2], alone["a", 2], 1e-5)
 
 
+def test_a_partition_is_trained_once_and_its_twin_gets_the_classes_in_its_own_order(alone):
+    renumbered = np.array([1, 2, 0])
+    twin = task("twin", labels=renumbered[LABELS])
+    other = task("other", labels=np.minimum(LABELS, 1))
+    found = train([task("a"), twin, other])
+    assert list(found) == [("a", 1), ("twin", 2), ("a", 2), ("other", 1), ("other", 2)]
+    assert_same(found["a", 2], alone["a", 2])
+    copied = found["twin", 2]
+    assert (copied.log_probabilities[..., renumbered] == alone["a", 2].log_probabilities).all()
+    logits = jax.jit(steps.ensemble.logits, static_argnums=3)(copied.state.cnns, CELLS[90:], None, CPU.kernels())
+    np.testing.assert_allclose(jax.nn.log_softmax(logits), copied.log_probabilities[-1], atol=1e-4)
+
+
+def test_models_with_about_as_many_windows_share_programs():
+    sizes = [grid._feed_capacity([[task("a")._replace(train_rows=np.arange(n))]], 10**6) for n in (58_000, 63_000)]
+    assert sizes == [65_536] * 2
+
+
 def test_lanes_change_no_bit_and_compile_nothing_more(compiled):
     tasks = [task("b", 10), task("a"), task("c", 20)]
     in_turn = train(tasks)

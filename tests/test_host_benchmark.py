@@ -25,6 +25,6 @@ def test_the_host_does_all_its_work_and_waits_for_every_unit(tmp_path):
 
 
 def test_the_assumed_close_calls_do_not_raise_the_tolerance():
-    tokens, tolerance = np.arange(1000)[:, None], MarginTolerance(0.5)
+    tokens, tolerance = np.arange(1000)[:, None], MarginTolerance(0.25)
     tolerance.observe(rehearsal.assumed_margins(tokens), rehearsal.assumed_margins(tokens))
-    assert (rehearsal.assumed_margins(tokens).min(1) < tolerance.limit).mean() == pytest.approx(0.27, abs=0.011)
+    assert (rehearsal.assumed_margins(tokens).min(1) < tolerance.limit).mean() == pytest.approx(0.14, abs=0.011)

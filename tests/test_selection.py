@@ -10,7 +10,7 @@ from memojax.shapes import PAPER
 from memojax.study.taxonomy.families import paper
 from memojax.study.taxonomy.selector import Selection, Selector, Shortfall, Sizes, asked_sizes, largest_sizes
 from memojax.study.taxonomy.split import EVAL, TRAIN
-from memojax.study.taxonomy.taxonomy import GUESS_RECALL
+from memojax.study.taxonomy.taxonomy import GUESS_RECALL, parse_taxonomy
 from tests import literal
 
 
@@ -55,6 +55,17 @@ def test_selections_are_balanced_and_disjoint(seed, windows_each, stride):
     category = rng.permutation(210) % 3
     tokens, category = np.vstack([tokens, tokens[:50]]), np.r_[category, category[:50]]
     assert_sound(select(make_samples(tokens, category), Sizes(30, 15), seed), tokens, category, (30, 15))
+
+
+def test_recite_and_recollect_alone_get_the_same_windows():
+    samples = make_samples(passages(np.random.default_rng(0), 100, 6), np.arange(600) % 3)
+    recite, recollect = (
+        select(samples, Sizes(30, 15), taxonomy=parse_taxonomy(f"Non-Memo, {node}[50], Others"))
+        for node in ("Recite", "Recollect")
+    )
+    assert (recite.rows == recollect.rows).all() and (recite.sides == recollect.sides).all()
+    classes = parse_taxonomy("Non-Memo, Recollect[50], Others").classify(samples.columns)
+    assert (classes[recollect.rows] == recollect.classes).all()
 
 
 def test_one_long_chain_is_cut_with_little_loss():

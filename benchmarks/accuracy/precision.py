@@ -58,8 +58,9 @@ def compare_labels(study: memojax.Run, model: str) -> Iterator[str]:
     yield f"{moved.size} margins move by {median:.4f} at the median, {high:.3f} at 99.9%, and {most:.3f} at most."
     flipped = np.abs(rough)[(true > 0) != (rough > 0)]
     yield f"{flipped.size} change sign, and the farthest of them then lies {flipped.max(initial=0):.3f} from zero."
-    close = np.abs(rough.min(1))[expected[::_EVERY]] <= narrow.tolerance.limit
-    yield f"{close.sum()} of {close.size} memorized windows are close calls, within {narrow.tolerance.limit}."
+    margins = narrow.score(*wide.policy.pairs(windows[expected]), suppress_tokens=wide.policy.suppress_tokens).margins
+    close = np.abs(margins.min(1)) <= narrow.tolerance.limit
+    yield f"{close.sum()} of {close.size} memorized windows are close calls, within {narrow.tolerance.limit:.2f}."
 
 
 def compare_scores(study: memojax.Run, layers: int, seeds: int) -> Iterator[str]:

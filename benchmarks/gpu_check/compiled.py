@@ -89,7 +89,8 @@ class Grid:
         room = capacity.capacity(layers, PAPER, self._tuning, count, card.memory)
         self._at_once = min(room.per_device, -(-projection.CLASSES.count(_CLASSES) // count))
         self._wave = self._at_once * count
-        self._windows = min(projection.WINDOWS, room.data_bytes // window_bytes(layers)) + feed.CHUNK
+        wanted = feed.rounded_capacity(projection.WINDOWS)
+        self._windows = min(wanted, room.data_bytes // window_bytes(layers)) + feed.CHUNK
         self._split = functools.partial(_shaped, self._mesh, P(DATA))
         self._state = steps.initial_state("both", layers, _CLASSES, seed=0)
         self._states = jax.tree.map(lambda leaf: self._split((self._wave, *leaf.shape), leaf.dtype), self._state)

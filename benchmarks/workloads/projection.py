@@ -5,19 +5,21 @@ from typing import NamedTuple
 
 # Half of the paper's 54 taxonomies have three classes, and half have four.
 CLASSES = (3,) * 27 + (4,) * 27
+# Three with three classes are twins of others, and are not trained again.
+TRAINED_CLASSES = sum(CLASSES) - 3 * 3
 TRAIN, EVAL, EPOCHS, BATCH = 4000, 2000, 3, 16
 # The distinct windows that the taxonomies choose in `benchmarks.cpu.selection`. Those of Non-Memo must be decoded.
 WINDOWS, NOT_MEMORIZED = 61_757, TRAIN + EVAL
 # We assume that as many memorized windows are close calls as `benchmarks.accuracy.precision` finds for Pythia-70m.
-CLOSE_CALLS = 0.27
+CLOSE_CALLS = 0.14
 
 # What one model's study asks of each program: windows, or for the CNNs batches of one taxonomy.
 UNITS = {
     "extraction": WINDOWS - NOT_MEMORIZED,
     "recheck": CLOSE_CALLS * (WINDOWS - NOT_MEMORIZED),
     "decoding": NOT_MEMORIZED,
-    "training": sum(CLASSES) * EPOCHS * TRAIN / BATCH,
-    "evaluation": sum(CLASSES) * EPOCHS * EVAL / BATCH,
+    "training": TRAINED_CLASSES * EPOCHS * TRAIN / BATCH,
+    "evaluation": TRAINED_CLASSES * EPOCHS * EVAL / BATCH,
     "Delta": min(CLASSES) * EVAL,
 }
 

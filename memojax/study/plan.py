@@ -23,7 +23,7 @@ from memojax.study.job import StudyJob, shape_of
 from memojax.study.options import StudyOptions
 from memojax.study.probe import tuning as cnns
 from memojax.study.probe.capacity import capacity, taxonomy_bytes
-from memojax.study.probe.feed import CALL_STEPS
+from memojax.study.probe.feed import CALL_STEPS, rounded_capacity
 from memojax.study.probe.steps import BATCH
 from memojax.study.search import target_sizes
 from memojax.study.store import window_bytes
@@ -79,7 +79,7 @@ class _ModelPlanner:
         inputs.signature(options, model)  # This names an input that is missing.
         self._source = source = find_model(model, tokenizer=options.tokenizer)
         self._sizing = size_study(
-            source.architecture,
+            (source.base or source).architecture,
             precision,
             hardware.tuning,
             hardware.count,
@@ -135,7 +135,7 @@ class _ModelPlanner:
         room = capacity(layers, shape, hardware.cnn_tuning, hardware.count, hardware.memory, options.data_megabytes)
         at_once = min(room.per_device, math.ceil(most_alike / hardware.count)) * min(room.lanes, len(classes) or 1)
         one_window = window_bytes(layers, shape)
-        all_data = min(windows, at_once * max(classes, default=0) * sum(sizes)) * one_window
+        all_data = rounded_capacity(min(windows, at_once * max(classes, default=0) * sum(sizes))) * one_window
         streamed_data = 2 * at_once * CALL_STEPS * BATCH * one_window
         data = min(all_data, max(streamed_data, room.data_bytes))
         training = at_once * taxonomy_bytes(layers, shape, hardware.cnn_tuning) + data

@@ -15,7 +15,7 @@ from jaxtyping import Array, Int
 from memojax import devices
 from memojax.lanes import read_ahead
 from memojax.shapes import Rows
-from memojax.study.probe.steps import SPLIT, compile_for_devices
+from memojax.study.probe.steps import BATCH, SPLIT, compile_for_devices
 from memojax.study.store import Cells
 
 # Steps in one call of a compiled program.
@@ -27,6 +27,11 @@ _READING_THREADS = 4
 # read(rows, out) fills `out` with those rows of the store.
 AttentionReader = Callable[[Rows, Cells], object]
 CallRows = Int[np.ndarray, "taxonomy step batch"]
+
+
+def rounded_capacity(windows: int) -> int:
+    """Rounds up to a power of two. A buffer's size shapes the compiled programs, which models and seeds thus share."""
+    return max(CALL_STEPS * BATCH, 1 << (windows - 1).bit_length())
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Trains the grid of taxonomies x variants. A wave is the taxonomies that the devices train at once."""
 
 import contextlib
+import copy
 import dataclasses
 import math
 import operator
@@ -17,7 +18,7 @@ from memojax.errors import UserError
 from memojax.lanes import run_in_lanes
 from memojax.shapes import PAPER, POOLINGS, Rows
 from memojax.study.probe import steps
-from memojax.study.probe.feed import CALL_STEPS, AttentionReader, Feed
+from memojax.study.probe.feed import CALL_STEPS, AttentionReader, Feed, rounded_capacity
 from memojax.study.probe.steps import BATCH, SPLIT, State
 from memojax.study.probe.tuning import Kernels
 
@@ -77,8 +78,20 @@ def train_grid(
 ) -> None:
     """Trains the tasks, and gives each to `save` after each epoch. It asks `restore` for those that have epochs done.
 
-    In the background, `save` may miss any epoch but the last.
+    In the background, `save` may miss any epoch but the last. Tasks that differ only in how their classes are numbered
+    are twins: the first is trained, and the others get its last epoch.
     """
+    twins: dict[tuple, list[Task]] = {}
+    for task in tasks:
+        twins.setdefault(_partition(task), []).append(task)
+
+    def save_with_twins(task: Task, trained: Trained) -> None:
+        if len(trained.log_probabilities) == settings.epochs:
+            for twin in twins[_partition(task)][1:]:  # They go first, so that a kill leaves none to train alone.
+                save(twin, _renumbered(trained, task, twin))
+        save(task, trained)
+
+    tasks = [first for first, *_ in twins.values()]
     waves = _waves(tasks, settings.per_device)
     lanes = min(settings.lanes, len(waves))
     window = len(POOLINGS), settings.layers, math.comb(settings.length + 1, 2)
@@ -86,7 +99,7 @@ def train_grid(
     idle_feeds = [Feed(read, window, capacity) for _ in range(lanes)]
     total = sum((settings.epochs - task.epochs_done) * _step_count(len(task.train_rows)) for task in tasks)
 
-    with progress.bar("Training", total, "step") as bar, _BackgroundSaver(save) as saver:
+    with progress.bar("Training", total, "step") as bar, _BackgroundSaver(save_with_twins) as saver:
 
         def start(wave: Wave) -> Iterator:
             if wave[0].epochs_done:
@@ -102,10 +115,27 @@ def train_grid(
             elif settings.saves_in_background:
                 saver.save(*news)
             else:
-                save(*news)
+                save_with_twins(*news)
 
         run_in_lanes(map(start, waves), lanes, report)
         saver.wait()
+
+
+def _partition(task: Task) -> tuple:
+    """Returns a key that is equal for tasks with the same windows in the same classes, whatever their numbers."""
+    _, firsts, labels = np.unique(task.train_labels, return_index=True, return_inverse=True)
+    return task.classes, task.train_rows.tobytes(), task.eval_rows.tobytes(), firsts[labels].tobytes()
+
+
+def _renumbered(trained: Trained, task: Task, twin: Task) -> Trained:
+    """Returns the task's finished CNNs and their predictions, with the classes in the order of its twin's."""
+    order = np.arange(task.classes)
+    order[twin.train_labels] = task.train_labels
+    state = copy.deepcopy(trained.state)
+    for cnn in state.cnns:
+        for weight in (cnn.dense2.kernel, cnn.dense2.bias):
+            weight.set_value(weight[..., order])
+    return Trained(state, trained.log_probabilities[..., order])
 
 
 class _BackgroundSaver(ThreadPoolExecutor):
@@ -155,17 +185,13 @@ def _waves(tasks: list[Task], most_per_device: int) -> list[Wave]:
 
 
 def _feed_capacity(waves: list[Wave], fitting: int) -> int:
-    """Returns how many windows a feed holds on a device: all that it needs up to `fitting`, and at least one call's.
-
-    The number shapes the compiled programs, so it is rounded up for the next seed or run to use them again.
-    """
+    """Returns how many windows a feed holds on a device: all that it needs up to `fitting`, and at least one call's."""
     device_count = jax.device_count()
     by_wave = [np.hstack([np.append(task.train_rows, task.eval_rows) for task in wave]) for wave in waves]
     by_device = np.hstack([rows.reshape(device_count, -1) for rows in by_wave])
     needed = max(map(len, map(np.unique, by_device)))
-    per_call = CALL_STEPS * BATCH
-    least = max(map(len, waves)) // device_count * per_call
-    return min(needed + -needed % per_call, max(least, fitting))
+    least = max(map(len, waves)) // device_count * CALL_STEPS * BATCH
+    return min(rounded_capacity(needed), max(least, fitting))
 
 
 def _untrained(task: Task, settings: Settings) -> Trained:

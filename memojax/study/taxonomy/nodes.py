@@ -26,6 +26,7 @@ class Node:
     needs: list[str] = field(compare=False)  # the columns that `holds` reads
     holds: Callable[[Columns], Mask] = field(compare=False, repr=False)
     conditions: tuple[Condition, ...] = ()  # on the table's own columns
+    opposite: "Node | None" = field(default=None, compare=False)  # one that holds wherever this does not
 
 
 def _any_flag(name: str, flags: list[str], *conditions: Condition) -> Node:
@@ -42,7 +43,8 @@ def recite(copies: int) -> Node:
 
 
 def recollect(copies: int) -> Node:
-    return Node(f"Recollect[{_spell_count(copies)}]", [_COPIES], lambda columns: columns[_COPIES] <= copies)
+    name = f"Recollect[{_spell_count(copies)}]"
+    return Node(name, [_COPIES], lambda columns: columns[_COPIES] <= copies, opposite=recite(copies))
 
 
 def _spell_count(count: int) -> str:

@@ -95,6 +95,11 @@ class Selector:
 
     def select(self, taxonomy: Taxonomy, sizes: Sizes, excluded: Collection[int] = ()) -> Selection | Shortfall:
         """Chooses the taxonomy's windows, but none of the rows `excluded`, or says why its classes cannot be filled."""
+        opposite = taxonomy.nodes[0].opposite if len(taxonomy.nodes) == 1 else None
+        if opposite:  # The two are one partition. With the same windows, they are trained only once.
+            mirrored = self.select(Taxonomy((opposite,)), sizes, excluded)
+            if isinstance(mirrored, Selection):
+                return mirrored._replace(classes=np.take([0, 2, 1], mirrored.classes))
         candidates = self.candidates(taxonomy, excluded)
         shortfall = self.sure_shortfall(taxonomy, sizes, candidates)
         if shortfall:
