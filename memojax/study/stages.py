@@ -20,6 +20,7 @@ from memojax.study import (
     extraction,
     inputs,
     localization,
+    pipeline,
     ranking,
     selection,
     tables,
@@ -58,6 +59,8 @@ def study(job: StudyJob, until: str, nodes: columns.PythonNodes) -> None:
     """Does what the folder lacks, up to and including the stage `until`."""
     parameter_count(variants()[0], 1, 2, job.shape.length)  # It refuses windows that are too short for the CNNs.
     _check(job)
+    if not nodes:
+        pipeline.extract_in_turn(job)
     with job.timed("label" if job.options.samples else "scan"):
         new_tables = tables.read_new(job)
         for model in new_tables:  # None is stored if one of them is of no use.
@@ -118,7 +121,8 @@ def _check(job: StudyJob) -> None:
     extraction.check_reuse(job)
     for replicate in job.replicates():
         if not replicate.selection.exists():
-            architecture = replicate.model.source.architecture
+            source = replicate.model.source
+            architecture = (source.base or source).architecture
             sizing_here(architecture, str(options.precision), options.model_shards, options.batch_size, job.shape)
             capacity(architecture.layers, job.shape, cnn_tuning(), jax.device_count(), devices.memory())
         if not replicate.model.table.exists() and options.code_detector == "fasttext":
