@@ -33,13 +33,14 @@ def parts(sizes: Sizes) -> Iterator[Part]:
     for side, module in (("memojax", "ours"), ("PyTorch", "pytorch")):
         for index, model in enumerate(sizes.models):
             yield part(f"{side}: {model}", f"{module}:language_model", model, fresh=index == 0)
+        yield part(f"{side}: audit", f"{module}:audit", fresh=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--small", action="store_true", help="Run the same code at toy sizes, which a CPU can do.")
     parser.add_argument("--json", type=Path, default=Path("gpu-benchmark.json"), help="Default: %(default)s.")
-    parser.add_argument("--minutes", type=float, default=7.8, help="Stop after this long. Default: %(default)s.")
+    parser.add_argument("--minutes", type=float, default=9.8, help="Stop after this long. Default: %(default)s.")
     arguments = parser.parse_args()
     sizes, seconds = SMALL if arguments.small else FULL, 60 * arguments.minutes
     os.environ["HF_HUB_OFFLINE"] = "1"

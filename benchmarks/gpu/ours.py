@@ -12,14 +12,17 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks.gpu.sizes import CLASSES, Sizes
 from benchmarks.gpu.timing import Figures, timed
-from benchmarks.workloads import models, sources
+from benchmarks.workloads import adapters, models, sources
 from benchmarks.workloads.programs import random_model, study_passes
 from memojax import devices
 from memojax.backends.jax import greedy_check
+from memojax.backends.jax.model import JaxModel
 from memojax.backends.jax.passes import Shared
+from memojax.backends.jax.runner import Runner
 from memojax.backends.jax.sequences import candidate_ids
 from memojax.backends.jax.tuning import GPU
 from memojax.kernels.matmul import FLOAT32, TF32
+from memojax.lm import Sampling
 from memojax.shapes import PAPER, POOLINGS
 from memojax.study.delta.delta import delta_program
 from memojax.study.probe import steps
@@ -133,4 +136,30 @@ def language_model(sizes: Sizes, model: str) -> Figures:
     }
     return {
         name: timed(work, min(2, sizes.repeats), sizes.rows, flops, "half") for name, (work, flops) in passes.items()
+    }
+
+
+def audit(sizes: Sizes) -> Figures:
+    """Times the scoring of the chats' answers by a model with an adapter, from token ids to scores on the host.
+
+    The model goes through its protocol, as in an audit. "first pass" has the sample that measures the tolerance, and
+    "exact pass" is what a record costs again if it is flagged or close. The share of such records depends on the model.
+    """
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
+    start()
+    architecture = models.architecture(sizes.chat_model)
+    base = random_model(architecture, GPU.precision)
+    adapters.add_adapter(base.decoder, base.runner.mesh)
+    lm = JaxModel(base.source, Runner(base.decoder, base.runner.mesh, devices.memory()), base.precision)
+    texts = sizes.chats.texts(architecture.vocab)
+    positions = [np.arange(sizes.chats.prompt, len(text)) for text in texts]
+    tolerances = []
+
+    def first_pass() -> None:
+        tolerances.append(lm.score_roughly(texts, positions, Sampling())[1])
+
+    how = min(2, sizes.repeats), len(texts), sizes.chats.flops(architecture), "half"
+    return {
+        "first pass": timed(first_pass, *how) | {"tolerance": tolerances[-1]},  # It is 0 if the pass was exact.
+        "exact pass": timed(lambda: lm.score_tokens(texts, positions, Sampling()), 1, *how[1:]),
     }

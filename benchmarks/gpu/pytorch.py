@@ -1,5 +1,6 @@
 """Times the same work in PyTorch, with TF32, the data on the card and, for training, steps captured as CUDA graphs."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,15 +12,18 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.gpu.sizes import CLASSES, Sizes
 from benchmarks.gpu.timing import Figures, timed
-from benchmarks.peers import baselines
+from benchmarks.peers import baselines, peer
 from benchmarks.peers.baselines import DEVICE
 from benchmarks.workloads import models, sources
+from benchmarks.workloads.adapters import Chats
+from memojax.backends.jax.greedy_check import FIRST_TRY
 from memojax.shapes import PAPER, POOLINGS
 from memojax.study.probe.cnn import DENSE_WIDTH, Variant
 from memojax.study.probe.steps import BATCH, LEARNING_RATE, WEIGHT_DECAY
 
 _ON_GPU = DEVICE == "cuda"
 _SCORING_ROWS, _DECODING_ROWS = 128, 256
+_LABELLING_TOKENS, _CHAT_ROWS, _LOGIT_ROWS = 8192, 64, 2048
 
 
 def start(sizes: Sizes, tf32: bool) -> None:
@@ -155,10 +159,9 @@ def language_model(sizes: Sizes, name: str) -> Figures:
     model, architecture = random_model(sizes.models[name], torch.float16), models.architecture(sizes.models[name])
     windows = np.random.default_rng(0).integers(1, architecture.vocab, size=(sizes.rows, PAPER.length))
 
-    @torch.inference_mode()
     def label() -> None:
-        for tokens in baselines.tensor(windows).split(_SCORING_ROWS):
-            _reproduces(model, model(tokens, use_cache=False, logits_to_keep=PAPER.suffix + 1).logits, tokens)
+        """Random windows all fail within their first tokens, as most real ones do."""
+        peer.label(model, windows, _LABELLING_TOKENS, FIRST_TRY)
 
     def decode() -> None:
         attend(model, np.hstack([windows[:, : PAPER.prefix], baselines.generate(model, windows, _DECODING_ROWS)]))
@@ -169,3 +172,41 @@ def language_model(sizes: Sizes, name: str) -> Figures:
     model.to("meta")
     torch.cuda.empty_cache()
     return found
+
+
+@torch.inference_mode()
+def score_answers(model: Any, texts: list[np.ndarray], chats: Chats) -> tuple[np.ndarray, np.ndarray]:
+    """Returns for each token of the answers whether it is the greedy one, and its log-probability.
+
+    The system prompt is read once and cached. Only the answers are unembedded. The texts should go by length.
+    """
+    system = model.base_model(baselines.tensor(texts[0][None, : chats.system]), use_cache=True).past_key_values
+    are_greedy, log_probabilities = [], []
+    for start in range(0, len(texts), _CHAT_ROWS):
+        rows = [torch.from_numpy(text[chats.system :]) for text in texts[start : start + _CHAT_ROWS]]
+        # Padding stands on the right, where no real token sees it.
+        ids = nn.utils.rnn.pad_sequence(rows, batch_first=True).to(DEVICE)
+        cache = copy.deepcopy(system)
+        cache.batch_repeat_interleave(len(rows))
+        hidden = model.base_model(ids[:, :-1], past_key_values=cache).last_hidden_state
+        states = torch.cat([own[chats.question - 1 : len(row) - 1] for own, row in zip(hidden, rows, strict=True)])
+        answers = torch.cat([own[chats.question : len(row)] for own, row in zip(ids, rows, strict=True)])
+        for some, targets in zip(states.split(_LOGIT_ROWS), answers.split(_LOGIT_ROWS), strict=True):
+            logits = model.get_output_embeddings()(some)
+            are_greedy.append(logits.argmax(1) == targets)
+            log_probabilities.append(-nn.functional.cross_entropy(logits, targets, reduction="none"))
+    return torch.cat(are_greedy).cpu().numpy(), torch.cat(log_probabilities).float().cpu().numpy()
+
+
+def audit(sizes: Sizes) -> Figures:
+    """The model runs wholly in bfloat16 with fused attention, as if the adapter had been merged into it.
+
+    That is the fastest form, though rounding the merged weights would lose a small update.
+    """
+    start(sizes, tf32=True)
+    model = random_model(sizes.chat_model, torch.bfloat16)
+    model.set_attn_implementation("sdpa")
+    architecture = models.architecture(sizes.chat_model)
+    texts = sorted(sizes.chats.texts(architecture.vocab), key=len)
+    how = min(2, sizes.repeats), len(texts), sizes.chats.flops(architecture), "half"
+    return {"first pass": _timed(lambda: score_answers(model, texts, sizes.chats), *how)}

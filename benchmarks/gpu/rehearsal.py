@@ -27,7 +27,7 @@ from memojax.runs.folder import RunFolder
 from memojax.shapes import PAPER
 from memojax.study import extraction
 from memojax.study.delta.delta import delta
-from memojax.study.probe import grid, steps
+from memojax.study.probe import grid, linear, steps
 from memojax.study.probe.capacity import capacity
 from memojax.study.probe.checkpoints import save_checkpoint
 from memojax.study.probe.tuning import GPU as CNN_GPU
@@ -111,6 +111,12 @@ def rehearse(architecture: Architecture, sizes: Sizes, root: Path) -> dict[str, 
         store, rows = Store(root / "attention", layers), np.arange(classes * sizes.eval)
         delta(steps.initial_state("both", layers, classes, 0).cnns, store.read, rows % len(store), rows % classes)
 
+    def probe() -> None:
+        features = linear.attention_features(Store(root / "attention", layers))
+        for count in [*set(projection.CLASSES)] * sizes.taxonomies:
+            rows = np.arange(count * (sizes.train + sizes.eval))
+            linear.predict(features[rows % len(features)], rows[: count * sizes.train] % count)
+
     def seconds(work: Callable[[], None]) -> float:
         start = time.perf_counter()
         work()
@@ -120,6 +126,7 @@ def rehearse(architecture: Architecture, sizes: Sizes, root: Path) -> dict[str, 
         return {
             "extraction": seconds(extract_all),
             "training": seconds(lambda: train(folder, layers, devices.memory(), sizes)),
+            "linear probe": seconds(probe),
             "Delta": seconds(localize),
         }
 

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from benchmarks.workloads import models, projection
+from benchmarks.workloads.adapters import Chats
 from memojax.study.probe.cnn import Cnn, Variant, variants
 from memojax.study.probe.feed import CALL_STEPS
 
@@ -13,6 +14,8 @@ class Sizes(NamedTuple):
     needs_gpu: bool
     models: dict[str, dict[str, Any]]  # the config of each language model
     rows: int  # windows in a timed pass of a language model
+    chat_model: dict[str, Any]  # the config of the model whose adapter is audited
+    chats: Chats
     layers: int  # the CNNs' input channels
     variants: tuple[Variant, ...]
     taxonomies: int  # that train at once
@@ -29,6 +32,8 @@ FULL = Sizes(
     needs_gpu=True,
     models={name: models.CONFIGS[name] for name in ("Pythia-2.8B", "Pythia-12B")},
     rows=512,
+    chat_model=models.CONFIGS[models.CHAT],
+    chats=Chats(records=1024, system=300, question=60, answer=200),
     layers=models.CONFIGS["Pythia-12B"]["num_hidden_layers"],
     variants=variants(),
     taxonomies=projection.CLASSES.count(CLASSES),
@@ -41,6 +46,8 @@ SMALL = Sizes(
     needs_gpu=False,
     models={"toy": models.TOY},
     rows=8,
+    chat_model=models.TOY_CHAT,
+    chats=Chats(records=6, system=20, question=4, answer=12),
     layers=2,
     variants=variants()[:1],
     taxonomies=2,

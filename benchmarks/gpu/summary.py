@@ -66,5 +66,5 @@ def table(summary: Figures) -> str:
         cells = (("" if value is None else format(value, form)).rjust(width) for value, form, width in forms)
         lines.append(f"{name:26}{''.join(cells)}")
     study = projection.Projection(**summary["study"])
-    unit = "A unit is a window, or for training and evaluation a batch of one taxonomy."
+    unit = "A unit is a window, for the audit a chat, and for training and evaluation a batch of one taxonomy."
     return "\n".join([*lines, unit, f"At these rates, the device work of the paper's study takes {study}."])

@@ -25,8 +25,11 @@ CONFIGS = {
 }
 # The models of the paper's study.
 STUDY = ("Pythia-2.8B", "Pythia-6.9B", "Pythia-12B")
-# This one stands in for all the others where a benchmark runs on a CPU as a test.
+# The model whose adapter is audited.
+CHAT = "Qwen3-8B"
+# These two stand in for all the others where a benchmark runs on a CPU as a test.
 TOY = _config("gpt_neox", 2, 64, 4, 256, 512)
+TOY_CHAT = _config("qwen3", 2, 64, 4, 128, 512, head_dim=16, num_key_value_heads=2, dtype="bfloat16")
 
 
 def architecture(config: dict[str, Any]) -> Architecture:

@@ -3,10 +3,14 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import torch
 
-from benchmarks.gpu import checks, rehearsal, sizes
+import memojax
+from benchmarks.gpu import checks, pytorch, rehearsal, sizes
 from benchmarks.workloads import models
+from memojax.lm import Sampling
 from memojax.study.probe import tuning
 from memojax.study.store import Store
 
@@ -23,10 +27,23 @@ def test_the_small_benchmark_runs_offline_without_optional_libraries(tmp_path):
     found = json.loads((tmp_path / "out.json").read_text())
     assert found["parts"]["check: training, direct"]["the gradients"] < 1e-3  # A CPU has no TF32.
     stages = found["summary"]["stages"]
-    for name in ("training, direct", "training, patches", "training, spectral", "toy, extraction", "toy, decoding"):
+    trainings = "training, direct", "training, patches", "training, spectral"
+    for name in (*trainings, "toy, labelling", "toy, extraction", "toy, decoding", "audit, first pass"):
         assert stages[name]["against_best_pytorch"] > 0
         assert stages[name]["share_of_rate"] > 0
     assert found["summary"]["study"]["missing"] == []
+
+
+def test_the_audits_peer_gives_our_scores_from_its_cached_system_prompt(tmp_path, monkeypatch):
+    monkeypatch.setattr(pytorch, "_CHAT_ROWS", 4)
+    model, chats = pytorch.random_model(models.TOY_CHAT, torch.float32), sizes.SMALL.chats
+    model.save_pretrained(tmp_path)
+    texts = chats.texts(model.config.vocab_size)
+    positions = [np.arange(chats.prompt, len(text)) for text in texts]
+    ours = memojax.load_model(tmp_path).score_tokens(texts, positions, Sampling())
+    are_greedy, log_probabilities = pytorch.score_answers(model, texts, chats)
+    assert (are_greedy == (ours.margins > 0)).all()
+    np.testing.assert_allclose(log_probabilities, ours.log_probabilities, atol=1e-4)
 
 
 def test_the_check_notices_a_wrong_kernel(monkeypatch):
@@ -42,6 +59,7 @@ def test_the_rehearsal_stores_every_window_and_trains_every_taxonomy(tmp_path):
     assert list(rehearsal.rehearse(models.architecture(models.TOY), small, tmp_path)) == [
         "extraction",
         "training",
+        "linear probe",
         "Delta",
     ]
     store = Store(tmp_path / "attention", layers=2)
