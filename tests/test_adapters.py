@@ -98,7 +98,9 @@ def test_another_model_of_one_shape_shares_programs_but_no_weights(model, tmp_pa
     assert (memojax.load_model(other, reuse=first).logits(TOKENS) == expected).all()
     assert "inspect" not in compiled()
     changed = tiny.write_model(tmp_path / "changed", rotary_emb_base=7)
-    assert not memojax.load_model(changed, reuse=first).runner._programs
+    expected = memojax.load_model(changed).logits(TOKENS)
+    assert (memojax.load_model(changed, reuse=first).logits(TOKENS) == expected).all()
+    assert (expected != first.logits(TOKENS)).any()
 
 
 def test_the_digest_follows_the_base_the_tensors_and_the_scale_but_not_the_place(model, tmp_path):

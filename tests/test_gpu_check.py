@@ -5,10 +5,10 @@ import math
 import pytest
 
 from benchmarks.gpu.parts import Part, run
-from benchmarks.gpu_check import hlo, rules
+from benchmarks.gpu_check import adapter, hlo, rules, whole_study
 from benchmarks.gpu_check.cards import A100
 from benchmarks.gpu_check.compiled import Program
-from benchmarks.workloads import models, projection
+from benchmarks.workloads import adapters, models, projection
 from memojax.backends.jax.sizing import size_study
 from memojax.backends.jax.tuning import GPU
 from memojax.backends.jax.weights import describe
@@ -59,6 +59,48 @@ def test_each_rule_finds_its_fault(change, fault):
 def test_a_fence_is_a_fault():
     (fault,) = rules.faults(program()._replace(kernels=[hlo.Kernel("conditional", 1, 0, [])]))
     assert "fence" in fault
+
+
+def test_fused_attention_counts_as_two_products_of_which_a_causal_mask_skips_half():
+    text = """
+ENTRY %main (q: bf16[4,2048,32,128]) -> bf16[4,32,2048,128] {
+  %q = bf16[4,2048,32,128]{3,2,1,0} parameter(0)
+  %k = bf16[4,2048,8,128]{3,2,1,0} parameter(1)
+  ROOT %a = (bf16[4,32,2048,128]{3,1,2,0}, u8[0]{0}) custom-call(%q, %k, %k), \
+custom_call_target="__cudnn$fmhaScaleBiasSoftmax", backend_config={"mask_type": "CAUSAL"}
+}
+"""
+    (kernel,) = hlo.kernels(text)
+    assert kernel.products == [hlo.Product(2 * 4 * 32 * 2048 * 2048 * 128, hlo.HALF, "")]
+
+
+@pytest.mark.parametrize(
+    ("weight_bytes", "waste", "fault"), [(17e9, 0.25, None), (19e9, 0.25, "weights take 19.0"), (17e9, 0.35, "1.35")]
+)
+def test_an_adapters_audit_must_stay_small_and_near_its_bare_products(weight_bytes, waste, fault):
+    architecture = models.architecture(models.CONFIGS[models.CHAT])
+    matrices = sum(math.prod(weight.shape) for weight in describe(architecture) if weight.matrix and weight.layers)
+    assert adapters.block_flops(architecture) == 2 * matrices
+
+    def half(name, flops):
+        kernel = hlo.Kernel("product", 1 + waste, 0, [hlo.Product(10 * flops, hlo.HALF, "")])
+        return Program(name, A100, [kernel], 1, 10, 0, None, weight_bytes)
+
+    halves = [half(adapter.READING, 2 * matrices), half(adapter.SCORES, 2 * 4096 * 151_936)]
+    found = rules.adapted(halves[0], adapter.slowdown(architecture, halves))
+    assert [fault in one for one in found] == [True] * bool(fault)
+
+
+def test_only_an_exact_pass_may_attend_off_the_tensor_cores():
+    kernels = [hlo.Kernel("product", 1, 0, [hlo.Product(1e9, hlo.FLOAT32, "jit(step)/attention/dot_general")])]
+    assert not rules.faults(program(name="audit reading")._replace(kernels=kernels))
+    assert rules.faults(program(name=adapter.READING)._replace(kernels=kernels))
+
+
+def test_the_whole_study_scales_the_measured_times_by_the_change_in_kernels():
+    found = whole_study.project({"Pythia-12B": {"extraction": 2.105e-3 / 2}}).seconds
+    assert found["extraction"] == pytest.approx(55_757 * 3.13e-3 / 2)
+    assert found["selection"] == 60
 
 
 def test_pythia_12b_has_its_published_size_and_is_split_over_two_small_cards():

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import jax
 
-from benchmarks.gpu_check import compiled, rules
-from benchmarks.gpu_check.cards import A100, CARDS, Card, absent_mesh
+from benchmarks.gpu_check import adapter, compiled, rules, whole_study
+from benchmarks.gpu_check.cards import A100, CARDS, H100, Card, absent_mesh
 from benchmarks.gpu_check.compiled import Grid, Program
 from benchmarks.workloads import models, projection
 from memojax import devices
@@ -23,12 +23,13 @@ from memojax.study.probe.tuning import GPU as CNN_GPU
 # These models get every pass on one device, and a pass of each kind on eight. The others get the main ones on one.
 THOROUGH = ("Pythia-2.8B", "Pythia-12B")
 _MAIN_PASSES = ("first try", "extraction", "recheck", "decoding")
-_AUDIT_PASSES = ("audit round 1", "audit reading", "audit scores")
+_AUDIT_PASSES = ("audit decoding", "audit reading", "audit scores")
 _PASSES_BY_COUNT = {1: None, 8: (*_MAIN_PASSES, *_AUDIT_PASSES)}
 # On cards this small, the largest model must be split over two.
 _SMALL_CARD = A100._replace(name="A100 cut to 32 GB", bytes=32 << 30)
 # No machine code is run, so none is optimized. That changes neither the choice of kernels nor the memory.
 _QUICK = {"--xla_backend_optimization_level": "0", "--xla_gpu_disable_gpuasm_optimizations": "true"}
+_ADAPTED = f"{models.CHAT} with an adapter"
 # A projection takes each kernel to reach this share of the card's peak rates.
 PEAK_SHARE = 0.5
 
@@ -66,6 +67,8 @@ def cases() -> Iterator[Case]:
     for model in (model for model in shapes if model not in THOROUGH):
         names = _MAIN_PASSES if model in models.STUDY else (*_MAIN_PASSES, *_AUDIT_PASSES)
         yield from (case(model, card, 1, names, model in models.STUDY) for card in CARDS.values())
+    for card in CARDS.values():
+        yield Case(_ADAPTED, card, 1, functools.partial(adapter.audit_programs, shapes[models.CHAT], card))
     largest, others = THOROUGH[-1], [name for name in CNN_GPU.convolutions if name != CNN_GPU.convolution]
     yield case(largest, _SMALL_CARD, 8, _MAIN_PASSES, False)
     yield Case(largest, A100, 1, lambda: list(map(Grid(shapes[largest].layers, A100, 1).training, others)))
@@ -87,13 +90,27 @@ def _table(programs: list[Program]) -> str:
     return "\n".join(lines)
 
 
-def _unit_seconds(found: list[tuple[Case, list[Program]]], card: Card, bound: int) -> dict[str, dict[str, float]]:
-    """Returns the projected time of a unit on one card. `bound` picks one of `Program.least_seconds`."""
+def _unit_seconds(found: list[tuple[Case, list[Program]]], card: Card, share: float) -> dict[str, dict[str, float]]:
+    """Returns the time by kernel of a unit on one card, at this share of its peak rates."""
     seconds: dict[str, dict[str, float]] = {model: {} for model in models.STUDY}
     for case, programs in found:
         if (case.card, case.cards) == (card, 1) and case.model in seconds:
-            seconds[case.model] |= {one.name: one.least_seconds()[bound] / PEAK_SHARE / one.units for one in programs}
+            seconds[case.model] |= {one.name: one.least_seconds()[2] / share / one.units for one in programs}
     return seconds
+
+
+def check_adapter(programs: list[Program]) -> list[str]:
+    slowdown = adapter.slowdown(models.architecture(models.CONFIGS[models.CHAT]), programs)
+    print(f"  By kernel, the pass in 16 bits takes {slowdown:.2f} times as long as the base's bare products.")
+    return list(rules.adapted(programs[0], slowdown))
+
+
+def _print_projections(found: list[tuple[Case, list[Program]]]) -> None:
+    print(f"\nThe device work of the paper's study, by kernel at {PEAK_SHARE:.0%} of one card's peak rates:")
+    for name, card in CARDS.items():
+        print(f"  {name}: {projection.project(_unit_seconds(found, card, PEAK_SHARE))}")
+    print("The whole study on one H100, scaled from the times that were measured on one:")
+    print(f"  {whole_study.project(_unit_seconds(found, H100, 1))}")
 
 
 def check_the_check() -> list[str]:
@@ -124,8 +141,9 @@ def main() -> None:
         parser.error(f"no case has {arguments.only!r} in its title")
     absent_mesh(A100, 1)  # The plugin is loaded before any thread needs it.
     print(
-        "Each row is one call. Units are windows, or for the CNNs batches of one taxonomy. GB is a device's memory by\n"
-        "the compiler, and planned is `plan`'s figure for it. Weights or attention are the resident part of both.\n"
+        "Each row is one call. Units are windows, tokens with an adapter, and for the CNNs batches of one taxonomy.\n"
+        "GB is a device's memory by the compiler, and planned is `plan`'s figure for it.\n"
+        "Weights or attention are the resident part of both.\n"
         "Then come the least milliseconds at peak rates: by arithmetic, by traffic, and by the longer of each kernel."
     )
     found, failures = [], []
@@ -137,16 +155,15 @@ def main() -> None:
             print(f"\n{case}", _table(outcome), sep="\n", flush=True)
             found.append((case, outcome))
             failures += [f"{case}, {one.name}: {fault}" for one in outcome for fault in rules.faults(one)]
+            if case.model == _ADAPTED:
+                failures += [f"{case}: {fault}" for fault in check_adapter(outcome)]
     stated = {reason for _, programs in found for one in programs for reason in rules.reasons(one)}
     print("\nLarge products miss the tensor cores for these reasons:", *sorted(stated), sep="\n  ")
     if not arguments.only:
         failures += check_the_check()
-        print(f"\nThe device work of the paper's study, projected at {PEAK_SHARE:.0%} of one card's peak rates:")
-        for name, card in CARDS.items():
-            for bound, words in ((0, "arithmetic"), (2, "kernel")):
-                print(f"  {name}, by {words}: {projection.project(_unit_seconds(found, card, bound))}")
+        _print_projections(found)
     if arguments.json:
-        units = {name: _unit_seconds(found, card, 2) for name, card in CARDS.items()}
+        units = {name: _unit_seconds(found, card, PEAK_SHARE) for name, card in CARDS.items()}
         arguments.json.write_text(json.dumps(units, indent=2) + "\n")
     if failures:
         sys.exit("\n".join(["\nThe check failed.", *failures]))

@@ -121,6 +121,11 @@ class _Program:
                 yield from self.products(part, inside, by_library)
             return
         target = one.find(r'custom_call_target="([^"]+)"')
+        if target.startswith("__cudnn$fmha"):  # Two products, of which a causal mask skips half.
+            keys = around[one.operands[1]].arrays[0].shape[1]
+            share = 0.5 if one.find(r'"mask_type": ?"(\w+)"') == "CAUSAL" else 1
+            yield Product(4 * share * one.arrays[0].size * keys, HALF, one.find(r'op_name="([^"]*)"'))
+            return
         is_convolution = one.operation == "convolution" or target.startswith("__cudnn$conv")
         if not (is_convolution or one.operation == "dot" or target.startswith("__cublas")):
             return

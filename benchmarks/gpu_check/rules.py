@@ -10,11 +10,15 @@ from memojax.study.probe.cnn import variants
 
 LARGE_FLOPS = 1e8  # in one launch
 PLAN_MARGIN = 0.25
+ADAPTED_WEIGHT_BYTES = 18e9
+# The most that the audit's pass in 16 bits may take by kernel, in times of its bare products. The aim is 1.3 on both
+# cards. An H100 has twice the arithmetic for each byte that it moves, and its limit only keeps what has been reached.
+SLOWDOWNS = {"A100": 1.3, "H100": 1.4}
 
 # A large product may miss the tensor cores only if "program: JAX's name for the operation" matches one of these.
 REASONS = {
     r"^Delta: ": "Delta is exact, so that the pools keep their ties.",
-    r"/attention/(?!.*,oi->)": "Attention scores reach 100,000, where TF32 would round them by tens.",
+    r"^(?!rough ).*/attention/(?!.*,oi->)": "Attention scores reach 100,000, where TF32 would round them by tens.",
 }
 
 
@@ -64,6 +68,15 @@ def planned(program: Program) -> Iterator[str]:
             f"`plan` expects {program.planned_bytes / 1e9:.3f} GB, which must be the compiler's "
             f"{program.bytes / 1e9:.3f} GB or up to {PLAN_MARGIN:.0%} more."
         )
+
+
+def adapted(program: Program, slowdown: float) -> Iterator[str]:
+    """Judges the audit of a model with an adapter, by one of its programs."""
+    if program.resident_bytes > ADAPTED_WEIGHT_BYTES:
+        yield f"Its weights take {program.resident_bytes / 1e9:.1f} GB, and may take {ADAPTED_WEIGHT_BYTES / 1e9:.0f}."
+    limit = SLOWDOWNS[program.card.name]
+    if slowdown > limit:
+        yield f"Its pass in 16 bits takes {slowdown:.2f} times as long as its bare products, and may take {limit}."
 
 
 def faults(program: Program) -> list[str]:
