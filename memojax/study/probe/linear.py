@@ -54,13 +54,14 @@ def _logits(train: np.ndarray, members: Float[np.ndarray, "window class"], other
     """
     train, others = (part.reshape(len(part), -1) for part in (train, others))
     centre = train.mean(0)
-    scale = train.std(0) + 1e-6
-    standardized = (train - centre) / scale
-    means = members.T @ standardized / members.sum(0).clip(1)[:, None]
-    standardized -= members @ means
-    scatter = standardized.T @ standardized + _PENALTY * np.eye(len(centre))
-    weights = len(train) * np.linalg.solve(scatter, means.T)
-    return (others - centre) / scale @ weights - np.diag(means @ weights) / 2
+    train = train - centre
+    sums = members.T @ train
+    means = sums / members.sum(0).clip(1)[:, None]
+    scatter = train.T @ train
+    # Scaling the penalty by each feature's variance does what standardizing would, without a pass over the windows.
+    penalty = _PENALTY * (np.diag(scatter) / len(train) + 1e-12)
+    weights = len(train) * np.linalg.solve(scatter - means.T @ sums + np.diag(penalty), means.T)
+    return (others - centre) @ weights - np.diag(means @ weights) / 2
 
 
 def _one_hot(labels: np.ndarray) -> np.ndarray:
