@@ -63,7 +63,7 @@ RECALL = "Non-Memo, Others"
 COPIES = f"Non-Memo, Recite[{FEW}], Others"
 # Among plain passages, only chance sets the classes apart.
 TABLES = {"plain": pc.field("kind") == "plain", "mixed": pc.scalar(True)}
-CURVE = (1500, 750, 300, 100)  # training windows a class
+CURVE = (1500, 750, 300)  # training windows a class
 
 
 class Passage(NamedTuple):

@@ -23,7 +23,7 @@ def experiment(tmp_path_factory):
     library = Path(sysconfig.get_path("stdlib"))
     corpora = [work / "tables.jsonl", library / "argparse.py", library / "calendar.py"]
     arguments = [f"--out={work}/r", f"--scale={SCALE}", "--study=curve-300", *(f"--corpus={path}" for path in corpora)]
-    (work / "printed").write_text(finish(launch(["examples/randomized.py", *arguments])))
+    (work / "printed").write_text(finish(launch(["examples/randomized.py", *arguments], plain=True)))
     return work / "r"
 
 
@@ -41,7 +41,7 @@ def test_the_counts_are_true_and_decide_what_is_memorized(experiment):
 
 def test_it_runs_its_studies_and_prints_the_auc_of_two_classes(experiment):
     configs = {path.stem: memojax.Config.from_toml(path) for path in experiment.glob("*.toml")}
-    assert (len(configs), configs["mixed"].repeats, configs["curve-1500"].train_per_class) == (6, 3, 15)
+    assert (len(configs), configs["mixed"].repeats, configs["curve-1500"].train_per_class) == (5, 3, 15)
     rows = memojax.open_run(experiment / "curve-300").predictions().to_pylist()
     odds = collections.defaultdict(float)
     for row in (row for row in rows if row["epoch"] == 8):
