@@ -76,7 +76,7 @@ class Decode(Pass):
         """`paths` has the slots of each context in its row, and then those of its first true tokens."""
         paths, trees, lengths, orders = rows
         size = min(self.pool, lengths.size)
-        few = size // _LAST_SHARE if size > 2 * _LAST_SHARE else 0
+        few = size // _LAST_SHARE
         rows_in_use = (jnp.arange(1, len(lengths) + 1) * orders.steps.any(1)).max()
         flat_orders = jax.tree.map(lambda part: jax.lax.collapse(part, 0, 2), orders)
 

@@ -29,6 +29,7 @@ class JaxModel(LanguageModel):
         self.architecture = runner.decoder.architecture
         floor = {"float16": 0.25, "bfloat16": 1.5}.get(self.decoder.blocks[0].qkv.kernel.dtype.name, 0.5)
         self.tolerance = MarginTolerance(floor if precision == "mixed" else 0)
+        self._rough = scoring.RoughScoring()
 
     def score_tokens(self, texts: Texts, positions: Texts, sampling: Sampling, zscores: bool = False) -> TokenScores:
         self._require_scorable(texts, positions)
@@ -42,12 +43,13 @@ class JaxModel(LanguageModel):
         """Uses 16 bits for a large job, on a device that is faster in them. Top-k has too many close calls for that."""
         runner = self.runner
         is_large = runner.flops(sum(map(len, texts)) / runner.replicas) > runner.tuning.rough_flops
-        found = None
         if is_large and not sampling.top_k and (self.precision == "mixed" or runner.may_round()):
             self._require_scorable(texts, positions)
             narrow = runner if self.precision == "mixed" else runner.rounded(keep_qkv=True)
-            found = scoring.score_roughly(scoring.Scorer(runner, sampling, zscores), narrow, texts, positions)
-        return found or super().score_roughly(texts, positions, sampling, zscores)
+            scores = self._rough(scoring.Scorer(runner, sampling, zscores), narrow, texts, positions)
+            if scores:
+                return scores, self._rough.tolerance
+        return super().score_roughly(texts, positions, sampling, zscores)
 
     def generate_greedily(self, contexts: Texts, steps: Counts, stop_ids: Sequence[int] = ()) -> Written:
         return self.generate(contexts, steps, stop_ids=stop_ids).tokens

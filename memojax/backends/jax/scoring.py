@@ -18,7 +18,8 @@ from memojax.model.tree_attention import shares_prefixes
 
 _BATCHES_AT_ONCE = 16  # The hidden states of so many batches wait on the host to be unembedded.
 # A sample of the texts is scored both ways, and the tolerance is a multiple of the farthest that a margin moves.
-_SAMPLE_TOKENS = 2048
+_SAMPLE_TOKENS = 1500
+_FAR = 20  # A margin so far from zero may move as it likes.
 _MOST_TOLERANCE = 2  # With more, too many records would be close calls.
 _MOST_GREEDY = 0.85  # If more of the sample's tokens are greedy, most records would be scored again anyway.
 
@@ -77,21 +78,32 @@ def unembed(
     return jax.tree.map(lambda part: part.ravel()[:count], scores)
 
 
-def score_roughly(exact: Scorer, narrow: Runner, texts: Texts, positions: Texts) -> tuple[TokenScores, float] | None:
-    """Scores in 16 bits, and returns how far that may move a margin. It returns None if a sample speaks against it."""
-    rough = exact._replace(runner=narrow, rounded_table=round_table(narrow.decoder.unembedding))
-    drawn = np.random.default_rng(0).permutation(len(texts))
-    # Only tokens that no other text has count towards the sample's size.
+class RoughScoring:
+    """Scores texts in 16 bits for as long as a sample, which it also scores exactly, speaks for that."""
+
+    def __init__(self) -> None:
+        self.tolerance = 0.0
+
+    def __call__(self, exact: Scorer, narrow: Runner, texts: Texts, positions: Texts) -> TokenScores | None:
+        """Returns scores whose margins are off by at most `tolerance`, or None if the exact pass is better."""
+        if self.tolerance > _MOST_TOLERANCE:
+            return None
+        rows = _sample(texts, positions)
+        margins = exact([texts[row] for row in rows], [positions[row] for row in rows]).margins
+        if np.mean(np.unique(margins) > 0) > _MOST_GREEDY:
+            return None
+        scores = exact._replace(runner=narrow, rounded_table=round_table(narrow.decoder.unembedding))(texts, positions)
+        is_in_sample = np.isin(range(len(texts)), rows).repeat(list(map(len, positions)))
+        movements = scores.margins[is_in_sample].clip(-_FAR, _FAR) - margins.clip(-_FAR, _FAR)
+        has_overflowed = not np.isfinite(scores.losses).all()
+        self.tolerance = np.inf if has_overflowed else max(self.tolerance, SAFETY * float(np.abs(movements).max()))
+        return scores if self.tolerance <= _MOST_TOLERANCE else None
+
+
+def _sample(texts: Texts, positions: Texts) -> np.ndarray:
+    """Draws the numbers of some texts. Only tokens that they do not share count towards the sample's size."""
     own_tokens = np.zeros(len(texts), int)
     for number, shared in in_order(texts):
         own_tokens[number] = np.count_nonzero(positions[number] >= shared)
-    rows = drawn[: own_tokens[drawn].cumsum().searchsorted(_SAMPLE_TOKENS) + 1]
-    sample = [texts[row] for row in rows], [positions[row] for row in rows]
-    margins = exact(*sample).margins
-    if np.mean(np.unique(margins) > 0) > _MOST_GREEDY:
-        return None
-    tolerance = SAFETY * float(np.abs(rough(*sample).margins - margins).max())
-    if not tolerance <= _MOST_TOLERANCE:
-        return None
-    scores = rough(texts, positions)
-    return (scores, tolerance) if np.isfinite(scores.losses).all() else None
+    drawn = np.random.default_rng(0).permutation(len(texts))
+    return np.sort(drawn[: own_tokens[drawn].cumsum().searchsorted(_SAMPLE_TOKENS) + 1])
