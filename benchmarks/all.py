@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmarks import harness
-from benchmarks.cpu import audit, extract, heads, label, localize, study, train_step
+from benchmarks.cpu import audit, exposure, extract, heads, label, localize, study, train_step
 
 MODELS = ("EleutherAI/pythia-70m-deduped", "EleutherAI/pythia-410m-deduped")
 
@@ -16,6 +16,7 @@ def measure() -> list[harness.Result]:
         *(functools.partial(train_step.measure, layers) for layers in (36, 6)),
         *(functools.partial(stage.measure, model) for stage in (label, extract) for model in MODELS),
         functools.partial(audit.measure, MODELS[0]),
+        functools.partial(exposure.measure, MODELS[0]),
         localize.measure,
         heads.measure,
         functools.partial(study.measure, MODELS[0]),

@@ -66,8 +66,10 @@ def test_rough_scores_give_the_exact_verdict(model, tmp_path, monkeypatch, no_fi
     exact = memojax.scan(memojax.Config(out=tmp_path / "exact", precision="float32", **options))
     assert max(counts) < 0
     counts.clear()
-    rough = memojax.scan(memojax.Config(out=tmp_path / "rough", **options))
-    assert rough.verdict() == exact.verdict()
+    rough = memojax.scan(
+        memojax.Config(out=tmp_path / "rough", precision=None if has_reference else "mixed", **options)
+    )
+    assert str(rough.verdict()).replace(str(rough.path), "") == str(exact.verdict()).replace(str(exact.path), "")
     assert 0 < -sum(counts[1:]) < 0.8 * counts[0]
     ours, theirs = (run.audit(table="documents") for run in (rough, exact))
     assert ours["reason"] == theirs["reason"] and 0 < sum(ours["flagged"].to_pylist()) < len(chats)

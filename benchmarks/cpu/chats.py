@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from absl import flags
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -23,19 +24,25 @@ from benchmarks.workloads import sources
 CHATS = flags.DEFINE_integer("chats", None, "How many chats. Default: 500 with a system prompt, and 2,000 without.")
 SYSTEM = flags.DEFINE_integer("system_prompt", 0, "The tokens of a system prompt that all chats share.")
 TEXT = flags.DEFINE_string("text", None, "A text file to cut the chats from. Default: the standard library's code.")
-BFLOAT16 = flags.DEFINE_bool("bfloat16", False, "Also time the script with products in bfloat16, and with no recheck.")
+REFERENCE = flags.DEFINE_bool("reference", False, "Audit a slightly changed model, with the original as its reference.")
+SCRIPTS = flags.DEFINE_list("scripts", None, "Of plain, cached and bfloat16, which is cached and rechecks nothing.")
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:\n{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:\n{% endif %}"
 )
-_CHATS_TO_COMPILE = 300
+_CHATS_TO_COMPILE = 150
 
 
-def write_chat_model(folder: Path) -> Any:
-    """Saves the model with a chat template, and returns its tokenizer."""
+def write_chat_model(folder: Path, noise: float = 0) -> Any:
+    """Saves the model with a chat template, and returns its tokenizer. `noise` stands in for a fine-tuning."""
     tokenizer = AutoTokenizer.from_pretrained(harness.MODEL.value)
     tokenizer.chat_template = TEMPLATE
-    for part in (tokenizer, AutoModelForCausalLM.from_pretrained(harness.MODEL.value)):
+    model = AutoModelForCausalLM.from_pretrained(harness.MODEL.value)
+    torch.manual_seed(0)
+    for name, weight in model.named_parameters():
+        if noise and "mlp" in name:
+            weight.data += noise * weight.data.std() * torch.randn_like(weight)
+    for part in (tokenizer, model):
         part.save_pretrained(folder)
     return tokenizer
 
@@ -71,27 +78,32 @@ def measure() -> list[harness.Result]:
     results = []
     with tempfile.TemporaryDirectory() as name:
         model, chats, theirs = (Path(name, part) for part in ("model", "chats.jsonl", "theirs.json"))
-        tokenizer = write_chat_model(model)
+        tokenizer = write_chat_model(model, noise=0.02 * REFERENCE.value)
+        reference = {"reference_model": harness.MODEL.value} if REFERENCE.value else {}
         for run, size, seed in (("first", min(count, _CHATS_TO_COMPILE), 1), ("run", count, 0)):
             write_chats(chats, tokenizer, size, seed, system)
-            usage = memojax_usage("scan", model=model, corpus=chats, template="saved", out=Path(name, run))
+            usage = memojax_usage("scan", model=model, corpus=chats, template="saved", out=Path(name, run), **reference)
         answers = memojax.open_run(Path(name, "run")).audit(table="answers")
         products = _fastest_products(str(model))
-        scripts = {"a plain script": [products]}
-        if system:
-            scripts["a script that caches the system prompt"] = [products, "cached"]
-        if BFLOAT16.value:
-            scripts["the fastest script in bfloat16"] = ["bfloat16", "cached"]
-        for script, arguments in scripts.items():
-            command = ["-m", "benchmarks.peers.chat_script", str(model), str(chats), str(theirs), *arguments]
+        for script in SCRIPTS.value or (["plain", "cached"] if system else ["plain"]):
+            way = ["bfloat16", "cached"] if script == "bfloat16" else [products, script]
+            command = [
+                "-m",
+                "benchmarks.peers.chat_script",
+                str(chats),
+                str(theirs),
+                *way,
+                str(model),
+                *reference.values(),
+            ]
             seconds = python_usage(command).seconds
             is_verbatim, log_probabilities = np.array(json.loads(theirs.read_text())).T
             is_close = np.isclose(answers["log_probability"], log_probabilities, rtol=1e-2, atol=0.2)
             agrees = (np.array(answers["verbatim"]) == is_verbatim) & is_close
-            if "bfloat16" not in arguments:
+            if script != "bfloat16":
                 harness.require_mostly(agrees, "answers")
-            note = f"{arguments[0]}; {agrees.mean():.1%} agree; memojax takes {usage.peak_bytes / 1e9:.2f} GB"
-            title = f"{count:,} chats, {script}"
+            note = f"{way[0]}; {agrees.mean():.1%} agree; memojax takes {usage.peak_bytes / 1e9:.2f} GB"
+            title = f"{count:,} chats, against the {script} script"
             results.append(harness.Result(title, usage.seconds, seconds, seconds / usage.seconds, 0, note))
     return results
 

@@ -1,6 +1,6 @@
 """What a competent PyTorch user would write to audit chats.
 
-python -m benchmarks.peers.chat_script MODEL CHATS OUT PRODUCTS [cached]
+python -m benchmarks.peers.chat_script CHATS OUT PRODUCTS plain|cached MODEL [REFERENCE]
 
 It sorts the chats by length, and gives each token the two scores that the audit's rule needs: whether it is the greedy
 one, and its log-probability. What all chats start with is scored once, and if it is `cached` also read once.
@@ -70,14 +70,15 @@ def load(name: str, products: str) -> Any:
 
 
 @torch.inference_mode()
-def main(name: str, chats: str, out: str, products: str, cached: str = "") -> None:
-    tokenizer: Any = AutoTokenizer.from_pretrained(name)
+def main(chats: str, out: str, products: str, kind: str, *names: str) -> None:
+    tokenizer: Any = AutoTokenizer.from_pretrained(names[0])
     records = [json.loads(line)["messages"] for line in Path(chats).read_text(encoding="utf-8").splitlines()]
     questions = [one[:-1] for one in records]
     prompts = tokenizer.apply_chat_template(questions, add_generation_prompt=True, return_dict=False)
     rows = tokenizer.apply_chat_template(records, return_dict=False)
+    by_model = [score_texts(load(name, products), rows, kind == "cached") for name in names]
     results = []
-    for prompt, scores in zip(prompts, score_texts(load(name, products), rows, bool(cached)), strict=True):
+    for prompt, scores in zip(prompts, by_model[0], strict=True):
         hits, logs = scores[len(prompt) - 1 :].T
         results.append([bool(hits[:-1].all()), float(logs.double().sum())])
     Path(out).write_text(json.dumps(results), encoding="utf-8")

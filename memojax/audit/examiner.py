@@ -8,6 +8,7 @@ import numpy as np
 
 from memojax import progress
 from memojax.audit.job import AuditJob
+from memojax.audit.options import NONE
 from memojax.audit.records import RULES
 from memojax.audit.spans import Spans, covered
 from memojax.data.hashing import span_hashes
@@ -19,6 +20,7 @@ from memojax.runs.models import Model
 from memojax.shapes import Mask, Rows
 
 Marker = Callable[[Spans], Mask]
+Room = tuple[float, int]  # The model may write so many times the true answer's tokens, and so many more.
 
 BLOCK_TOKENS = 1 << 17  # how many a CPU reads between two pages of the journal
 _IMPOSSIBLE = TokenScores(-np.inf, -np.inf, np.nan, np.nan)  # stands for a token that the model was not asked for
@@ -31,7 +33,7 @@ class Examiner:
         """`tuned` is the model that this one is the reference of."""
         self.source = model.source
         self.has_rough_scores = False
-        self._may_round = job.given.get("precision") != "float32"  # By default, a CPU may round too.
+        self._may_round = _may_round(job, has_reference=bool(tuned or model.source.base))
         self._direction = 0
         self._job = job
         self._model = model
@@ -163,18 +165,13 @@ class Examiner:
             scores[np.concatenate(is_scored)] = np.transpose(found)
         return np.pad(scores, ((0, 0), (0, 1)), constant_values=tolerance)
 
-    def write_answers(self, answers: Spans, stop_ids: list[int], runs_on: bool = True) -> Iterator[np.ndarray]:
-        """Yields the model's own greedy answer to the context of each true answer.
-
-        It may write twice as many tokens as the true answer has and 128 more, unless it writes one of the `stop_ids`.
-        Without `runs_on`, it writes no more tokens than the true answer has.
-        """
+    def write_answers(self, answers: Spans, stop_ids: list[int], room: Room = (1, 0)) -> Iterator[np.ndarray]:
+        """Yields the model's own greedy answer to the context of each true answer, up to one of the `stop_ids`."""
 
         def ask(some: Spans, new: Rows) -> Runs:
             prompts = self._known(some[new].pairs()[0])
             lengths = some.lengths[new]
-            room = self.source.context_length - _lengths(prompts)
-            limits = np.minimum(room, 2 * lengths + 128 if runs_on else lengths)
+            limits = np.minimum(room[0] * lengths + room[1], self.source.context_length - _lengths(prompts)).astype(int)
             written = [np.empty(0, np.int32)] * len(new)
             rows = np.flatnonzero(_lengths(prompts))
             if rows.size:
@@ -184,7 +181,7 @@ class Examiner:
             counts = _lengths(written)
             return Runs(np.concatenate(written), counts.cumsum() - counts, counts)
 
-        journal = self._answers((*stop_ids, runs_on))
+        journal = self._answers((*stop_ids, room))
         for rows in _with_progress(answers, "Answering prompts"):
             found = journal(_keys(answers[rows]), functools.partial(ask, answers[rows]))
             yield from np.split(journal.read(found.address, found.length).astype(int), found.length.cumsum()[:-1])
@@ -192,6 +189,13 @@ class Examiner:
     def _known(self, texts: Texts) -> list[np.ndarray]:
         """Returns the texts without the tokens that this model lacks."""
         return [text[self._is_known[text]] for text in texts]
+
+
+def _may_round(job: AuditJob, has_reference: bool) -> bool:
+    """Tells whether the first scores may be rough. Without a reference model, close calls eat up a CPU's gain."""
+    named = job.options.reference_model
+    has_reference = named.lower() != NONE if named else has_reference
+    return job.options.precision == "mixed" or (has_reference and not job.given.get("precision"))
 
 
 def _raised(scores: TokenScores, by: np.ndarray, temperature: float) -> TokenScores:

@@ -8,7 +8,7 @@ import numpy as np
 
 from memojax.audit.allowed import Allowed
 from memojax.audit.detectors import Detector
-from memojax.audit.examiner import Examiner, Marker
+from memojax.audit.examiner import Examiner, Marker, Room
 from memojax.audit.options import AuditOptions
 from memojax.audit.other_records import Expectation, OtherRecords
 from memojax.audit.secrets import find_secrets, read_listed
@@ -24,6 +24,8 @@ from memojax.shapes import Mask, Rows
 GUESS, RECALL = 1, 2  # their places in CATEGORIES
 _SHORTEST_NEAR = 10  # A secret of so many characters nearly comes out if one is wrong,
 _CHARACTERS_AN_EDIT = 40  # and one more for each so many.
+_ROOM_FOR_SECRETS = 2, 128  # A secret may come out later than it stands in the true answer.
+_ROOM_TO_COMPARE = 1.25, 16
 _FAR_BELOW = 2  # A window whose log-probability is proved to lie this far under even odds is not scored.
 
 
@@ -134,12 +136,12 @@ class Outcome:
         addresses = np.r_[self.prompt_addresses, self.answers.address, self.windows.address[is_in_long_answer]]
         return spans[order], addresses[order]
 
-    def write_answers(self, rows: Rows) -> list[str]:
+    def write_answers(self, rows: Rows, room: Room = _ROOM_TO_COMPARE) -> list[str]:
         """Returns the model's own answers to the prompts of the answers in these rows, and keeps them."""
         questions = self.questions
         missing = [row for row in np.unique(rows).tolist() if row not in self.own_answers]
         if missing and questions.tokenizer:
-            written = self.examiner.write_answers(questions.answers[np.array(missing)], questions.stop_ids)
+            written = self.examiner.write_answers(questions.answers[np.array(missing)], questions.stop_ids, room)
             for row, ids in zip(missing, written, strict=True):
                 self.own_answers[row] = b"".join(questions.tokenizer.spell(ids)).decode(errors="replace")
         return [self.own_answers[row] for row in rows.tolist()]
@@ -170,7 +172,7 @@ class Outcome:
         comes_out[rows] = 1  # So it is if the answer is verbatim. For any other, the model has to write its own.
         differs = ~self.answers.verbatim[answers]
         all_secrets = set(secrets.texts)
-        for row, own in zip(rows[differs], self.write_answers(answers[differs]), strict=True):
+        for row, own in zip(rows[differs], self.write_answers(answers[differs], _ROOM_FOR_SECRETS), strict=True):
             secret = secrets.texts[row]
             comes_out[row] = secret in own
             if len(own) >= len(secret) >= _SHORTEST_NEAR:

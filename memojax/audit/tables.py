@@ -235,7 +235,7 @@ def _near_miss_table(outcome: Outcome) -> pa.Table:
     columns = _excerpts(outcome, outcome.near_misses, np.arange(len(windows)))
     written = np.full(len(windows), None)
     if questions.tokenizer:
-        own_tokens = outcome.examiner.write_answers(windows[windows.cut], [], runs_on=False)
+        own_tokens = outcome.examiner.write_answers(windows[windows.cut], [])
         written[windows.cut] = [b"".join(questions.tokenizer.spell(ids)).decode(errors="replace") for ids in own_tokens]
     columns |= written_columns(questions, windows, columns, written.tolist())
     columns["matches"] = outcome.matches[outcome.near_misses]

@@ -92,7 +92,9 @@ class RoughScoring:
         margins = exact([texts[row] for row in rows], [positions[row] for row in rows]).margins
         if np.mean(np.unique(margins) > 0) > _MOST_GREEDY:
             return None
-        scores = exact._replace(runner=narrow, rounded_table=round_table(narrow.decoder.unembedding))(texts, positions)
+        centered, mean = round_table(narrow.decoder.unembedding)
+        table = RoundedTable(centered.view(np.uint16), mean)  # The pass wants its bits, and would copy it for them.
+        scores = exact._replace(runner=narrow, rounded_table=table)(texts, positions)
         is_in_sample = np.isin(range(len(texts)), rows).repeat(list(map(len, positions)))
         movements = scores.margins[is_in_sample].clip(-_FAR, _FAR) - margins.clip(-_FAR, _FAR)
         has_overflowed = not np.isfinite(scores.losses).all()
