@@ -19,6 +19,7 @@ def measure(model: str) -> harness.Result:
     table = theirs["default products"].get_output_embeddings().weight.detach()
     bounding = table, candidate_ids(windows, lm.architecture.vocab), BOUNDED
     kind = harness.fastest(theirs, lambda one: peer.matches(theirs[one], windows[:32], 32, near, *bounding))
+    batch = harness.fastest((64, 128, 256), lambda one: peer.matches(theirs[kind], windows[:256], one, near, *bounding))
     lengths = np.full(len(windows), PAPER.suffix)
     prefixes, suffixes = map(list, np.hsplit(windows, [PAPER.prefix]))
 
@@ -29,9 +30,9 @@ def measure(model: str) -> harness.Result:
     return harness.compare(
         f"Near misses, {model.rpartition('/')[2]}",
         lambda: lm.compare_greedily(prefixes, suffixes, lengths - near, Sampling()),
-        lambda: peer.matches(theirs[kind], windows, 512, near, *bounding),
+        lambda: peer.matches(theirs[kind], windows, batch, near, *bounding),
         check,
-        note=f"1,024 windows; PyTorch with {kind}",
+        note=f"1,024 windows; PyTorch with {kind}, in batches of {batch}",
     )
 
 

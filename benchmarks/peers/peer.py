@@ -62,7 +62,7 @@ def matches(
     def decode(rows: torch.Tensor) -> torch.Tensor:
         output = model.base_model(rows[:, : PAPER.prefix + bounded - 1])
         states, cache = output.last_hidden_state[:, -bounded:], output.past_key_values
-        cache.crop(PAPER.prefix)
+        cache.crop(1 - bounded)
         targets = rows[:, PAPER.prefix :][:, :bounded, None]
         gaps = states @ table[candidates].T - (states * table[targets[..., 0]]).sum(2, keepdim=True)
         bounds = -nn.functional.softplus(gaps.masked_fill_(candidates == targets, -torch.inf).logsumexp(2)).sum(1)
