@@ -18,6 +18,7 @@ from memojax.audit import stages
 from memojax.audit.evidence import Reason
 from memojax.audit.job import AuditJob
 from memojax.audit.repair_records import Measures, Repaired
+from memojax.audit.verdict import read_audits
 from memojax.report import style
 from memojax.runs.folder import RunFolder
 from memojax.runs.record import dump
@@ -283,3 +284,12 @@ def test_a_scan_that_does_not_finish_leaves_no_page_that_says_pass(scan, monkeyp
     monkeypatch.setattr(stages, "findings", lambda *_: 1 / 0)
     assert scan("stopped", "leaky", fail_above=0).status == 4
     assert [path.read_text() for path in run.path.glob("*.html")] == ["mine"]
+
+
+@pytest.mark.parametrize(("low", "high", "differ"), [(0.19, 0.43, True), (0.4, 0.6, False), (0.55, 0.8, True)])
+def test_a_text_only_control_on_either_side_of_chance_says_that_the_sets_differ(low, high, differ):
+    audits = read_audits(RunFolder(Path(__file__).parent / "format_2/audit"), {})
+    control = audits.audits[-1].facts.membership["text_only"]
+    control.auc_low, control.auc_high = low, high
+    text = list(audits.details(audits.audits[-1]))[-1]
+    assert ("not alike" in text, "no sign" in text) == (differ, not differ)
