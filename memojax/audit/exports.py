@@ -82,11 +82,13 @@ def _plain_rows(outcome: Outcome, shape: Shape, end_ids: tuple[int, ...]) -> Row
 
 
 def _answer_windows(questions: Questions, cases: pa.Table) -> Samples:
-    """Cuts a window from each case that has a focus. Nine prompts in ten are long enough to fill its prefix."""
+    """Cuts a window from each case that has a focus. Of the prompts that can fill a prefix, nine in ten fill this."""
     cutting, answers = questions.cutting, questions.answers
     suffix = min(_ANSWER_SUFFIX, cutting.suffix)
-    prefix = min(int(np.quantile(answers.splits - answers.origins, 0.1)), cutting.prefix + cutting.suffix - suffix)
-    shape = Shape(max(prefix, _SHORTEST_WINDOW - suffix), suffix)
+    shortest = _SHORTEST_WINDOW - suffix
+    prompts = answers.splits - answers.origins
+    usable = prompts[prompts >= shortest].clip(max=cutting.prefix + cutting.suffix - suffix)
+    shape = Shape(int(np.quantile(usable, 0.1)) if usable.size else shortest, suffix)
     rows = cases.to_pylist()
     for row in rows:
         row["tokens"] = (row["context"] + row["continuation"][: max(row["focus"], suffix)])[-shape.length :]
