@@ -125,7 +125,7 @@ class Adapter:
     def __init__(self, name: str, settings: dict[str, Any], checkpoint: Checkpoint) -> None:
         self.name = name
         self.settings = settings
-        self._checkpoint = checkpoint
+        self.checkpoint = checkpoint
         # For each module's path, this has the stored name of the tensor in each role.
         self.modules: dict[str, dict[str, str]] = collections.defaultdict(dict)
         copied_modules = settings.get("modules_to_save") or ()
@@ -158,17 +158,17 @@ class Adapter:
         for path in filter(None, self.tables.values()):
             stored = self.modules[path].get("saved weight") or self.modules[path].get("base weight")
             if stored:
-                return self._checkpoint.tensors[stored].shape[0]
+                return self.checkpoint.tensors[stored].shape[0]
         return None
 
     def read(self, path: str | None, role: str) -> np.ndarray | None:
         """Returns the tensor that has this role in a module, in float32, or None if there is none."""
         stored = self.modules[path].get(role) if path else None
-        return None if stored is None else self._checkpoint.read(stored).astype(np.float32)
+        return None if stored is None else self.checkpoint.read(stored).astype(np.float32)
 
     def scale(self, path: str) -> float:
         """Returns the factor on a module's update. Its tensors tell its rank, so `rank_pattern` is not needed."""
-        rank = self._checkpoint.tensors[self.modules[path]["down"]].shape[0]
+        rank = self.checkpoint.tensors[self.modules[path]["down"]].shape[0]
         alphas = self.settings.get("alpha_pattern") or {}
         matching = (alpha for key, alpha in alphas.items() if re.fullmatch(rf"(.*\.)?({key})", path))
         try:

@@ -56,9 +56,13 @@ class Merged:
         roles = self._adapter.modules[self._paths[module]]
         return any(role.endswith(parameter) for role in roles) or not self._is_dense(module)
 
+    def path_of(self, name: str) -> str | None:
+        """Returns the adapter's path for the module of one of the base's matrices, if it has any tensor for that."""
+        return self._paths.get(name.removesuffix(".weight"))
+
     def update(self, name: str) -> Update:
         """Returns the low-rank update of a block's matrix."""
-        path = self._paths.get(name.removesuffix(".weight"))
+        path = self.path_of(name)
         shape = self._base.shape_of(name)
         if self.layout.inputs_first:
             return self._adapter.update(path, shape[::-1], lambda: self.read(name).T)

@@ -3,17 +3,16 @@
 import functools
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from memojax import devices
-from memojax.backends.jax.tuning import tuning_for
 from memojax.errors import UserError
 from memojax.lanes import read_ahead
 from memojax.model.adapter import Update
@@ -71,7 +70,10 @@ def load(tensors: Tensors | Merged, weights: list[Weight], matrix_type: str, mes
             stack = _stack_writer(sharding, is_transposed)(stack, matrix, place).block_until_ready()
         return stack
 
-    arrays = read_ahead(lambda one: _read_weight(tensors, *one, matrix_type), _by_layer(weights), _READERS)
+    def read(one: tuple[Weight, int | None]) -> np.ndarray:
+        return read_weight(tensors, *one).astype(matrix_type if one[0].matrix else "float32", "C", copy=False)
+
+    arrays = read_ahead(read, _by_layer(weights), _READERS)
     return {weight: make(weight) for weight in weights}
 
 
@@ -81,7 +83,7 @@ def adapted(base: Arrays, tensors: Merged, mesh: Mesh, merge: bool) -> Decoder:
     With `merge`, the low-rank updates are added to float32 copies of their matrices.
     """
     architecture = tensors.architecture
-    stacked = tuning_for(mesh).stacked
+    stacked = any(len(weight.layers or ()) > 1 for weight in base)
 
     def is_replaced(weight: Weight) -> bool:
         names = [name for _, layer in _by_layer([weight]) for name in tensors.sources(weight.name, layer)]
@@ -90,7 +92,7 @@ def adapted(base: Arrays, tensors: Merged, mesh: Mesh, merge: bool) -> Decoder:
     arrays = base | load(tensors, list(filter(is_replaced, describe(architecture, stacked))), "float32", mesh)
     decoder = Decoder(architecture, arrays.__getitem__, stacked)
     for module in dense_layers(decoder.blocks[0]):
-        down, up, gain = _read_updates(tensors, module)
+        down, up, gain = read_updates(tensors, module, tensors.update)
         has_gain = (gain != 1).any()
         for stack in decoder.blocks if down.size else ():
             dense = dense_layers(stack)[module]
@@ -102,19 +104,23 @@ def adapted(base: Arrays, tensors: Merged, mesh: Mesh, merge: bool) -> Decoder:
     return decoder
 
 
-def _read_updates(tensors: Merged, module: str) -> Update:
-    """Returns a dense module's updates along an axis of layers. Zeros fill them up to the largest rank."""
+def read_updates(tensors: Merged, module: str, update: Callable[[str], Update], xp: Any = np) -> Update:
+    """Returns a dense module's updates along an axis of layers. Zeros fill them up to the largest rank.
 
-    def of_layer(layer: int) -> Update:
-        downs, ups, gains = zip(*map(tensors.update, tensors.sources(f"{module}.kernel", layer)), strict=True)
-        up, gain = (_own_outputs(tensors, module, one) for one in (scipy.linalg.block_diag(*ups), np.hstack(gains)))
-        return Update(np.vstack(downs), up, gain)
+    `update` gives that of each of the checkpoint's matrices, in arrays of the library `xp`.
+    """
+    layers = range(tensors.architecture.layers)
+    by_layer = [list(map(update, tensors.sources(f"{module}.kernel", layer))) for layer in layers]
+    rank = max(sum(len(part.down) for part in parts) for parts in by_layer)
 
-    downs, ups, gains = zip(*read_ahead(of_layer, range(tensors.architecture.layers), _READERS), strict=True)
-    rank = max(map(len, downs))
-    down = np.stack([np.pad(one, ((0, rank - len(one)), (0, 0))) for one in downs])
-    up = np.stack([np.pad(one, ((0, 0), (0, rank - one.shape[1]))) for one in ups])
-    return Update(down, up, np.stack(gains))
+    def joined(parts: list[Update]) -> Update:
+        downs, ups, gains = zip(*parts, strict=True)
+        ends = np.cumsum(list(map(len, downs)))
+        blocks = [xp.pad(up, ((0, 0), (end - up.shape[1], rank - end))) for up, end in zip(ups, ends, strict=True)]
+        up, gain = (_own_outputs(tensors, module, xp.concatenate(arrays)) for arrays in (blocks, gains))
+        return Update(xp.pad(xp.concatenate(downs), ((0, rank - ends[-1]), (0, 0))), up, gain)
+
+    return Update(*map(xp.stack, zip(*map(joined, by_layer), strict=True)))
 
 
 @functools.cache
@@ -127,8 +133,11 @@ def _stack_writer(sharding: NamedSharding, is_transposed: bool) -> Callable[...,
     return jax.jit(write, donate_argnums=0, out_shardings=sharding)
 
 
-def _read_weight(tensors: Tensors | Merged, weight: Weight, layer: int | None, matrix_type: str) -> np.ndarray:
-    """Makes one layer of a weight out of the checkpoint's tensors. A matrix stays the way round that it is stored."""
+def read_weight(tensors: Tensors | Merged, weight: Weight, layer: int | None, xp: Any = np) -> Any:
+    """Makes one layer of a weight out of the checkpoint's tensors, which are arrays of the library `xp`.
+
+    A matrix stays the way round that it is stored.
+    """
     layout = tensors.layout
     names = tensors.sources(weight.name, layer)
     misfit = UserError(f"{tensors.name}: the shape of {' or '.join(names)} does not fit its config")
@@ -141,7 +150,7 @@ def _read_weight(tensors: Tensors | Merged, weight: Weight, layer: int | None, m
     if module == "qkv" and not layout.grouped:
         sizes = qkv_sizes(tensors.architecture)
         try:
-            array = np.concatenate(parts, output_axis)
+            array = xp.concatenate(parts, output_axis)
         except ValueError as error:
             raise misfit from error
         if [part.shape[output_axis] for part in parts] not in (sizes.tolist(), [sizes.sum()]):
@@ -151,7 +160,7 @@ def _read_weight(tensors: Tensors | Merged, weight: Weight, layer: int | None, m
         array = array.astype(np.float32) + layout.gain_offset
     if array.shape != (shape[::-1] if is_transposed else shape):
         raise misfit
-    return array.astype(matrix_type if weight.matrix else "float32", "C", copy=False)
+    return array
 
 
 def _own_outputs(tensors: Tensors | Merged, module: str, array: np.ndarray, axis: int = 0) -> np.ndarray:
@@ -159,8 +168,8 @@ def _own_outputs(tensors: Tensors | Merged, module: str, array: np.ndarray, axis
     if module == "qkv" and not tensors.layout.grouped:
         return array.take(qkv_order(tensors.architecture), axis)
     if module in ("gate", "up") and tensors.layout.fused_mlp:
-        gate, up = np.array_split(array, 2)
-        return up if module == "up" else gate
+        half = len(array) // 2
+        return array[half:] if module == "up" else array[:half]
     return array
 
 
