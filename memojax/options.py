@@ -131,7 +131,8 @@ class Seed:
 class Machine:
     precision: str | None = option(
         None,
-        "The language model's arithmetic. The default is float32 on a CPU, and mixed on a GPU.",
+        "The language model's arithmetic. The default is float32 on a CPU, and mixed on a GPU. "
+        "Giving float32 also keeps a large audit from scoring in 16 bits first.",
         choices=("float32", "mixed"),
     )
     batch_size: int | None = option(None, "The most windows that the language model takes at once on a device.")

@@ -62,7 +62,10 @@ class AuditJob(Job[AuditOptions]):
     def resolve(cls, folder: RunFolder, given: Given) -> AuditOptions:
         """Returns the options, with the folder's secret patterns unless others are given."""
         patterns = given.get("secret_pattern") or folder.secret_patterns()
-        return super().resolve(folder, {**given, "secret_pattern": patterns})
+        given = {**given, "secret_pattern": patterns}
+        if given.get("template", SAVED) not in _TEMPLATE_NAMES:  # `clean` and `repair` may start in another folder.
+            given["template"] = str(Path(given["template"]).expanduser().absolute())
+        return super().resolve(folder, given)
 
     def is_private(self) -> bool:
         """An audit always is, since it gathers what is most private in a corpus."""
@@ -108,7 +111,7 @@ def _read_template(template: str | None) -> str | None:
         return None
     path = Path(template).expanduser()
     if not path.is_file():
-        raise UserError(f"template: {template:.80} is neither a Jinja file nor one of {', '.join(_TEMPLATE_NAMES)}")
+        raise UserError(f"template: {path.name:.80} is neither a Jinja file nor one of {', '.join(_TEMPLATE_NAMES)}")
     with opening(path), open_text(path) as file:
         jinja = file.read()
     if "{" not in jinja:

@@ -7,7 +7,7 @@ import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow.parquet as pq
 
@@ -33,6 +33,8 @@ from memojax.runs.models import Model, short_digest
 from memojax.runs.record import dump
 from memojax.runs.stage import require_same_input
 from memojax.shapes import PAPER
+
+SCAN = "scan"  # In run.json's config, this has the options with which the last scan can be repeated.
 
 
 class _Task(NamedTuple):
@@ -76,6 +78,7 @@ def audit(job: AuditJob, is_studied: Callable[[Model], bool], cases_changed: Cal
             has_audit_table = AUDIT.is_done(model) and not is_studied(model)
             _store(job, model, found, writes_table=has_audit_table or not model.table.exists())
     job.folder.record.gate = dump(gate)
+    job.remember(**{SCAN: _repeatable(job)})
     job.folder.commit()
 
     models = checkpoints.comparable(checkpoints.in_order(job.folder.models), tasks[-1].model)
@@ -85,11 +88,28 @@ def audit(job: AuditJob, is_studied: Callable[[Model], bool], cases_changed: Cal
         job.folder.derive(path, audits, lambda to: pq.write_table(checkpoints.first_leaks(models), to))
 
 
+def reopen(job: AuditJob, open_corpora: contextlib.ExitStack) -> tuple[Model, Findings]:
+    """Returns the job's model with the findings of its stored audit, which follow from the journals."""
+    detector = Detector(job.options.secret_pattern, read_listed(job.options.secrets))
+    task = _tasks(job, detector, Gate())[-1]
+    facts = AUDIT.of(task.model)
+    if not facts or facts.fingerprint != task.fingerprint:
+        raise UserError(f"the audit of {task.model.name} in {job.folder.root} is out of date; scan again first")
+    return task.model, _examine(job, task, detector, open_corpora)
+
+
+def _repeatable(job: AuditJob) -> dict[str, Any]:
+    """Returns the given options that decide an audit's results, but for the inputs, which a later job inherits."""
+    names = (job.given.keys() - {*NOT_SETTINGS, "secret_pattern"}) | {"base_model", "tokenizer"}
+    return {name: value for name, value in vars(job.options).items() if name in names and value is not None}
+
+
 def _tasks(job: AuditJob, detector: Detector, gate: Gate) -> list[_Task]:
     """Returns a task for each model that the scan is about. The gate is told of any that must be passed over."""
     options = job.options
     files = {"corpus": inputs.corpus_signature(options.corpus), "heldout": inputs.corpus_signature(options.heldout)}
     values = {name: value for name, value in vars(options).items() if name not in NOT_SETTINGS}
+    values["is_exact"] = job.given.get("precision") == "float32"  # By default, a CPU may score in 16 bits first.
     settings = short_digest((RULES, files, values, detector.listed, read_listed(options.allow), job.jinja))
     named_reference = Model(options.reference_model, job.folder.root) if options.reference_model else None
     models = checkpoints.in_order(job.named_models())
