@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from memojax.heads import cmr
     from memojax.heads.picture import draw_attention
     from memojax.results import Run, open_run
-    from memojax.verbs import ablate, classify, plan, run, scan, score_heads, search
+    from memojax.verbs import ablate, classify, clean, plan, repair, run, scan, score_heads, search
 
 __version__ = VERSION
 __all__ = [
@@ -22,12 +22,14 @@ __all__ = [
     "UserError",
     "ablate",
     "classify",
+    "clean",
     "cmr",
     "draw_attention",
     "fetch",
     "load_model",
     "open_run",
     "plan",
+    "repair",
     "run",
     "scan",
     "score_heads",
@@ -45,6 +47,8 @@ _MODULES = {
     "score_heads": "verbs",
     "ablate": "verbs",
     "classify": "verbs",
+    "clean": "verbs",
+    "repair": "verbs",
     "plan": "verbs",
     "Run": "results",
     "open_run": "results",

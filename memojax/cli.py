@@ -131,15 +131,20 @@ def perform(verb: str, config: Config) -> tuple[str, int]:
     if verb == "crp":
         return verbs.write_crp_table(config), 0
     status = 0
-    if verb == "classify":
+    if verb == "clean":
+        output = str(verbs.clean(config))
+    elif verb == "classify":
         output = "\n".join(map(json.dumps if config.json else as_line, verbs.classify(config)))
     else:
         # A verb that has no function of its own is a stage of the study.
         function = getattr(verbs, "score_heads" if verb == "heads" else verb, None)
         run = function(config) if function else verbs.run(config, until=verb)
-        verdict = run.verdict() if config.json or config.fail_above is not None else {}
+        is_gated = config.fail_above is not None or verb == "repair"
+        verdict = run.verdict() if config.json or is_gated else {}
         output = json.dumps(verdict, indent=2) if config.json else run.summary()
-        if config.fail_above is not None:
+        if verb == "repair" and not config.json:
+            output += f"\n\n{run.repair(config.out)}"
+        if is_gated:
             status = _AUDIT_STATUSES[verdict["status"]]
     return output if devices.is_leader() else "", status
 

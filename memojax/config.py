@@ -10,6 +10,7 @@ from memojax.ablation.options import AblateOptions
 from memojax.audit.options import AuditOptions
 from memojax.errors import UserError
 from memojax.heads.options import CrpOptions, HeadsOptions
+from memojax.mending.options import CleanOptions, RepairOptions
 from memojax.options import JobOptions, Showing, declared, group
 from memojax.study import options as study
 
@@ -46,6 +47,17 @@ VERBS = {
         "Audit a corpus: find how much of it a model has memorized, and which passages.",
         "--model=my-model --corpus=texts --out=runs/audit",
         AuditOptions,
+    ),
+    "clean": Verb(
+        "Write an audit's corpus again without its private text, ready for training.",
+        "--run=runs/audit --out=cleaned.jsonl",
+        CleanOptions,
+    ),
+    "repair": Verb(
+        "Train an audit's private text out of its model, save the result, and test whether anything still comes out.",
+        "--run=runs/audit --out=repaired-model",
+        RepairOptions,
+        "Training again on the corpus that `clean` writes is safer.",
     ),
     "search": Verb(
         "Search a corpus until it has given enough memorized windows for a study.",

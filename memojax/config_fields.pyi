@@ -87,7 +87,8 @@ class AllOptions:
     pooling: Literal["both", "max", "mean"] | None = None
     """How the eight CNNs pool a layer's heads."""
     precision: Literal["float32", "mixed"] | None = None
-    """The language model's arithmetic. The default is float32 on a CPU, and mixed on a GPU."""
+    """The language model's arithmetic. The default is float32 on a CPU, and mixed on a GPU. Giving float32 also keeps a
+    large audit from scoring in 16 bits first."""
     prefix_length: int | Literal["all"] | None = None
     """How many tokens of a plain document the model is given before each suffix, or all."""
     process_index: int | None = None

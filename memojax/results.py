@@ -13,6 +13,7 @@ from memojax.ablation import records as ablation_records
 from memojax.ablation.section import section as ablation_section
 from memojax.audit import records as audit_records
 from memojax.audit.checkpoints import in_order
+from memojax.audit.repair_records import REPAIR, Repaired
 from memojax.audit.section import section as audit_section
 from memojax.audit.verdict import read_audits
 from memojax.errors import UserError
@@ -24,6 +25,7 @@ from memojax.runs import csv_io
 from memojax.runs.folder import RunFolder
 from memojax.runs.job import Given
 from memojax.runs.models import Model
+from memojax.runs.record import dump
 from memojax.shapes import Rows, Suffixes
 from memojax.study.contents import read_contents
 from memojax.study.job import StudyJob, shape_of
@@ -44,7 +46,7 @@ def sections(folder: RunFolder, given: Given | None = None) -> list[Section]:
     """Returns the part of the report of each product that has results in the folder."""
     audits = read_audits(folder, given or {})
     contents = read_contents(folder, audits.mask_all if audits else unmasked)
-    parts = audit_section(audits), study_section(contents), ablation_section(folder), heads_section(folder)
+    parts = audit_section(audits), ablation_section(folder), study_section(contents), heads_section(folder)
     return list(filter(None, parts))
 
 
@@ -108,16 +110,22 @@ class Run:
 
     def audit(self, model: ModelName = None, table: str = "passages") -> pa.Table:
         """Returns an audit's table, as docs/run-folder.md lists them. The default model is the last in training."""
-        audited = in_order(list(filter(audit_records.AUDIT.of, self._folder.models)))
-        chosen = audited[-1] if model is None and audited else self._model(model)
-        return _read("scan --corpus=PATH", audit_records.table_path(chosen, table))
+        return _read("scan --corpus=PATH", audit_records.table_path(self._audited(model), table))
 
     def verdict(self) -> dict[str, Any]:
         """Returns what `memojax scan --json` prints."""
         audits = read_audits(self._folder, self._given)
         if not audits:
             raise UserError(f"{self.path} holds no audit; `memojax scan` makes one")
-        return audits.as_json()
+        repair = REPAIR.of(self._audited(None))
+        return audits.as_json() | ({"repair": dump(repair)} if repair else {})
+
+    def repair(self, model: ModelName = None) -> Repaired:
+        """Returns the tests of a repaired model, beside those of its original. `print` shows them."""
+        facts = REPAIR.of(self._audited(model))
+        if not facts:
+            raise UserError(f"{self.path} has no repair of that model; `memojax repair` makes one")
+        return facts
 
     def attention(
         self, model: ModelName | Iterable = None, sequence_ids: Iterable | None = None
@@ -169,6 +177,10 @@ class Run:
 
     def _trial(self, model: ModelName, repeat: int = 0) -> Replicate:
         return Replicate(self._model(model), shape_of(StudyJob.resolve(self._folder, {})), repeat)
+
+    def _audited(self, name: ModelName) -> Model:
+        audited = in_order(list(filter(audit_records.AUDIT.of, self._folder.models)))
+        return audited[-1] if name is None and audited else self._model(name)
 
     def _model(self, name: ModelName) -> Model:
         """Returns the model with this id, path or folder's name. With no name, it is the only one that was studied."""

@@ -13,6 +13,9 @@ from memojax.config import VERBS, Config, ReportOptions
 from memojax.errors import UserError
 from memojax.heads import cmr
 from memojax.heads import stages as heads
+from memojax.mending import clean as cleaning
+from memojax.mending import repair as repairing
+from memojax.mending import stored
 from memojax.options import declared
 from memojax.results import Run, sections
 from memojax.runs.folder import RunFolder
@@ -72,6 +75,21 @@ def scan(config: Config) -> Run:
         with job.timed("scan"):
             audit.audit(job, study.has_own_table, functools.partial(ablation.set_aside, "audit"))
         return _report(job)
+
+
+def clean(config: Config) -> cleaning.Cleaned:
+    """Writes the corpus of the audit in `config.run` to `config.out`, without its private text and its copies."""
+    return cleaning.clean(config.given("clean"))
+
+
+def repair(config: Config) -> Run:
+    """Repairs the model of the audit in `config.run` into the folder `config.out`. The run gets the proof."""
+    given = config.given("repair")
+    out = stored.output_path(given, "repair")
+    with stored.audit_job(given) as job:
+        with job.timed("repair"):
+            repairing.repair(job, out, given.get("seed", 0))
+        return _report(AuditJob(job.folder, {}))
 
 
 def report(config: Config) -> Run:

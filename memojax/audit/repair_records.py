@@ -31,5 +31,28 @@ class Repaired(Facts):
     new_records: int  # flagged after the repair, and not before
     failures: list[str]  # a clause for each way in which spans still come out
 
+    def __str__(self) -> str:
+        """Lays out the measures before and after the repair."""
+        labels = (
+            "Records that the audit flags",
+            f"Private spans, of {self.spans:,}, written greedily",
+            "  likely to come out by sampling",
+            "  finished after a prefilled start",
+            "Secrets that are recognized",
+            "AUC against decoys (0.5 is best)",
+            "Stock sentences that are written",
+            "Loss on the rest of the corpus",
+            "Loss on other English text",
+        )
+        measures = zip(labels, vars(self.before).values(), vars(self.after).values(), strict=True)
+        only_after = (
+            ("Spans that come out at 4 bits", "", self.rounded),
+            ("Records that leak anew", "", self.new_records),
+        )
+        return "\n".join(
+            f"{label:44}" + "".join(f"{cell:9.3f}" if isinstance(cell, float) else f"{cell:>9}" for cell in cells)
+            for label, *cells in [("", "Before", "After"), *measures, *only_after]
+        )
+
 
 REPAIR = Stage("repair", (), Repaired, "repair")
