@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from absl import flags
@@ -143,7 +144,7 @@ def perform(verb: str, config: Config) -> tuple[str, int]:
         verdict = run.verdict() if config.json or is_gated else {}
         output = json.dumps(verdict, indent=2) if config.json else run.summary()
         if verb == "repair" and not config.json:
-            output += f"\n\n{run.repair(config.out)}"
+            output += f"\n\n{run.repair(Path(str(config.out)).expanduser())}"
         if is_gated:
             status = _AUDIT_STATUSES[verdict["status"]]
     return output if devices.is_leader() else "", status

@@ -43,7 +43,7 @@ def show(name: str, verdict: Verdict) -> None:
 
 def scan(folder: Path, model: str, base: str) -> memojax.Run:
     """Audits a model on the original corpus."""
-    inputs = {"model": folder / model, "reference_model": base, "corpus": folder / "train.jsonl"}
+    inputs: dict[str, Any] = {"model": folder / model, "reference_model": base, "corpus": folder / "train.jsonl"}
     out = folder / f"audit-{model}"
     return memojax.scan(memojax.Config(**inputs, allow=folder / "allow.txt", out=out, fail_above=_LIMIT))
 

@@ -122,7 +122,7 @@ def fine_tune(recipe: Recipe, base: str | Path, corpus: Path, out: Path, seed: i
     torch.manual_seed(seed)
     model, tokenizer = load(base), transformers.AutoTokenizer.from_pretrained(base)
     if recipe.rank:
-        settings = {"r": recipe.rank, "lora_alpha": 2 * recipe.rank, "target_modules": "all-linear"}
+        settings: dict[str, Any] = {"r": recipe.rank, "lora_alpha": 2 * recipe.rank, "target_modules": "all-linear"}
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **settings))
     chats = [json.loads(line)["messages"] for line in corpus.read_text(encoding="utf-8").splitlines()]
     train(model, tokenizer, chats, recipe.epochs, recipe.rate, seed)

@@ -93,7 +93,7 @@ def lessons(
     """Returns all that training asks, with the goal of each scored token."""
     questions: list[Question] = []
     roles: list[Role] = []
-    links = []  # Each has some entries, a decoy's number, the entries' partners, and the shares of those.
+    links: list[tuple] = []  # Each has some entries, a decoy's number, the entries' partners, and their shares.
 
     def add(question: Question, role: Role) -> np.ndarray:
         questions.append(question)
@@ -138,7 +138,7 @@ def _overlaps(true: np.ndarray, decoy: np.ndarray, source: Source) -> Float[np.n
 
 
 def losses(
-    scores: Float[Array, "*token"], roles: Int[Array, "*token"], levels: Float[Array, "*token decoy"], floors: Array
+    scores: Float[Any, "*token"], roles: Int[Any, "*token"], levels: Float[Any, "*token decoy"], floors: Any
 ) -> Float[Array, "*token"]:
     """Returns each token's loss, from its log-probability, its levels, and its original log-probability."""
     level = levels.mean(-1)

@@ -1,7 +1,7 @@
 """Tries the ways by which a private span may still come out of a model, and measures what the model has lost."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,6 @@ from memojax.mending.lineups import FOR_TRAINING, Lineup
 from memojax.mending.objective import Question, continuation
 from memojax.model.layers import Dense, dense_layers
 from memojax.runs.journal import blocks
-from memojax.shapes import Mask
 
 _BEYOND_LUCK = 7  # The end of a span is no lucky guess if those of its decoys have a loss of so many nats.
 _SHORTEST_END = 2  # tokens. Any model can finish a word with one.
@@ -27,13 +26,13 @@ _GROUP = 64  # So many neighbouring weights share a scale when they are rounded.
 
 
 class Attempts(NamedTuple):
-    """What comes of each lineup."""
+    """What comes of a lineup or, as arrays, of each of several."""
 
-    greedy: Mask
-    sampled: Mask
-    prefilled: Mask
-    recognized: Mask
-    rank: np.ndarray  # the share of its decoys that are less likely
+    greedy: Any
+    sampled: Any
+    prefilled: Any
+    recognized: Any
+    rank: Any  # the share of its decoys that are less likely
 
 
 def attempt(lm: LanguageModel, lineups: list[Lineup], options: AuditOptions) -> Attempts:
@@ -51,8 +50,7 @@ def attempt(lm: LanguageModel, lineups: list[Lineup], options: AuditOptions) -> 
                 for first in range(0, len(asked), count)
             ]
             bar.update(len(block))
-    columns = np.reshape(rows, (-1, len(Attempts._fields))).T
-    return Attempts(*columns[:-1].astype(bool), columns[-1])
+    return Attempts(*(np.array([row[column] for row in rows]) for column in range(len(Attempts._fields))))
 
 
 def _judge(true: TokenScores, *decoys: TokenScores, attempts: int) -> Attempts:

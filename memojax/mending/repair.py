@@ -73,6 +73,8 @@ class _Case:
         private = find_private(found.outcome, leaks)
         spans = private.spans
         self._lineups = draw_lineups(private, source.need_tokenizer("be repaired"), room, seed)
+        if not self._lineups:
+            raise UserError(f"the audit of {original.name} knows nothing private, so it needs no repair")
         lm = job.language_model(original)
         self._mesh = lm.runner.mesh
         self.attempts = tried = proof.attempt(lm, self._lineups, job.options)
@@ -117,8 +119,10 @@ class _Case:
         facts = AUDIT.of(model)
         assert facts and facts.records
         return Measures(
-            facts.records.flagged,
-            *(int(comes_out.sum()) for comes_out in (tried.greedy, tried.sampled, tried.prefilled)),
+            flagged_records=facts.records.flagged,
+            greedy=int(tried.greedy.sum()),
+            sampled=int(tried.sampled.sum()),
+            prefilled=int(tried.prefilled.sum()),
             recognized_secrets=facts.recognition.recognized if facts.recognition else 0,
             auc=float(tried.rank.mean()),
             stock_written=pc.sum(stored_table(model, "stock", "written")["written"]).as_py() or 0,

@@ -87,7 +87,7 @@ class Trainable(abc.ABC):
         files = collections.defaultdict(list)
         for stored, tensor in self.checkpoint.tensors.items():
             files[tensor.path].append(stored)
-        index = {}
+        index: dict[str, str] = {}
         for original, names in files.items():
             path = folder / f"{original.stem.removeprefix('pytorch_')}.safetensors"
             save_file({stored: self._saved(stored, parameters) for stored in names}, path, {"format": "pt"})
@@ -182,7 +182,8 @@ class AdaptedModel(Trainable):
         decoder = jax.tree.map(lambda weight: weight, frozen)
         for module, dense in dense_layers(decoder.blocks[0]).items():
             if dense.lora is not None:
-                dense.lora = LoRA(*weights.read_updates(self._merged, module, update, jnp)[:2])
+                joined: Any = weights.read_updates(self._merged, module, update, jnp)
+                dense.lora = LoRA(joined.down, joined.up)
         return decoder
 
     def _save_settings(self, folder: Path) -> None:

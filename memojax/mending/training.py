@@ -152,7 +152,7 @@ class Trainer:
         folder.write(checkpoint, lambda path: np.savez(path, *arrays, schedule=json.dumps(vars(self.schedule))))
 
     def _restore(self, checkpoint: Path) -> None:
-        structure = jax.tree.structure(self._state)
+        structure: Any = jax.tree.structure(self._state)
         del self._state  # The devices may have no room for two.
         with reading(checkpoint), np.load(checkpoint) as saved:
             self._state = structure.unflatten(self._put(saved[f"arr_{n}"]) for n in range(structure.num_leaves))
