@@ -97,7 +97,7 @@ def test_results_go_to_stdout(study, capsys):
         ({"taxonomies": "Non-Memo, Recall[5], Others"}, "unknown node 'Recall.5.'"),
         ({"train_per_class": 4000}, "class Guess is too small: it has at most 80 windows, and needs 6,000"),
         ({"epochs": 0}, "epochs must be a whole number from 1"),
-        ({"split": "random"}, "split must be one of disjoint, rows"),
+        ({"split": "random"}, "split must be one of disjoint, suffixes, rows"),
         ({"sampels": "a"}, "sampels.*Did you mean: samples"),
         ({"reuse": "nowhere"}, "nowhere is not a run folder"),
         ({"out": "words.csv"}, "is a file"),
