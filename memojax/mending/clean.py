@@ -117,7 +117,8 @@ class _Cleaner:
 
     def _change(self, name: str, record: Any) -> Any:
         fields = record if isinstance(record, dict) else {"tokens": record if isinstance(record, list) else None}
-        if any(field_name(key) == "tokens" and isinstance(fields[key], list | str) for key in fields):
+        tokens = [value for key, value in fields.items() if field_name(key) == "tokens" and value]
+        if not all(str(value).isdigit() for value in tokens):  # A field of that name may also hold their number.
             raise UserError(f"{name} holds tokens, which clean cannot write; {_ADVICE}")
         result = self.result
         if name in self._copies:
