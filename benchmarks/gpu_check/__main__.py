@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import jax
 
-from benchmarks.gpu_check import adapter, compiled, rules, whole_study
+from benchmarks.gpu_check import adapter, compiled, repair, rules, whole_study
 from benchmarks.gpu_check.cards import A100, CARDS, H100, Card, absent_mesh
 from benchmarks.gpu_check.compiled import Grid, Program
 from benchmarks.workloads import models, projection
@@ -161,6 +161,7 @@ def main() -> None:
     print("\nLarge products miss the tensor cores for these reasons:", *sorted(stated), sep="\n  ")
     if not arguments.only:
         failures += check_the_check()
+        failures += repair.check_repair()
         _print_projections(found)
     if arguments.json:
         units = {name: _unit_seconds(found, card, PEAK_SHARE) for name, card in CARDS.items()}
