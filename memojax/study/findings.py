@@ -197,8 +197,8 @@ def _delta(model: ModelContents) -> Iterator[str]:
             near_ties += f" For {name}, {labels} lie within {_NEAR_PEAK:.0%} of the peak, so any of them may be it."
     last = layer_label(model.layers - 1)
     text = (
-        "Only knock-outs found the right layer in our test with a known answer, so run `memojax ablate` to localize. "
-        f"Delta shows what the CNNs look at. The layers of {model.name} are L0 to {last}. "
+        "Only knock-outs reliably found the right layer in our test with a known answer, so run `memojax ablate` to "
+        f"localize. Delta shows what the CNNs look at. The layers of {model.name} are L0 to {last}. "
         f"Delta peaks {listed(peaks)}.{near_ties}"
     )
     if "random" in model.deltas:
