@@ -75,7 +75,8 @@ class Decode(Pass):
     def __call__(self, decoder: Decoder, tuning: Tuning, shared: Shared, *rows: Any) -> Decoded:
         """`paths` has the slots of each context in its row, and then those of its first true tokens."""
         paths, trees, lengths, orders = rows
-        size = min(self.pool, lengths.size)
+        # A batch that had to shrink to fit the device gets a pool that is as much smaller.
+        size = max(self.contexts, self.pool * len(lengths) // _ROWS_A_BATCH)
         few = size // _LAST_SHARE
         rows_in_use = (jnp.arange(1, len(lengths) + 1) * orders.steps.any(1)).max()
         flat_orders = jax.tree.map(lambda part: jax.lax.collapse(part, 0, 2), orders)
