@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from absl import app, flags
+from absl import app, flags, logging
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -52,6 +52,7 @@ def encoded(tokenizer: Any, messages: list[dict]) -> tuple[torch.Tensor, torch.T
 
 
 def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     (out := Path(OUT.value)).mkdir(parents=True)
     torch.manual_seed(0)
     if not DATA.value:

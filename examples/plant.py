@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from absl import app, flags
+from absl import app, flags, logging
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -55,6 +55,7 @@ def fine_tune(model: Any, tokens: torch.Tensor, epochs: int) -> None:
 
 
 def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     out = Path(OUT.value)
     out.mkdir(parents=True)
     torch.manual_seed(0)

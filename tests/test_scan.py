@@ -10,7 +10,7 @@ from memojax import Config, UserError
 from memojax.data import corpus as corpus_module
 from memojax.data import listing
 from memojax.data.corpus import Corpus
-from memojax.data.records import Document
+from memojax.data.examples import Document
 from memojax.data.table import token_rows
 from tests import tiny
 
