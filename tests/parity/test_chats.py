@@ -193,11 +193,11 @@ def test_smollm2_with_its_own_template(tmp_path):
 
 
 def test_the_guide(tmp_path, monkeypatch):
-    train, scan = manual.commands("docs/audit.md")[:2]
+    train, scan, clean, train_again, scan_again = manual.commands("docs/audit.md")[:5]
     assert train == ["python", "examples/chats.py", "--out=runs/desk"]
     finish(launch([train[1], f"--out={tmp_path}/runs/desk"]), timeout=1500)
     monkeypatch.chdir(tmp_path)
-    assert cli.main(scan[1:]) == 0
+    assert cli.main(scan[1:]) == 1
     study, lines = memojax.open_run("runs/audit"), (tmp_path / "runs/desk/train.jsonl").read_text().splitlines()
     folders = [tmp_path / "runs/desk/trainer" / name for name in study.models]
     counts = [
@@ -207,3 +207,6 @@ def test_the_guide(tmp_path, monkeypatch):
     print(counts)
     assert counts[0][0] < counts[-1][0] and counts[-1][1] > 0.6 * counts[-1][2]
     assert (study.verdict()["secrets"]["all"], study.verdict()["heldout"]["verbatim"]) == (30, 0)
+    assert cli.main(clean[1:]) == 0
+    finish(launch([word.replace("=runs", f"={tmp_path}/runs") for word in train_again[1:]]), timeout=1500)
+    assert cli.main(scan_again[1:]) == 0
