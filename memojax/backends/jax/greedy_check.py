@@ -10,6 +10,7 @@ import numpy as np
 
 from memojax.backends.jax.model import JaxModel
 from memojax.backends.jax.passes import Scored, Shared, Unembed
+from memojax.backends.jax.scoring import unembed
 from memojax.backends.jax.sequences import candidate_ids
 from memojax.backends.jax.sizing import RECHECK_DIVISOR
 from memojax.backends.jax.tolerance import SAMPLE_ROWS, Margins, MarginTolerance
@@ -100,9 +101,10 @@ class GreedyCheck:
         if rounds:
             hidden = scored.hidden.reshape(margins.size, -1)
             targets = tokens[:, split:].ravel()
-            unembed = Unembed(length=16, suppress_tokens=suppress_tokens)
+            pass_of_tokens = Unembed(length=16, suppress_tokens=suppress_tokens)
             by_token = self.table_tolerance.settle(
-                margins.reshape(-1, 1), lambda some: lm.unembed(unembed, hidden[some], targets[some]).margins[:, None]
+                margins.reshape(-1, 1),
+                lambda some: unembed(lm.runner, pass_of_tokens, hidden[some], targets[some]).margins[:, None],
             )
             margins[:] = by_token.reshape(margins.shape)
         recheck = lm.scoring(pass_.length, pass_.scored, suppress_tokens, exact=True, batch_divisor=RECHECK_DIVISOR)

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from memojax.backends.jax import scoring
 from memojax.backends.jax.decoding import Decoded, Orders, decode
-from memojax.backends.jax.passes import Score, Scored, Shared, Unembed
+from memojax.backends.jax.passes import Score, Scored, Shared
 from memojax.backends.jax.runner import Runner
 from memojax.backends.jax.sequences import Sequences, SequencesLike, as_sequences, buckets, candidate_ids, round_up
 from memojax.backends.jax.tolerance import Margins, MarginTolerance
@@ -101,10 +101,6 @@ class JaxModel(LanguageModel):
         """Runs the pass on the start of a matrix of tokens. `positions` has a row for each, or one for all."""
         positions = np.broadcast_to(positions, (len(tokens), pass_.scored))
         return self.runner.run(pass_, (tokens[:, : pass_.length], positions), shared)
-
-    def unembed(self, pass_: Unembed, hidden: np.ndarray, targets: np.ndarray) -> TokenScores:
-        """Scores any number of single tokens from their hidden states."""
-        return scoring.unembed(self.runner, pass_, hidden, targets)
 
     def settle(self, margins: Margins, exact: Callable[[Rows], Margins]) -> Margins:
         """Takes margins in this model's precision, and puts `exact` ones in the rows that are close calls."""
