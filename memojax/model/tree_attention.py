@@ -89,7 +89,7 @@ def attend_in_blocks(
 def can_fuse(architecture: Architecture) -> bool:
     """Tells whether cuDNN's kernel covers the model's attention, and whether 16 bits can hold its scores.
 
-    Scores that are not scaled or that come from only partly turned keys, as Pythia's do, grow too large.
+    It leaves out models that turn only a part of each key or none, since Pythia's scores among those grow too large.
     """
     has_plain_scores = not architecture.score_cap and architecture.rotary_size == architecture.head_size
     return has_plain_scores and architecture.head_size <= 128 and architecture.head_size % 8 == 0
