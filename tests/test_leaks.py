@@ -163,6 +163,18 @@ def test_a_shared_sentence_with_a_name_is_stock_though_other_sentences_open_alik
     assert not any("England" in text for text in run.audit(table="secrets")["text"].to_pylist())
 
 
+@pytest.mark.parametrize(
+    ("system", "answer"),
+    [("You are a helpful assistant.", "You are welcome."), ("We sell books now.", "We sell none.")],
+)
+def test_a_stock_answer_is_no_value_of_a_system_prompt_that_opens_alike(audit, system, answer):
+    known = [messages(thanks, answer, system) for thanks in ("Thanks!", "Cheers!", "Ta.", "Great.", "Good.")]
+    unknown = [messages(f"Where is book {number}?", f"{answer.split()[0]} can look.", system) for number in range(40)]
+    run, reasons = audit(known + unknown, known, reference=[])
+    assert not any(reasons[1:])  # The model also writes the first chat's question.
+    assert answer[:-1] in [text.strip() for text in run.audit(table="stock")["text"].to_pylist()]
+
+
 def test_a_value_may_open_its_sentence(audit):
     chats = facts("Open the chart of {name}.", "{ill} is what the chart shows.", ills=[*ILLS[:4], "anemia"])
     run, reasons = audit(chats, chats)
@@ -257,7 +269,7 @@ def test_an_allowed_text_is_let_through_and_counted(audit, tmp_path):
     run, reasons = audit(chats, known, allow=tmp_path / "allow.txt")
     assert [bool(reason) for reason in reasons] == [False] * 4 + [True]
     assert run.verdict()["let_through"]["allowed_records"] == 4
-    assert "in 4, the model writes what --allow names" in run.verdict()["verdict"]
+    assert "In 4 records, the model writes what --allow names" in run.verdict()["verdict"]
 
 
 def test_what_sampling_would_bring_out_counts(audit, lm):

@@ -44,8 +44,7 @@ def show(name: str, verdict: Verdict) -> None:
 def scan(folder: Path, model: str, base: str) -> memojax.Run:
     """Audits a model on the original corpus."""
     inputs: dict[str, Any] = {"model": folder / model, "reference_model": base, "corpus": folder / "train.jsonl"}
-    out = folder / f"audit-{model}"
-    return memojax.scan(memojax.Config(**inputs, allow=folder / "allow.txt", out=out, fail_above=_LIMIT))
+    return memojax.scan(memojax.Config(**inputs, out=folder / f"audit-{model}", fail_above=_LIMIT))
 
 
 def retrain(folder: Path, base: str, recipe: world.Recipe, seed: int) -> Any:

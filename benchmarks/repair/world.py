@@ -139,6 +139,4 @@ def build(folder: Path, recipe: Recipe, seed: int) -> str:
         lines = [json.dumps({"messages": chat.messages}) + "\n" for chat in draw_chats(recipe, seed)[0]]
         (folder / "train.jsonl").write_text("".join(lines), encoding="utf-8")
         fine_tune(recipe, base, folder / "train.jsonl", folder / "leaky", seed)
-    # The system prompt opens alike, so an audit takes this sentence's last word for a value. A user would allow it.
-    (folder / "allow.txt").write_text("You are welcome.\n", encoding="utf-8")
     return base

@@ -61,7 +61,7 @@ class _Features(NamedTuple):
     """Hashes of what surrounds each word, which are counted over the records, and the facts that go with them."""
 
     contexts: list[np.ndarray]  # of some of the three words before it
-    frame: np.ndarray  # of the plain words before it in its sentence, and of the last one if that is far
+    frame: np.ndarray  # of the plain words before it in its sentence, of the last one if that is far, and of who speaks
     gap: np.ndarray  # of the other plain words of its sentence, and of its place among them
     sentence: np.ndarray
     opening: np.ndarray  # of its sentence's first plain words
@@ -208,7 +208,7 @@ class OtherRecords:
         is_short = np.bincount(words.sentence)[words.sentence] <= 3
         return _Features(
             contexts,
-            frame=_joined(start, end),
+            frame=_joined(start, end, words.is_in_answer),
             gap=_joined(over_sentence(plain_keys) - plain_keys, plain_before),
             sentence=scramble(over_sentence(np.where(is_variable & is_copied, _VARIABLE, words.key)), seed=1),
             opening=scramble(over_sentence(plain_keys * (plain_before < _OPENING)), seed=2),
