@@ -9,9 +9,11 @@ import pytest
 import memojax
 from memojax import Config, cli
 from memojax.audit import stages
+from memojax.audit.checkpoints import trainings
 from memojax.audit.detectors import Detector
 from memojax.backends import choice
 from memojax.model.tokenizer import Tokenizer
+from memojax.runs.models import Model
 from tests import tiny
 from tests.conftest import flags
 from tests.test_adapters import write_adapter
@@ -174,6 +176,12 @@ def test_every_model_below_an_output_folder_is_audited_or_named(gate, known, cha
     assert verdict["verdict"].startswith("Incomplete: a model was passed over")
     shutil.copytree(chatty, tmp_path / "out/checkpoint-final")
     assert "Fail: checkpoint-final leaks" in gate(model=tmp_path / "out", backend="jax")["verdict"]
+
+
+def test_the_epochs_of_one_folder_are_one_training(tmp_path):
+    ids = ["a/epoch_2", "b/epoch_0", "a/epoch_10", "b/epoch-1", "epoch_3/other", "a/final"]
+    groups = trainings([Model(id_, tmp_path) for id_ in ids])
+    assert [[ids.index(model.id) for model in group] for group in groups] == [[0, 2, 5], [1, 3], [4]]
 
 
 def test_a_sample_passes_only_if_its_interval_is_under_the_limit(gate):

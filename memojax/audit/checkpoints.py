@@ -1,5 +1,6 @@
 """Which models are checkpoints of one training, and the first of those from which each record and secret leaks."""
 
+import re
 from pathlib import Path
 
 import pyarrow as pa
@@ -9,12 +10,13 @@ from memojax.audit.records import AUDIT, PARTICULAR, stored_table
 from memojax.runs.models import STEP, Model, step_of
 
 FIRST_LEAKS = "first_leaks"
+_EPOCH = re.compile(r"[_.-]?epoch[_=-]?\d+(?=[^/]*$)")
 _LEAK = ("kind", "file", "id", "text")  # the columns that tell one leak from another
 
 
 def trainings(models: list[Model]) -> list[list[Model]]:
     """Groups the models by training: its checkpoints by step, any others, and then the one at its top."""
-    stems = [STEP.sub("", model.id).rstrip("/") for model in models]
+    stems = [_EPOCH.sub("", STEP.sub("", model.id)).rstrip("/") for model in models]
     groups: dict[str, list[Model]] = {}
     for model, stem in zip(models, stems, strict=True):
         parent = str(Path(model.id).parent)
