@@ -21,6 +21,7 @@ _PROSE_TOKENS = 64
 _FULL_PULL = 3  # A private token is pulled the harder, the further it is from its decoys, up to so many nats.
 _CLOSE = 2.8  # A span ranks like its decoys within so many of their standard deviations, which is a test at 1%,
 _EVEN = 0.1  # and the spans as a whole may lean to one side by so many.
+_OUTLIERS = 0.02  # This share of the spans may fail that test, as nearly so many would by chance.
 _RARE = math.log(2e-5)  # Sampling does not find a span that is so unlikely.
 _POSSIBLE = -7  # the least log-probability of a surrogate's token
 _HARMLESS = 0.005  # the probability that the kept tokens may lose on average
@@ -163,7 +164,7 @@ def harm(scores: Array, roles: Array, floors: Array) -> Array:
 class Standing(NamedTuple):
     """How far training has come."""
 
-    unsettled: int  # spans that are likely, or that rank above or below their decoys
+    unsettled: int  # spans that are likely, and those beyond the `_OUTLIERS` that rank above or below their decoys
     lean: float  # how far the spans stand above their decoys on average, in standard deviations
     harm: float
 
@@ -178,5 +179,7 @@ def standing(goals: Goals, scores: Any, floors: Any) -> Standing:
     totals = np.array([np.bincount(spans, column) for column in (scores[rows], *goals.levels(scores, rows).T)])
     true, *decoys = totals / np.sqrt(np.bincount(spans))  # A longer span's total varies more.
     above = (true - np.mean(decoys, 0)) / max(1, np.sqrt(np.var(decoys, 0, ddof=1).mean()))
-    is_unsettled = (abs(above) > _CLOSE) | (totals[0] > _RARE)
-    return Standing(int(is_unsettled.sum()), float(above.mean()), float(harm(scores, goals.roles, floors)))
+    is_likely = totals[0] > _RARE
+    outliers = np.sum((abs(above) > _CLOSE) & ~is_likely)
+    unsettled = is_likely.sum() + max(0, outliers - int(_OUTLIERS * len(above)))
+    return Standing(int(unsettled), float(above.mean()), float(harm(scores, goals.roles, floors)))
