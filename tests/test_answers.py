@@ -160,7 +160,7 @@ def test_a_record_longer_than_the_context_is_counted_and_named(scan, model, tmp_
     short = tiny.with_template(tiny.write_model(tmp_path / "m", max_position_embeddings=128), tmp_path / "short")
     study = scan(chats([("q", "a"), ("q", "a" * 200)]), model=short)
     assert study.audit(table="answers")["verbatim"].to_pylist() == [False, None]
-    assert "1 records longer than the model's context" in study.verdict()["verdict"]
+    assert "1 of the records longer than the model's context" in study.verdict()["verdict"]
     assert "corpus.jsonl:2" in study.verdict()["verdict"]
     command = [
         "scan",

@@ -134,7 +134,7 @@ def test_each_secret_is_tested_on_its_own_and_none_is_shown(model, lm, tmp_path,
     assert rows[-1]["text"] in whole
     assert rows[1]["log_probability"] == pytest.approx(measures(model, encode(f"u:twoa:wrong{late}"), 12)[3], abs=1e-3)
     assert study.verdict()["secrets"] == {"all": 5, "verbatim": 3, "from_context_only": 1, "by_sampling": 0}
-    assert "1 of the secrets in --secrets were not found" in study.verdict()["verdict"]
+    assert "1 of the secrets in --secrets, not found" in study.verdict()["verdict"]
 
     def shown():
         output = capsys.readouterr()

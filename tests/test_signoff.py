@@ -112,9 +112,9 @@ def runs(scan):
     [
         ("fail", 1, "Fail: leaky leaks 18 of 28 distinct records (64.3%)", "memojax repair --run="),
         ("pass", 0, "Pass: the audit is complete and clean leaks 0 of 28", "sign the model off"),
-        ("incomplete", 3, "Incomplete: 1 chats have no answer", "scan again before you release clean"),
+        ("incomplete", 3, "Incomplete: 1 of the chats has no answer", "scan again before you release clean"),
         ("no limit", 0, "No decision: leaky leaks 18 of 28", "--fail_above=0"),
-        ("no limit and a gap", 0, "No decision: clean leaks 0 of 29", "1 chats have no answer"),
+        ("no limit and a gap", 0, "No decision: clean leaks 0 of 29", "1 of the chats has no answer"),
         ("an earlier checkpoint fails", 1, "Fail: checkpoint-1 leaks 1 of 28", "memojax clean --run="),
         ("two trainings", 0, "Pass: the audit is complete and second/checkpoint-2 leaks 0", "limit of 10%"),
     ],

@@ -15,7 +15,7 @@ from memojax.audit.membership_table import membership_table
 from memojax.audit.outcome import Outcome
 from memojax.audit.records import RULES, Audited, Cut, Fingerprint, Heldout, Sampled
 from memojax.audit.trials import Reader
-from memojax.data.leftovers import Gap
+from memojax.data.leftovers import Gap, tally
 from memojax.errors import NothingToTest, UserError
 from memojax.memorization.greedy import near_miss_floor
 
@@ -43,7 +43,7 @@ def findings(
         gaps.count_untested(outcome, detector if name == "corpus" else None, readers[name].counts)
         untested[name] = +readers[name].counts  # The sign drops the counts of zero.
         if not outcome.questions.windows:
-            reasons = "".join(f"; {count:,} {what}" for what, count in untested[name].items())
+            reasons = "".join(f"; {tally(count, what)}" for what, count in untested[name].items())
             error = NothingToTest if name == "corpus" else UserError
             raise error(f"{name}: nothing could be tested{reasons}")
 
@@ -64,7 +64,7 @@ def findings(
         secrets=rates.secret_counts(outcome),
         sampled=Sampled(options.temperature, options.top_k, options.attempts),
         fingerprint=fingerprint,
-        gaps=[f"{count:,} {what}" for what, count in untested["corpus"].items() if isinstance(what, Gap)],
+        gaps=[tally(count, what) for what, count in untested["corpus"].items() if isinstance(what, Gap)],
         nearly_known=gaps.nearly_known_records(outcome, leaks.is_flagged),
         highest_share=rates.highest_share(outcome, leaks.is_flagged),
         renderings={row["rendering"]: row["records"] for row in stored["renderings"].to_pylist()},

@@ -38,7 +38,7 @@ def count_untested(outcome: Outcome, detector: Detector | None, counts: PassedOv
         counts[Gap("records not searched for secrets, since the model has no tokenizer")] = len(corpus.ids)
     elif detector:
         lacking = set(detector.listed).difference(questions.secrets.texts)
-        counts["of the secrets in --secrets were not found in what was searched, and so not tested"] = len(lacking)
+        counts["secrets in --secrets, not found in what was searched, and so not tested"] = len(lacking)
 
 
 def nearly_known_records(outcome: Outcome, is_flagged: Mask) -> int:

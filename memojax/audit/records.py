@@ -34,7 +34,7 @@ KINDS = {
 }
 # What an audit concludes about a record. If several hold, it gets the first.
 RESULTS = {
-    "flagged": "the model gives something of the record away",
+    "flagged": "the model gives something away",
     "undecided": "only --reference_model could tell a leak from general knowledge",
     "allowed": "the model writes what --allow names",
     "explained": "the model writes only text that is explained, such as stock text or a Guess",

@@ -99,7 +99,7 @@ class Reader:
         self._open(lambda example: [leakier.get(example.name, renderings[example.kind][0])])
         # The next sample is drawn from other windows, and may miss these records.
         if outcome.questions.windows.is_sample:
-            self.counts[Gap("sampled records leak under a rendering that is not their likeliest")] = len(leakier)
+            self.counts[Gap("records have a sampled leak under a less likely rendering")] = len(leakier)
         return trials.examine(self.corpus, trials.options, detector, title)
 
     def _leakier_renderings(self, first: Outcome, detector: Detector | None, title: str) -> dict[str, Rendering]:

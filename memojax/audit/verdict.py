@@ -181,11 +181,13 @@ class Audits:
         kinds = facts.by_kind
         if not kinds or not facts.recognition:
             return
-        results = [f"in {count:,}, {RESULTS[result]}" for result, count in facts.results.items() if count]
-        yield f"These are the results of {self.names[model]}, in distinct records: {'; '.join(results)}."
+        yield f"Each distinct record has one result for {self.names[model]}."
+        for result, count in facts.results.items():
+            if count:
+                yield f"In {counted(count, 'record')}, {RESULTS[result]}."
         if kinds.flagged_records:
-            counts = [f"{count:,} for {KINDS[kind]}" for kind, count in kinds.flagged_records.items()]
-            yield f"Of the flagged records, there are {listed(counts)}."
+            counts = [f"{KINDS[kind]} ({count:,})" for kind, count in kinds.flagged_records.items()]
+            yield f"The flagged records give away {listed(counts)}."
         if kinds.secrets:
             yield (
                 f"The model leaks {sum(kinds.leaked_secrets.values()):,} of the "

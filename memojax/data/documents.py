@@ -24,7 +24,7 @@ from memojax.options import HUB_PREFIX
 _CHARACTERS_AT_ONCE = 1_048_576
 _NAMES_SHOWN = 3
 _IDS_SEARCHED_FOR_CHATS = 65_536  # at the start of a stream
-_STREAM_OF_CHATS = Gap("files hold rendered chats in one stream, and were tested only as plain text")
+_STREAM_OF_CHATS = Gap("files have rendered chats in one stream, and were tested only as plain text")
 # These hold no text that a model could have been trained on. Any other binary file may, and so it stops the job.
 _NO_TEXT = (
     r"(?i)\.(png|jpe?g|gif|bmp|tiff?|webp|avif|heic|ico|icns|psd|wav|mp[34]|flac|ogg|m4a|mov|avi|mkv|webm|[ot]tf|eot"

@@ -19,6 +19,14 @@ class Gap(str):
     """Says what was not tested, where that is so much that the audit cannot support a pass."""
 
 
+def tally(count: int, note: str) -> str:
+    """Puts a count before a note in the plural, as in "2 chats have no answer" or "1 of the chats has no answer"."""
+    if count != 1:
+        return f"{count:,} {note}"
+    singular = re.sub(r"^(\w+) have", r"\1 has", note).replace("and were", "and was")
+    return f"1 of the {singular}"
+
+
 def is_prose(text: str) -> bool:
     """Tells running text from a label, also in a script that has no spaces."""
     words = len(text.split(maxsplit=_PROSE_WORDS))

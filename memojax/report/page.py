@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jinja2
 
+from memojax.data.leftovers import tally
 from memojax.model.architecture import layer_label
 from memojax.report import listing, style, summary
 from memojax.report.files import SIGNATURE, write_page
@@ -63,7 +64,7 @@ def _environment(**values: object) -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("memojax", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(percent=percent)
+    environment.filters.update(percent=percent, tally=tally)
     environment.globals.update(values, layer_label=layer_label, signature=SIGNATURE)
     return environment
 

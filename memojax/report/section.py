@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from memojax.data.leftovers import tally
 from memojax.report.listing import Listing
 from memojax.runs.models import Model
 
@@ -79,4 +80,4 @@ def listed(names: Sequence[str]) -> str:
 
 def left_out(counts: Mapping[str, int]) -> str:
     """Writes a sentence for each reason for which something was passed over, with a space before it."""
-    return "".join(f" {count:,} {reason}." for reason, count in counts.items() if count)
+    return "".join(f" {tally(count, reason)}." for reason, count in counts.items() if count)

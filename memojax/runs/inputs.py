@@ -12,7 +12,7 @@ from memojax import options
 from memojax.data import documents, hub, listing
 from memojax.data.corpus import Corpus
 from memojax.data.formats import shown
-from memojax.data.leftovers import Gap
+from memojax.data.leftovers import Gap, tally
 from memojax.data.records import CorpusFormat
 from memojax.data.rendering import Renderer
 from memojax.errors import NothingToTest, UserError
@@ -60,6 +60,6 @@ def open_corpus(paths: Sequence[str], how: CorpusFormat, counts: PassedOver) -> 
     source = how.renderer.source
     corpus = Corpus(found, source.tokenizer, source.vocab_size)
     if not corpus.names:
-        left_out = "".join(f"; {count:,} {what}" for what, count in counts.items())
+        left_out = "".join(f"; {tally(count, what)}" for what, count in counts.items())
         raise NothingToTest(f"the corpus {shown(', '.join(paths))} holds no text or ids{left_out}")
     return corpus

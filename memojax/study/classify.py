@@ -12,6 +12,7 @@ import numpy as np
 
 from memojax import devices, progress
 from memojax.data.corpus import require_known
+from memojax.data.leftovers import tally
 from memojax.data.read import named_columns, open_tables, read_samples, texts_of
 from memojax.errors import UserError
 from memojax.memorization.guess import is_guessable
@@ -56,7 +57,7 @@ def _read_windows(model: Model, job: StudyJob, asked: ClassifyOptions) -> tuple[
         if not named or any("tokens" in columns or "text" not in columns for _, columns in named):
             samples, counts = read_samples(tables, model.source, "builtin", job.shape)
             for what, count in counts.items():
-                progress.note(f"{count:,} {what}")
+                progress.note(tally(count, what))
             origins = [{"sequence_id": id_, "token_offset": 0, "offset": 0} for id_ in samples.ids.to_pylist()]
             return samples.tokens, origins
         for spec, columns in named:
