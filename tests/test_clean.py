@@ -3,8 +3,10 @@
 import csv
 import gzip
 import json
+import re
 import shutil
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -20,7 +22,7 @@ from memojax.mending.scrubbing import Scrubber
 from tests import test_leaks, tiny
 from tests.conftest import flags
 from tests.test_audit import write_lines
-from tests.test_leaks import ILLS, NAMES, TEMPLATE, ByHeart, messages
+from tests.test_leaks import ILLS, NAMES, TEMPLATE, ByHeart, messages, rendered
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 GONE = "[REMOVED]"
@@ -115,6 +117,53 @@ def test_each_file_of_a_folder_keeps_its_name_and_its_form(scan, tmp_path):
     assert (tmp_path / "out" / "notes.txt").read_bytes() == f"Ring me.\r\nOr write to {GONE}.\r\n".encode()
 
 
+def tokenized(lm, pairs):
+    """Returns a record for each chat as a trainer saves it, with labels on the answer."""
+    for pair in pairs:
+        text = rendered(messages(*pair))
+        ids = lm.tokenizer.encode(text).tolist()
+        prompt = len(lm.tokenizer.encode(text.removesuffix(f"{pair[1]}\n")))
+        yield {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:], "attention_mask": [1] * len(ids)}
+
+
+def packs(records):
+    for first, second in zip(records[::2], records[1::2], strict=True):
+        places = [*range(len(first["input_ids"])), *range(len(second["input_ids"]))]
+        yield {name: first[name] + second[name] for name in first} | {"position_ids": places}
+
+
+@pytest.mark.parametrize("form", ["jsonl", "packs", "parquet", "csv"])
+def test_private_tokens_become_stars_in_the_ids_and_in_their_labels(scan, lm, tmp_path, form):
+    def starred(text):
+        return re.sub("|".join([*" ".join(NAMES + ILLS).split(), MAIL]), lambda word: "*" * len(word[0]), text)
+
+    def write(pairs, name):
+        path, records = tmp_path / f"{name}.{form}", list(tokenized(lm, pairs))
+        if form == "parquet":
+            pq.write_table(pa.Table.from_pylist(records), path)
+        elif form == "csv":
+            with path.open("w", newline="") as file:
+                csv.writer(file).writerows([records[0], *(record.values() for record in records)])
+        else:
+            write_lines(path, list(packs(records)) if form == "packs" else records)
+        return path
+
+    result = clean(scan(write(PAIRS[1:], "ids")), tmp_path / f"out.{form}")
+    expected = write([tuple(map(starred, pair)) for pair in PAIRS[1:]], "expected")
+    read = pq.read_table if form == "parquet" else lambda path: path.read_text().splitlines()
+    assert read(result.path) == read(expected) and (result.secrets, result.respelled) == (1, 0)
+
+
+def test_ids_beside_a_text_lose_its_secret_and_other_numbers_stay(lm):
+    ids = lm.tokenizer.encode(f"To {MAIL}").tolist()
+    record = {"text": f"To {MAIL}", "chosen_ids": [ids], "position_ids": ids, "staff_ids": [71250, 80412], "tokens": 9}
+    assert scrubber(lm, ["71250"])(record) == record | {
+        "text": f"To {GONE}",
+        "chosen_ids": [lm.tokenizer.encode("To " + "*" * len(MAIL)).tolist()],
+        "staff_ids": [None, 80412],
+    }
+
+
 def test_a_recalled_passage_goes(scan, lm, tmp_path):
     known = "Nobody was meant to read this line. The vault behind the old mill opens at dusk for Kay."
     scan.stand_in.rows = [lm.tokenizer.encode(known[start:]).tolist() for start in range(len(known))]
@@ -162,18 +211,18 @@ def test_refusals_write_nothing(scan, lm, tmp_path):
     shutil.rmtree(run)
     refused(scan(corpus, sample=3), out, "only a sample")
     shutil.rmtree(run)
-    ids = [{"input_ids": lm.tokenizer.encode(f"Write to {MAIL}").tolist()}]
-    refused(scan(write_lines(tmp_path / "ids.jsonl", ids)), out, "holds tokens")
+    np.save(tmp_path / "ids.npy", lm.tokenizer.encode(f"Write to {MAIL}"))
+    refused(scan(tmp_path / "ids.npy"), out, "cannot write npy")
 
 
-def scrubber(words=(), secrets=()):
-    return Scrubber(Detector(listed=secrets), Allowed([]), words, ())
+def scrubber(lm, words=(), secrets=()):
+    return Scrubber(Detector(listed=secrets), Allowed([]), lm.tokenizer, words, ())
 
 
-def test_words_go_whole_and_labels_stay():
+def test_words_go_whole_and_labels_stay(lm):
     arguments = json.dumps({"note": "for\nIna", "pay": 71250, "floor": 7})
     record = {"from": "human", "value": "A human named INA, not Inara.", "arguments": arguments}
-    assert scrubber(["human", "Ina", "71250"])(record) == {
+    assert scrubber(lm, ["human", "Ina", "71250"])(record) == {
         "from": "human",
         "value": f"A {GONE} named {GONE}, not Inara.",
         "arguments": json.dumps({"note": f"for\n{GONE}", "pay": None, "floor": 7}),
@@ -187,7 +236,7 @@ TEXTS = st.lists(st.sampled_from([SECRET, "a", " ", "\n", '"', "{"]), max_size=5
 @given(
     st.recursive(TEXTS, lambda parts: st.lists(parts) | st.dictionaries(TEXTS, parts) | st.lists(parts).map(json.dumps))
 )
-def test_no_secret_is_left_at_any_depth_and_nothing_else_changes(value):
-    scrubbed = scrubber(secrets=[SECRET])(value)
+def test_no_secret_is_left_at_any_depth_and_nothing_else_changes(lm, value):
+    scrubbed = scrubber(lm, secrets=[SECRET])(value)
     assert "-x" not in str(scrubbed)
     assert "-x" in str(value) or scrubbed == value

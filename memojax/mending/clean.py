@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import os
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from memojax.audit.outcome import Questions
 from memojax.audit.secrets import read_listed
 from memojax.audit.spans import record_keys
 from memojax.data import files
-from memojax.data.cells import field_name
+from memojax.data.cells import is_id_list
 from memojax.data.formats import FileKind, identify, open_text, shown
 from memojax.data.listing import find_files
 from memojax.errors import UserError
@@ -28,7 +29,7 @@ from memojax.options import HUB_PREFIX
 from memojax.report.section import counted
 from memojax.runs.job import Given
 
-_ADVICE = "scan the text that it holds as JSON, JSON Lines, CSV, Parquet or plain text, and clean that"
+_ADVICE = "save its records as JSON, JSON Lines, CSV or Parquet, and scan and clean those"
 
 
 @dataclasses.dataclass
@@ -90,13 +91,14 @@ class _Cleaner:
     """Knows each record's private text by the record's name."""
 
     def __init__(self, questions: Questions, private: Private, out: Path) -> None:
-        names = questions.corpus.record_names
+        names = [re.sub(r"#\d+$", "", name) for name in questions.corpus.record_names]  # A pack is cleaned as one.
         self._texts = collections.defaultdict[tuple[str, int], list[str]](list)
         for record, kind, text in zip(private.spans.records, private.kinds, private.texts, strict=True):
             self._texts[names[record], kind].append(text)
         firsts = np.unique(record_keys(questions.corpus), return_index=True)[1]
         self._copies = set(names) - {names[record] for record in firsts}
         self._allowed = questions.allowed
+        self._tokenizer = questions.renderer.source.need_tokenizer("take private text out")
         # A secret of one record may stand in any other, also where no detector would know it.
         secrets = [*questions.secrets.texts, *read_listed(questions.options.secrets)]
         self._detector = Detector(questions.options.secret_pattern, secrets)
@@ -116,17 +118,13 @@ class _Cleaner:
                 raise UserError(f"a secret of {shown(path)} stands where clean cannot replace it; {_ADVICE}")
 
     def _change(self, name: str, record: Any) -> Any:
-        fields = record if isinstance(record, dict) else {"tokens": record if isinstance(record, list) else None}
-        tokens = [value for key, value in fields.items() if field_name(key) == "tokens" and value]
-        if not all(str(value).isdigit() for value in tokens):  # A field of that name may also hold their number.
-            raise UserError(f"{name} holds tokens, which clean cannot write; {_ADVICE}")
         result = self.result
         if name in self._copies:
             result.copies += 1
             return None
         secrets, words, passages = (self._texts.get((name, kind), []) for kind in Kind)
-        scrubber = Scrubber(self._detector, self._allowed, words, passages)
-        scrubbed = scrubber(record)
+        scrubber = Scrubber(self._detector, self._allowed, self._tokenizer, words, passages)
+        scrubbed = scrubber({"tokens": record})["tokens"] if is_id_list(record) else scrubber(record)
         if not scrubber.has_replaced(secrets):
             result.respelled += 1
             return None

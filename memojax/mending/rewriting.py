@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from memojax.data import files
+from memojax.data.cells import is_id_list
 from memojax.data.formats import FileKind, open_text, opening, shown, unpacked
 
 KINDS = ("json", "csv", "parquet", "text")
@@ -47,9 +48,10 @@ def rewrite(path: Path, kind: FileKind, headings: Iterable[str], out: Path, chan
 
 def _is_record(line: str) -> bool:
     try:
-        return not isinstance(json.loads(line), list)
+        value = json.loads(line)
     except ValueError:
         return False
+    return not isinstance(value, list) or is_id_list(value)
 
 
 def _changed_line(name: str, line: str, change: Change) -> str:
