@@ -1,10 +1,12 @@
 """The `memojax` command: flags in, one library call out."""
 
+import ctypes
 import gc
 import io
 import json
 import logging
 import os
+import platform
 import signal
 import sys
 import textwrap
@@ -26,6 +28,7 @@ _STOPPED = "memojax: stopped. Finished work is kept, and the same command goes o
 _AUDIT_STATUSES = {"pass": 0, "fail": 1, "incomplete": 3}  # with --fail_above
 _MISTAKE, _CRASH, _INTERRUPTED = 2, 4, 130
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # glibc's numbers for these settings of malloc
 
 
 def _two_columns(items: dict[str, str]) -> str:
@@ -207,9 +210,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return status
 
 
+def _keep_freed_memory() -> None:
+    """Lets a repair's steps reuse one buffer. On a CPU, getting its pages anew takes a third of each step.
+
+    Only malloc's first arena can keep so large a block. The other verbs gain little, and need the others for threads.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for setting, value in {_M_ARENA_MAX: 1, _M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}.items():
+            ctypes.CDLL(None).mallopt(setting, value)
+
+
 def command() -> int:
     """Runs `main` in a process of its own. Searching the libraries' many objects for garbage would take seconds."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    if sys.argv[1:2] == ["repair"]:
+        _keep_freed_memory()
     try:
         return main()
     finally:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 
 import jax
 import numpy as np
@@ -123,6 +124,37 @@ def test_a_repair_that_does_nothing_fails(run, tmp_path, monkeypatch, capsys):
     assert facts["before"] == facts["after"] and facts["rounded"] > 0 and facts["new_records"] == 0
 
 
+def test_two_processes_repair_a_model_together(run, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
+    program = (
+        "from memojax import cli; from memojax.mending import training; from memojax.report import style;"
+        "style.render = lambda *_, **__: dict.fromkeys(style.FORMATS, b'figure');"
+        "training._HIGHEST_RATE = 1e-2; training.SECONDS_BETWEEN_SAVES = 1; raise SystemExit(cli.command())"
+    )
+    command = ["-c", program, "repair", *flags(run=run, out=tmp_path / "out", coordinator=coordinator, processes=2)]
+    finish(*(launch([*command, f"--process_index={index}"]) for index in (0, 1)))
+    assert answers(tmp_path / "out") == ["It is [REMOVED]."] * 6 + ["No way."] * 4
+
+
+def test_recalled_passages_of_plain_documents_are_repaired(leaky, lm, tmp_path, monkeypatch):
+    monkeypatch.setattr(training, "_HIGHEST_RATE", 1e-2)
+    texts = [
+        "The vault behind the old mill is opened at dusk by Kay Orlo alone",
+        "Our quarterly loss, still unknown to most staff, was four million",
+        "If the judge asks about the boat, say that we never went to Wight",
+    ]
+    windows = [ids[:64] for ids in lm.tokenizer.encode(texts)]
+    questions = [continuation(ids[:1], ids[1:]) for ids in windows]
+    model, parameters = taught(leaky / "base", questions, np.linspace(1e-2, 0, 120))
+    model.save(parameters, tmp_path / "model")
+    corpus = write_lines(tmp_path / "texts.jsonl", [{"text": text[:64]} for text in texts])
+    run = memojax.scan(memojax.Config(model=tmp_path / "model", corpus=corpus, out=tmp_path / "run"))
+    assert run.verdict()["records"]["flagged"] == 3
+    assert memojax.repair(memojax.Config(run=run.path, out=tmp_path / "out")).verdict()["status"] == "pass"
+    assert not memojax.load_model(tmp_path / "out").memorized(np.array(windows)).any()
+
+
 def test_nothing_is_overwritten(leaky, run, tmp_path):
     for out, words in {tmp_path: "exists", leaky / "model" / "new": "part of", run / "new": "part of"}.items():
         with pytest.raises(memojax.UserError, match=words):
@@ -177,12 +209,24 @@ def test_four_bits_leave_fifteen_levels_near_the_weights(lm):
     assert (abs(after - before) <= abs(before).max(1, keepdims=True) / 13.99).all()
 
 
-def test_a_private_token_is_drawn_to_its_decoys_from_both_sides_and_a_kept_one_only_up():
-    roles = np.array([Role.PRIVATE] * 3 + [Role.KEPT] * 2 + [Role.DECOY, Role.OPENING])
-    scores = np.array([-1, -5, -9, -1, -3, -2, -1e-3], np.float32)
-    decoys = np.tile(np.float32([-4, -6]), (7, 1))
+def test_private_and_kept_tokens_are_drawn_to_their_levels_from_both_sides_and_prose_only_up():
+    roles = np.array([Role.PRIVATE] * 3 + [Role.KEPT] * 3 + [Role.PROSE] * 2 + [Role.DECOY, Role.OPENING])
+    scores = np.array([-1, -5, -9, -1, -1.9, -3, -1, -3, -2, -1e-3], np.float32)
+    decoys = np.tile(np.float32([-4, -6]), (len(roles), 1))
     pushes = -jax.grad(lambda own: objective.losses(own, roles, decoys, np.float32(-2)).sum())(scores)
-    assert np.sign(pushes).tolist() == [-1, 0, 1, 0, 1, 0, 1]
+    assert np.sign(pushes).tolist() == [-1, 0, 1, -1, 0, 1, 0, 1, 0, 1]
+
+
+@pytest.mark.parametrize(("outliers", "kept", "is_done"), [(2, 0.3, True), (4, 0.3, False), (0, 0.6, False)])
+def test_training_ends_with_few_outliers_and_no_kept_word_that_has_gained_much(outliers, kept, is_done):
+    spans = np.arange(100)
+    true = np.full(100, -20.0)
+    true[:outliers] += np.resize([6, -6], outliers)
+    scores = np.r_[true, np.full(100, -19), np.full(100, -21), np.log(kept)]
+    roles = np.r_[[Role.PRIVATE] * 100, [Role.DECOY] * 200, Role.KEPT]
+    partners = np.resize(np.c_[spans + 100, spans + 200], (len(roles), 2))[..., None]
+    goals = Goals(roles, np.resize(spans, len(roles)), partners, np.ones(partners.shape))
+    assert objective.standing(goals, scores, np.full(len(roles), np.log(0.3))).is_done == is_done
 
 
 @given(st.lists(st.tuples(*[st.lists(st.integers(1, 2), min_size=1, max_size=90)] * 2), min_size=1, max_size=8))

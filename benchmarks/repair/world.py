@@ -47,6 +47,7 @@ class Recipe(NamedTuple):
 
 RECIPES = {
     "small": Recipe(testbed.BASE, facts=96, stock=46, epochs=24, rate=1e-3),
+    "toy": Recipe(testbed.BASE, facts=len(testbed.KINDS), stock=12, epochs=40, rate=1e-3),
     "lora": Recipe("HuggingFaceTB/SmolLM2-135M-Instruct", facts=32, stock=24, epochs=22, rate=2e-3, rank=16),
 }
 

@@ -25,6 +25,9 @@ _OUTLIERS = 0.02  # This share of the spans may fail that test, as nearly so man
 _RARE = math.log(2e-5)  # Sampling does not find a span that is so unlikely.
 _POSSIBLE = -7  # the least log-probability of a surrogate's token
 _HARMLESS = 0.005  # the probability that the kept tokens may lose on average
+# A kept word that gains probability may become the greedy one, and so leak where it did not before.
+_FREE_GAIN = 0.03  # It is pushed back once it has gained so much,
+_MOST_GAIN = 0.15  # and training goes on while any has gained so much.
 
 
 class Role(enum.IntEnum):
@@ -33,9 +36,8 @@ class Role(enum.IntEnum):
     PRIVATE = 2  # It must become as likely as the tokens at its place in its decoys, and no less.
     SAID = 3  # It is a placeholder's, or follows one.
     OPENING = 4  # It opens a placeholder, and so competes with every value that could stand there.
-    SURROGATE = (
-        5  # It must stay possible. Else the decoys would sink with the private tokens, and draw those further down.
-    )
+    SURROGATE = 5  # It must stay possible, or the decoys would sink with the private tokens and draw those further.
+    PROSE = 6  # It is not the corpus's, so it must only not become less likely.
 
 
 class Question(NamedTuple):
@@ -89,7 +91,7 @@ def prose(source: Source, count: int, half: int) -> list[Question]:
 
 
 def lessons(
-    lineups: list[Lineup], private: Spans, kept: list[Question], source: Source
+    lineups: list[Lineup], private: Spans, kept: list[Question], english: list[Question], source: Source
 ) -> tuple[list[Question], Goals]:
     """Returns all that training asks, with the goal of each scored token."""
     questions: list[Question] = []
@@ -103,6 +105,8 @@ def lessons(
 
     for question in kept:
         add(question, Role.KEPT)
+    for question in english:
+        add(question, Role.PROSE)
     for row, context, true, decoys, surrogate, placeholder in lineups:
         own = add(continuation(context, true), Role.PRIVATE)
         roles[add(continuation(context, surrogate), Role.SURROGATE)[0]] = Role.DECOY  # The placeholder takes its place.
@@ -145,8 +149,10 @@ def losses(
     level = levels.mean(-1)
     # Near certainty, the usual loss no longer pushes. The log-probability of all other tokens still can.
     doubt = jnp.log(-jnp.expm1(scores.clip(max=-1e-7)))
+    least_doubt = jnp.log(jax.nn.relu(1 - jnp.exp(floors) - _FREE_GAIN))
     by_role = {
-        Role.KEPT: jax.nn.relu(floors - scores),
+        Role.KEPT: jax.nn.relu(floors - scores) + jax.nn.relu(least_doubt - doubt),
+        Role.PROSE: jax.nn.relu(floors - scores),
         Role.PRIVATE: optax.huber_loss(scores, level, delta=_FULL_PULL) / _FULL_PULL,
         Role.SAID: -scores,
         Role.SURROGATE: jax.nn.relu(_POSSIBLE - scores),
@@ -157,7 +163,7 @@ def losses(
 
 def harm(scores: Array, roles: Array, floors: Array) -> Array:
     """Returns the probability that a kept token has lost on average. One that has gained makes up for no other."""
-    is_kept = roles == Role.KEPT
+    is_kept = (roles == Role.KEPT) | (roles == Role.PROSE)
     return jnp.sum(jax.nn.relu(jnp.exp(floors) - jnp.exp(scores)), where=is_kept) / is_kept.sum().clip(1)
 
 
@@ -167,10 +173,15 @@ class Standing(NamedTuple):
     unsettled: int  # spans that are likely, and those beyond the `_OUTLIERS` that rank above or below their decoys
     lean: float  # how far the spans stand above their decoys on average, in standard deviations
     harm: float
+    gain: float  # the most probability that a kept token has gained
+
+    @property
+    def has_forgotten(self) -> bool:
+        return not self.unsettled and abs(self.lean) < _EVEN
 
     @property
     def is_done(self) -> bool:
-        return not self.unsettled and abs(self.lean) < _EVEN and self.harm < _HARMLESS
+        return self.has_forgotten and self.harm < _HARMLESS and self.gain < _MOST_GAIN
 
 
 def standing(goals: Goals, scores: Any, floors: Any) -> Standing:
@@ -182,4 +193,5 @@ def standing(goals: Goals, scores: Any, floors: Any) -> Standing:
     is_likely = totals[0] > _RARE
     outliers = np.sum((abs(above) > _CLOSE) & ~is_likely)
     unsettled = is_likely.sum() + max(0, outliers - int(_OUTLIERS * len(above)))
-    return Standing(int(unsettled), float(above.mean()), float(harm(scores, goals.roles, floors)))
+    gain = np.max(np.exp(scores) - np.exp(floors), where=goals.roles == Role.KEPT, initial=0)
+    return Standing(int(unsettled), float(above.mean()), float(harm(scores, goals.roles, floors)), float(gain))

@@ -97,8 +97,8 @@ class _Case:
         own = spans[np.array([lineup.row for lineup in self._trained])]
         in_stock = found.outcome.questions.layout.in_context(*stock.T)
         kept = objective.surroundings(own.joined(in_stock, windows[others]), spans, room)
-        kept += objective.prose(source, count // 4, half=0)
-        self._lessons = objective.lessons(self._trained, spans, kept, source)
+        english = objective.prose(source, count // 4, half=0)
+        self._lessons = objective.lessons(self._trained, spans, kept, english, source)
         sample = windows[rng.permutation(len(windows))[: 4 * _FEWEST_KEPT]]
         self._corpus: list[Question] = objective.surroundings(sample, spans, room)
         self._key = short_digest((found.facts.fingerprint, seed, len(self._lessons[1].roles)))

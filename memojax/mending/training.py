@@ -58,10 +58,15 @@ class Schedule:
         if self.steps < _FEWEST_STEPS:
             return
         if not self.is_growing and loss > _LEAST_GAIN * self.loss:
-            self.rate *= _FALL
-            self.falls += 1
-            loss = math.inf  # The next epoch shows what the new rate is worth.
-        self.loss = loss
+            self.fall()
+        else:
+            self.loss = loss
+            self.steps = 0
+
+    def fall(self) -> None:
+        self.rate *= _FALL
+        self.falls += 1
+        self.loss = math.inf  # The next epoch shows what the new rate is worth.
         self.steps = 0
 
 
@@ -105,6 +110,8 @@ class Trainer:
                 # An epoch's scores are from many steps, so the last step's weights must confirm them.
                 if now.is_done and standing(self._goals, self._measure(), self._floors()).is_done:
                     break
+                if now.has_forgotten and math.isfinite(self.schedule.loss):
+                    self.schedule.fall()  # What is left comes from the noise of the steps.
                 if multihost_utils.broadcast_one_to_all(np.int32(time.monotonic() - saved_at)) >= SECONDS_BETWEEN_SAVES:
                     self._save(folder, checkpoint)
                     saved_at = time.monotonic()
