@@ -23,7 +23,7 @@ from memojax.backends.jax.unembedding import CpuUnembedding, Question, Unembeddi
 from memojax.kernels import matmul
 from memojax.lm import Sampling
 from memojax.memorization import greedy
-from memojax.model.decoder import Knockout
+from memojax.model.block import Knockout
 from tests import literal, tiny
 
 # A GPU's kernels at a size that suits a test, with several bands of the vocabulary.

@@ -14,7 +14,7 @@ from memojax.backends.jax.packing import fill_rows, in_order, packed, row_length
 from memojax.backends.jax.passes import Generate
 from memojax.errors import UserError
 from memojax.lm import NO_TOKEN, Sampling
-from memojax.model.decoder import Knockout
+from memojax.model.block import Knockout
 from memojax.model.tree_attention import attend_fused, attend_in_blocks, plan_trees
 from tests import tiny
 

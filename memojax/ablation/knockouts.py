@@ -12,7 +12,7 @@ from memojax.ablation.cases import Cases
 from memojax.backends.jax.windows import StudyModel
 from memojax.errors import UserError
 from memojax.model.architecture import head_label
-from memojax.model.decoder import Knockout
+from memojax.model.block import Knockout
 from memojax.shapes import Rows
 from memojax.statistics import RESAMPLES, TAIL, bounds, resample
 

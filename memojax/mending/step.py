@@ -19,7 +19,8 @@ from memojax.mending.objective import Goals, Question, harm, losses
 from memojax.mending.trainable import Parameters, Trainable
 from memojax.model import tree_attention
 from memojax.model.architecture import Architecture
-from memojax.model.decoder import Decoder, PassSettings
+from memojax.model.block import PassSettings
+from memojax.model.decoder import Decoder
 
 _ROW = 256  # tokens, unless a text is longer
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(1), optax.scale_by_adam(b1=0.8, b2=0.99))

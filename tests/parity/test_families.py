@@ -12,7 +12,7 @@ from benchmarks.peers import baselines
 from benchmarks.workloads import sources
 from memojax.backends.jax.passes import Shared
 from memojax.heads import measures
-from memojax.model.decoder import Knockout
+from memojax.model.block import Knockout
 from tests.conftest import finish, launch
 from tests.parity import families
 from tests.parity.families import FAMILIES

@@ -19,7 +19,8 @@ from memojax.backends.jax.sequences import Sequences, round_up
 from memojax.backends.jax.tuning import Tuning
 from memojax.backends.jax.unembedding import Question, Suppressed
 from memojax.lm import NO_TOKEN, Counts, Sampling
-from memojax.model.decoder import Cache, Decoder
+from memojax.model.block import Cache
+from memojax.model.decoder import Decoder
 from memojax.model.tree_attention import shares_prefixes
 
 BOUNDED = 7  # The first so many true tokens show that most texts are far too unlikely to be sampled.

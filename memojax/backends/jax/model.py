@@ -15,7 +15,7 @@ from memojax.backends.jax.tolerance import Margins, MarginTolerance
 from memojax.backends.jax.unembedding import NOT_FINITE, Suppressed
 from memojax.errors import UserError
 from memojax.lm import NO_TOKEN, Comparison, Counts, LanguageModel, Sampling, Texts, TokenScores, Written
-from memojax.model.decoder import Knockout
+from memojax.model.block import Knockout
 from memojax.model.source import Source
 from memojax.shapes import Rows
 

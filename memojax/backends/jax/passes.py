@@ -15,7 +15,8 @@ from memojax.kernels import matmul
 from memojax.lm import Sampling, TokenScores
 from memojax.model import tree_attention
 from memojax.model.attention import Inner
-from memojax.model.decoder import Decoder, Knockout, PassSettings
+from memojax.model.block import Knockout, PassSettings
+from memojax.model.decoder import Decoder
 
 Tokens = Int[Array, "batch position"]
 # The lower triangle of each layer's attention, row by row: first the maximum over the heads, then the mean.

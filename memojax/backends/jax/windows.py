@@ -24,7 +24,7 @@ from memojax.errors import UserError
 from memojax.lm import TokenScores
 from memojax.memorization.greedy import is_verbatim
 from memojax.memorization.policy import Policy
-from memojax.model.decoder import Knockout
+from memojax.model.block import Knockout
 from memojax.model.naming import Tensors
 from memojax.model.source import Source
 from memojax.model.tokenizer import Tokenizer
