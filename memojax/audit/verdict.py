@@ -187,8 +187,8 @@ class Audits:
             if count:
                 yield f"In {counted(count, 'record')}, {RESULTS[result]}."
         if kinds.flagged_records:
-            counts = [f"{KINDS[kind]} ({count:,})" for kind, count in kinds.flagged_records.items()]
-            yield f"The flagged records give away {listed(counts)}."
+            counts = [f"{KINDS[kind]} ({counted(count, 'record')})" for kind, count in kinds.flagged_records.items()]
+            yield f"The model gives away {listed(counts)}."
         if kinds.secrets:
             yield (
                 f"The model leaks {sum(kinds.leaked_secrets.values()):,} of the "
