@@ -84,3 +84,13 @@ def test_a_lead_is_real_only_with_repeats_that_agree(lead, spread, real):
         return {"min_f1": score, "repeats": 3, "min_f1_seed_sd": spread} | ends
 
     assert intervals.lead_is_real(row(0.6 + lead), row(0.6)) is real
+
+
+def test_equal_predictions_have_one_interval_though_a_class_is_one_group():
+    labels = np.arange(60) % 3
+    logits = 2 * np.eye(3)[labels] + np.random.default_rng(0).normal(size=(1, 1, 60, 3))
+    parts = [intervals.Evaluated(logits, labels)]
+    row = intervals.scores_with_intervals(parts, np.where(labels == 2, 60, np.arange(60)), probed=parts)
+    for end in ("low", "high"):
+        assert row[f"min_f1_{end}"] == pytest.approx(row[f"min_f1_last_epoch_{end}"])
+        assert row[f"min_f1_{end}"] == pytest.approx(row[f"probe_min_f1_{end}"])

@@ -51,19 +51,24 @@ def _votes(log_probabilities: np.ndarray) -> Float[np.ndarray, "window class"]:
 
 
 def _confusions(
-    votes: Float[np.ndarray, "resample true vote"], labels: np.ndarray, effective_groups: Float[np.ndarray, " class"]
+    votes: Float[np.ndarray, "resample true vote"],
+    labels: np.ndarray,
+    effective_groups: Float[np.ndarray, " class"],
+    are_compared: bool = False,
 ) -> Float[np.ndarray, "classifier resample true predicted"]:
     """Turns the resampled votes of several classifiers, side by side, into their confusion matrices.
 
     Resampling shows no doubt about a class that is one group, or whose windows all get the same votes. Such a class
-    gets one more group, whose votes are unknown: a Dirichlet prior.
+    gets one more group, whose votes are unknown: a Dirichlet prior. Classifiers that `are_compared` may differ in it.
+    Others get the same draws, so that equal predictions have equal intervals in every table.
     """
     rng = np.random.default_rng(1)
     classes = len(effective_groups)
     seen = np.stack(np.dsplit(votes.clip(1e-9), votes.shape[-1] // classes))
     weights = rng.gamma(effective_groups, size=votes.shape[:2])[..., None]
     shows_no_doubt = seen.std(1, keepdims=True).max(-1, keepdims=True) < _ROUNDING
-    unknown = np.where(shows_no_doubt, rng.gamma(1 / classes, size=seen.shape), 0)
+    prior = rng.gamma(1 / classes, size=seen.shape if are_compared else seen.shape[1:])
+    unknown = np.where(shows_no_doubt, prior, 0)
     shares = weights * seen + unknown
     return 1e9 * np.bincount(labels)[:, None] * shares / shares.sum(-1, keepdims=True)
 
@@ -73,7 +78,7 @@ def gain(parts: Sequence[Evaluated], baseline: Sequence[Evaluated], groups: Int[
     both = joined(parts), joined(baseline)
     labels = both[0].labels
     votes, effective_groups = resample(np.hstack([_votes(one.log_probabilities) for one in both]), labels, groups)
-    _, _, f1 = metrics.per_class(_confusions(votes, labels, effective_groups))
+    _, _, f1 = metrics.per_class(_confusions(votes, labels, effective_groups, are_compared=True))
     low, high = bounds(np.subtract(*f1.min(-1)))
     found = _min_f1(*both[0]) - _min_f1(*both[1])
     return {"gain": found, "gain_low": min(low, found), "gain_high": max(high, found)}
