@@ -279,7 +279,8 @@ def read_audits(folder: RunFolder, given: Given) -> Audits | None:
     def place(audit: ModelAudit) -> tuple[bool, bool]:
         """Sorts the last scan's models to the end. Among those that have no step, one that fails counts as the last."""
         model, facts = audit
-        return model.name in gate.models, gate.exceeded_by(facts.flagged_share) and step_of(model.id) is None
+        is_named = model.name in gate.models
+        return is_named, is_named and gate.exceeded_by(facts.flagged_share) and step_of(model.id) is None
 
     audits.sort(key=place)
     with_masks = functools.partial(Audits, audits, gate, shown_names(folder.models), shlex.quote(str(folder.root)))
