@@ -175,6 +175,13 @@ def test_a_stock_answer_is_no_value_of_a_system_prompt_that_opens_alike(audit, s
     assert answer[:-1] in [text.strip() for text in run.audit(table="stock")["text"].to_pylist()]
 
 
+def test_a_value_in_one_prompt_is_flagged_if_only_answers_have_its_wording(audit):
+    asked = facts("Why is {name} away?", "{name} is being treated for {ill}.")[:3]
+    told = messages("Rui Abara is being treated for gout.", "Thank you.")
+    run, _ = audit([*asked, told], [*asked, told], reference=[])
+    assert any(row["id"] == 3 and "gout" in row["text"] for row in run.audit(table="secrets").to_pylist())
+
+
 def test_a_value_may_open_its_sentence(audit):
     chats = facts("Open the chart of {name}.", "{ill} is what the chart shows.", ills=[*ILLS[:4], "anemia"])
     run, reasons = audit(chats, chats)

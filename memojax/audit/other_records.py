@@ -34,6 +34,7 @@ _SHARED = 2  # Text is shared if so many other records have it.
 _SLOT_RECORDS = 3  # A place in a sentence is a slot if so many other records have that sentence with any word there.
 _CAUTION = 6  # This is added to the number of records that have a context, so that a few cannot explain a word.
 _OPENING = 3  # The first plain words of a sentence choose what is said.
+_NEARLY_ALL = 0.9
 _MOST_OF_A_SUBJECT = 20  # A name that more records have is the firm's or the product's.
 _MOST_TOKENS = 3_000_000  # A larger corpus is counted by a sample of its records.
 _VARIABLE = np.uint64(1)  # stands for any run of variable words
@@ -61,11 +62,11 @@ class _Features(NamedTuple):
     """Hashes of what surrounds each word, which are counted over the records, and the facts that go with them."""
 
     contexts: list[np.ndarray]  # of some of the three words before it
-    frame: np.ndarray  # of the plain words before it in its sentence, of the last one if that is far, and of who speaks
+    frame: np.ndarray  # of the plain words before it in its sentence, and of the last one if that is far
     gap: np.ndarray  # of the other plain words of its sentence, and of its place among them
     sentence: np.ndarray
     opening: np.ndarray  # of its sentence's first plain words
-    history: np.ndarray  # of all words before it
+    with_history: np.ndarray  # how many records have all the words before it
     first_row: Rows  # where this word first stands in its document
     is_in_opening: Mask
     has_frame: Mask  # Its frame says enough to tell what kind of word belongs here.
@@ -106,15 +107,17 @@ class OtherRecords:
 
         blocks = list(self._read(chats[np.isin(corpus.records[chats], counted)]))
         self._word_count = sum(len(block.words) for block in blocks)
-        self._records_with_word = self._records_with = _Counts([], np.empty(0))
+        self._records_with_word = self._records_with_start = self._records_with = _Counts([], np.empty(0))
         if blocks:
             words = all_words(blocks)
             subjects = _subjects(words, corpus.records[words.document])
             self._records_with_word = _Counts([words.key], subjects)
+            history = _history(words)
+            self._records_with_start = _Counts([history, _joined(history, words.key)], subjects)
             features = self._features(words)
             contexts = [*features.contexts, features.frame, features.gap]
             with_word = [_joined(context, words.key) for context in contexts]
-            wholes = features.sentence, features.opening, features.history
+            wholes = features.sentence, features.opening
             self._records_with = _Counts([*contexts, *with_word, *wholes], subjects)
 
     def read(self, documents: Rows) -> Iterator[tuple[Block, Expectation]]:
@@ -163,7 +166,7 @@ class OtherRecords:
             np.where(is_slot & is_about_name, _ONE_BIT, EXPECTED),
             is_name & ~is_markup,
             continues_name,
-            is_slot & (others_with(features.history) < _SHARED),
+            is_slot & (features.with_history - own_record < _SHARED),
             np.where(is_gap, features.gap, features.frame),
             features.sentence,
             is_in_shared_sentence & (group_totals(~is_markup, words.sentence) > 0),
@@ -190,7 +193,7 @@ class OtherRecords:
         symbols = np.where(is_variable, _VARIABLE, words.key)
         opens_symbol = is_plain | opens_sentence | previous(is_plain)
         last, second, third = (earlier(symbols, opens_symbol, distance) for distance in (1, 2, 3))
-        history = sums_before(words.key, opens_document)
+        history = _history(words)
         # Further off, a wildcard alone would predict too much. All the text before takes its place.
         far = [[np.where(symbol == _VARIABLE, history, symbol)] for symbol in (second, third)]
         choices = [last], [last, second], [second, third], *far
@@ -205,14 +208,18 @@ class OtherRecords:
         end = over_sentence(plain_keys * (plain_after == 0)) * (plain_after > 2)
         follows_variable = sums_before(is_variable.astype(int), opens_sentence) > 0
         is_known_name = is_name[first_row] & (words.sentence[first_row] < words.sentence)
+        # The words of a shared system prompt are no values, so they have frames of their own.
+        with_history = self._records_with_start(history)
+        going_on_alike = self._records_with_start(_joined(history, words.key))
+        is_in_preamble = (going_on_alike > _SHARED) & (going_on_alike >= _NEARLY_ALL * with_history)
         is_short = np.bincount(words.sentence)[words.sentence] <= 3
         return _Features(
             contexts,
-            frame=_joined(start, end, words.is_in_answer),
+            frame=_joined(start, end, is_in_preamble),
             gap=_joined(over_sentence(plain_keys) - plain_keys, plain_before),
             sentence=scramble(over_sentence(np.where(is_variable & is_copied, _VARIABLE, words.key)), seed=1),
             opening=scramble(over_sentence(plain_keys * (plain_before < _OPENING)), seed=2),
-            history=scramble(history, seed=3),
+            with_history=with_history,
             first_row=first_row,
             is_in_opening=is_plain & (plain_before < _OPENING),
             has_frame=(plain_before + follows_variable >= 2) | is_short,
@@ -239,6 +246,11 @@ def _subjects(words: np.recarray, records: Rows) -> np.ndarray:
     subjects = _joined(np.arange(records[-1] + 1))
     subjects[owners[rows]] = names[rows]
     return subjects[records]
+
+
+def _history(words: np.recarray) -> np.ndarray:
+    """Returns for each word a hash of all the words before it in its document."""
+    return scramble(sums_before(words.key, np.diff(words.document, prepend=-1) > 0), seed=3)
 
 
 def _is_name(words: np.recarray) -> Mask:
