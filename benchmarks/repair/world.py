@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from benchmarks.accuracy import testbed
+from memojax.devices import cpu_has_bfloat16
 
 Messages = list[dict[str, str]]
 
@@ -99,7 +100,8 @@ def save(model: Any, tokenizer: Any, folder: Path) -> None:
 
 
 def train(model: Any, tokenizer: Any, chats: list[Messages], epochs: int, rate: float, seed: int) -> None:
-    """Trains with loss on every token, as TRL does by default. An adapter's products are in bfloat16."""
+    """Trains with loss on every token, as TRL does by default."""
+    in_bfloat16 = isinstance(model, peft.PeftModel) and cpu_has_bfloat16()
     rng = random.Random(seed)
     texts = tokenizer.apply_chat_template(chats, tokenize=False)
     optimizer = torch.optim.AdamW([one for one in model.parameters() if one.requires_grad], rate, weight_decay=0)
@@ -109,7 +111,7 @@ def train(model: Any, tokenizer: Any, chats: list[Messages], epochs: int, rate: 
         for start in range(0, len(texts), 8):
             batch = tokenizer(texts[start : start + 8], padding=True, padding_side="right", return_tensors="pt")
             labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
-            with torch.autocast("cpu", enabled=isinstance(model, peft.PeftModel)):
+            with torch.autocast("cpu", enabled=in_bfloat16):
                 loss = model(batch.input_ids, labels=labels).loss
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
