@@ -142,7 +142,7 @@ def test_the_counts_add_up_and_each_leads_to_so_many_rows(browser, runs, case):
     *results, tested = (int(row[-1]) for row in browser.rows("#by-result")[1:])
     assert sum(kinds) == flagged == results[0] == last["records"]["flagged"] == sum(last["reasons"].values())
     assert sum(results) == tested == last["records"]["tested"] == sum(last["results"].values())
-    assert all(f"in {count}, " in runs[case].printed for count in results if count)
+    assert all(f"In {count} record" in runs[case].printed for count in results if count)
     followed = browser.ask("""
         return [...document.querySelectorAll("a[data-choices]")].map((link) => {
           link.click();

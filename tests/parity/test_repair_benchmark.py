@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 import pytest
 
 from benchmarks.repair import __main__ as benchmark
-from benchmarks.repair import peers
+from benchmarks.repair import peers, world
 
 
 @pytest.mark.usefixtures("no_figures")
@@ -23,4 +23,5 @@ def test_transformers_finds_the_facts_before_a_repair_and_none_after_it(tmp_path
     benchmark.main()
     greedy = dict(re.findall(r"^([\w ]+): greedy (\d+)", capsys.readouterr().out, re.MULTILINE))
     assert list(greedy) == ["leaky", "trained again", "repaired", *peers.METHODS]
-    assert int(greedy["leaky"]) >= 10 and greedy["repaired"] == greedy["trained again"] == "0"
+    assert int(greedy["leaky"]) == world.RECIPES["toy"].facts
+    assert greedy["repaired"] == greedy["trained again"] == "0"
