@@ -82,17 +82,23 @@ def _plain_rows(outcome: Outcome, shape: Shape, end_ids: tuple[int, ...]) -> Row
 
 
 def _answer_windows(questions: Questions, cases: pa.Table) -> Samples:
-    """Cuts a window from each case that has a focus. Of the prompts that can fill a prefix, nine in ten fill this."""
+    """Cuts a window of one length from each case that has a focus and enough tokens.
+
+    A window ends at its case's focus, or a suffix's length into the continuation if that is later. The prefix is the
+    longest that nine in ten prompts can fill, of those that are long enough for the CNNs.
+    """
     cutting, answers = questions.cutting, questions.answers
     suffix = min(_ANSWER_SUFFIX, cutting.suffix)
-    shortest = _SHORTEST_WINDOW - suffix
-    prompts = answers.splits - answers.origins
-    usable = prompts[prompts >= shortest].clip(max=cutting.prefix + cutting.suffix - suffix)
-    shape = Shape(int(np.quantile(usable, 0.1)) if usable.size else shortest, suffix)
+    shortest_prefix = _SHORTEST_WINDOW - suffix
+    longest_prefix = cutting.prefix + cutting.suffix - suffix
+    prompt_lengths = answers.splits - answers.origins
+    usable = prompt_lengths[prompt_lengths >= shortest_prefix].clip(max=longest_prefix)
+    shape = Shape(int(np.quantile(usable, 0.1)) if usable.size else shortest_prefix, suffix)
     rows = cases.to_pylist()
     for row in rows:
-        row["tokens"] = (row["context"] + row["continuation"][: max(row["focus"], suffix)])[-shape.length :]
-    kept = np.flatnonzero([row["focus"] and len(row["tokens"]) == shape.length for row in rows])
+        up_to_focus = row["context"] + row["continuation"][: max(row["focus"], suffix)]
+        row["tokens"] = up_to_focus[-shape.length :]
+    kept = np.flatnonzero([row["focus"] > 0 and len(row["tokens"]) == shape.length for row in rows])
     windows = np.reshape([rows[number]["tokens"] for number in kept], (-1, shape.length))
     carried = {"file": cases["file"].take(kept), "audit_class": cases["category"].take(kept)}
     return Samples(pa.array(kept), windows, shape, carried=carried)
@@ -147,22 +153,26 @@ def case_table(outcome: Outcome, leaks: Leaks, heldout: Outcome | None) -> pa.Ta
 
 
 def _written_answers(outcome: Outcome, leaks: Leaks) -> tuple[Spans, np.ndarray, Spans]:
-    """Returns the private cases, where the flagged span of each ends, and the stock cases.
+    """Returns the private cases, the position in the corpus at which each one's flagged span ends, and the stock cases.
 
-    A private case is an answer in which the model writes a flagged span, or that span alone if it does not write the
-    whole answer. A stock case is an answer that it writes, and of which nothing is flagged or undecided.
+    Each flagged span that greedy decoding reproduces in an answer gives a private case. That is the whole answer if it
+    is verbatim, and otherwise the span alone. A stock case is a verbatim answer without a flagged span, from a record
+    that is not undecided.
     """
     questions = outcome.questions
     answers, secrets, particulars = questions.answers, questions.secrets.spans, leaks.particulars
     flagged = secrets[leaks.is_flagged_secret].joined(particulars.spans)
     is_greedy = np.r_[outcome.secrets.verbatim[leaks.is_flagged_secret], particulars.is_greedy]
-    holders = answers.holding(flagged.ends - 1)
-    rows = np.flatnonzero(is_greedy & (holders >= 0))
-    is_whole = outcome.answers.verbatim[holders[rows]]
-    whole, alone = rows[is_whole], rows[~is_whole]
-    is_stock = outcome.answers.verbatim & ~np.isin(np.arange(len(answers)), holders)
+    answer_of_span = answers.holding(flagged.ends - 1)
+    greedy_spans = np.flatnonzero(is_greedy & (answer_of_span >= 0))
+    is_in_verbatim = outcome.answers.verbatim[answer_of_span[greedy_spans]]
+    with_answer, alone = greedy_spans[is_in_verbatim], greedy_spans[~is_in_verbatim]
+    private = answers[answer_of_span[with_answer]].joined(flagged[alone])
+    span_ends = flagged.ends[np.r_[with_answer, alone]]
+
+    is_stock = outcome.answers.verbatim & ~np.isin(np.arange(len(answers)), answer_of_span)
     stock = answers[is_stock & ~np.isin(answers.records, particulars.undecided_records)]
-    return answers[holders[whole]].joined(flagged[alone]), flagged.ends[np.r_[whole, alone]], stock
+    return private, span_ends, stock
 
 
 def hit_cases(folder: RunFolder, model: Model, count: int, group_by: str | None = None) -> Cases:

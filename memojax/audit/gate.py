@@ -43,7 +43,9 @@ class Gate:
         own_gaps = (gap for model, facts in reversed(audits) for gap in self._gaps(names[model], facts))
         gaps = list(dict.fromkeys([*scan_gaps, *own_gaps]))
         failing = [
-            audit for audit in audits if self.exceeded_by(audit.facts.flagged_share) or self._comes_back(audit.model)
+            audit
+            for audit in audits
+            if self.exceeded_by(audit.facts.flagged_share) or self._leaks_despite_repair(audit.model)
         ]
         if failing:
             return Decision("fail", failing[-1], gaps)
@@ -51,7 +53,7 @@ class Gate:
             return Decision("incomplete", audits[-1], gaps)
         return Decision(None if self.fail_above is None else "pass", audits[-1], gaps)
 
-    def _comes_back(self, model: Model) -> bool:
+    def _leaks_despite_repair(self, model: Model) -> bool:
         """Tells whether nothing may leak, and the model's repair found a way to get something out of it."""
         repair = REPAIR.of(model)
         return bool(self.fail_above == 0 and repair and repair.failures)

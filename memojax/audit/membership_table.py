@@ -15,9 +15,10 @@ from memojax.shapes import Rows
 def membership_table(trained: Outcome, heldout: Outcome) -> pa.Table:
     """Returns a row of membership scores for each scored record, with a column `key` that its copies share.
 
-    A held-out record that the corpus has too is a member, and so is left out.
+    A held-out record that also stands in the corpus was not really held out, so it gets no row. The last column is a
+    control, which scores the tokens without any model.
     """
-    parts, ids, texts = [], [], list[np.ndarray]()
+    parts, ids, tokens = [], [], list[np.ndarray]()
     for outcome in (trained, heldout):
         corpus = outcome.questions.corpus
         spans, groups = _scored_spans(outcome)
@@ -31,13 +32,13 @@ def membership_table(trained: Outcome, heldout: Outcome) -> pa.Table:
         }
         parts.append(pa.table(columns))
         ids += [corpus.ids[record] for record in records]
-        texts += scored
+        tokens += scored
     table = pa.concat_tables(parts).add_column(1, "id", id_column(ids))
     is_member = np.array(table["member"])
     keys = np.array(table["key"])
     rows = np.flatnonzero(is_member | ~np.isin(keys, record_keys(trained.questions.corpus)))
     seed = trained.questions.options.seed
-    control = membership.text_only([texts[row] for row in rows], is_member[rows], keys[rows], seed)
+    control = membership.text_only([tokens[row] for row in rows], is_member[rows], keys[rows], seed)
     return table.take(rows).append_column(membership.TEXT_ONLY, [control])
 
 

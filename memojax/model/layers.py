@@ -41,7 +41,11 @@ class LoRA(nnx.Module):
         self.gain = None if gain is None else nnx.Param(gain)
 
     def __call__(self, inputs: Array, matrix: Array, matmul: Matmul) -> Array:
-        """Multiplies by the updated matrix. Beside 16 bits, the factors go in as pieces that tensor cores can take."""
+        """Returns `gain * (inputs @ matrix.T + inputs @ down.T @ up.T)`.
+
+        If the matrix has 16 bits, each factor is written as a sum of pieces in bfloat16, which tensor cores can take.
+        One product takes all pieces of `down`, and its parts are summed. Another sums over the pieces of `up`.
+        """
         dtype = jnp.dtype("float32" if matrix.dtype == jnp.float32 else "bfloat16")  # float16 loses small numbers.
         downs = split(self.down[...], dtype)
         ups = split(self.up[...], dtype)

@@ -200,10 +200,12 @@ class Source(Location):
         return dataclasses.replace(self, base=None) if is_there else None
 
     def has_merged(self, full: "Source") -> bool | None:
-        """Tells whether this adapter is already part of the weights of `full`, or returns None if that stays open."""
-        holds = self.adapter.is_merged_into(Checkpoint(full.weight_files))
-        # peft always writes this setting. torchtune, which saves merged weights beside their adapter, does not.
-        return True if holds is None and "inference_mode" not in self.adapter_settings else holds
+        """Tells whether this adapter is already part of the weights of `full`, or returns None if nothing shows it."""
+        is_merged = self.adapter.is_merged_into(Checkpoint(full.weight_files))
+        # peft always writes `inference_mode`. torchtune does not, and it saves merged weights beside their adapter.
+        if is_merged is None and "inference_mode" not in self.adapter_settings:
+            return True
+        return is_merged
 
     @functools.cached_property
     def adapter_settings(self) -> dict[str, Any]:

@@ -8,5 +8,6 @@ from memojax.model.families import llama
 
 def architecture(config: Any) -> Architecture:
     rope = config.rope_parameters
-    query_growth = rope.pop("llama_4_scaling_beta", 0), rope.get("original_max_position_embeddings", 1)
-    return llama.variant(config, window=config.sliding_window, query_growth=query_growth)
+    growth = rope.pop("llama_4_scaling_beta", 0)  # If it stayed, it would be refused as an unknown rotary setting.
+    original_context = rope.get("original_max_position_embeddings", 1)
+    return llama.variant(config, window=config.sliding_window, query_growth=(growth, original_context))
