@@ -86,8 +86,10 @@ def test_the_commands_and_programs_run(stand_ins, page, capsys):
     assert commands
     for words in commands:
         status, printed = cli.main(words), capsys.readouterr()
-        # The stand-in is never trained again, so under a limit of 0 only its sentence says what the status must be.
-        expected = STATUSES[printed.out.partition(":")[0]] if "--fail_above=0" in words else 0
+        # The stand-in is never trained again, so under a limit only its verdict says what the status must be.
+        has_limit = any(word.startswith("--fail_above") for word in words)
+        verdict = json.loads(printed.out)["verdict"] if has_limit and "--json" in words else printed.out
+        expected = STATUSES[verdict.partition(":")[0]] if has_limit else 0
         assert printed.out and status == expected, (words, printed.err[-500:])
     exec("\n".join(manual.blocks(page, "python")), {})
 
