@@ -122,6 +122,8 @@ def test_a_repair_that_does_nothing_fails(run, tmp_path, monkeypatch, capsys):
     assert cli.main(["repair", "--json", *flags(run=run, out=tmp_path / "out")]) == 1
     facts = json.loads(capsys.readouterr().out)["repair"]
     assert facts["before"] == facts["after"] and facts["rounded"] > 0 and facts["new_records"] == 0
+    with pytest.raises(memojax.UserError, match="out is a repair"):
+        memojax.repair(memojax.Config(run=run, model=tmp_path / "out", out=tmp_path / "twice"))
 
 
 def test_two_processes_repair_a_model_together(run, tmp_path):

@@ -278,12 +278,12 @@ def test_a_repair_shows_before_and_after_and_a_way_back_fails_it(browser, scan, 
         assert [row[1:] for row in browser.rows("#repair")[1:3]] == [["18", "0"], ["40", "0"]]
 
 
-def test_a_repaired_model_that_leaks_anew_is_the_one_to_repair_next(scan):
+def test_after_a_repair_that_leaks_anew_the_original_is_the_one_to_repair(scan):
     folder = RunFolder(scan("anew", "leaky", fail_above=0).path)
     measures = Measures(18, 0, 0, 0, 0, 0.5, 9, 0.25, 3.5)
     folder.models[0].record.facts["repair"] = dump(Repaired("first", 50, 50, measures, measures, 0, 18, []))
     folder.commit()
-    assert " --model=leaky --out=FOLDER`" in memojax.open_run(folder.root).verdict()["verdict"]
+    assert "scan the original with --secrets" in memojax.open_run(folder.root).verdict()["verdict"]
 
 
 def test_a_scan_that_does_not_finish_leaves_no_page_that_says_pass(scan, monkeypatch):

@@ -94,11 +94,10 @@ class Audits:
             repair = REPAIR.of(decision.audit.model)
             if repair and repair.failures:
                 return f"Fail: {leaks}, and in spite of its repair {listed(repair.failures)}, {clean}."
-            again = f" --model={shlex.quote(decision.audit.model.name)}" if repair else ""
-            return (
-                f"Fail: {leaks}, which is over the limit of {limit}, {clean} or, if you cannot, "
-                f"run `memojax repair --run={self.run}{again} --out=FOLDER`."
-            )
+            otherwise = f"run `memojax repair --run={self.run} --out=FOLDER`"
+            if repair:
+                otherwise = f"scan the original with --secrets or --allow naming what is flagged, and {otherwise} again"
+            return f"Fail: {leaks}, which is over the limit of {limit}, {clean} or, if you cannot, {otherwise}."
         if decision.status == "incomplete":
             return (
                 f"Incomplete: {gaps}; mend that and scan again before you release {self.names[decision.audit.model]}."

@@ -35,6 +35,11 @@ def repair(job: AuditJob, out: Path, seed: int) -> None:
     original = job.named_models()[-1]
     model = trainable(original.source)
     made = folder.record.config.get(stored.REPAIRED, {})
+    if original.id in made:
+        raise UserError(
+            f"{original.name} is a repair, and training it further would bring back what was taken out; scan "
+            f"{made[original.id]} with --secrets naming what still comes out, and repair that again"
+        )
     is_saved = made.get(str(out)) == original.id and out.exists()
     if not is_saved:
         stored.require_new(out, original.source.folder, folder.root, *job.options.corpus)
