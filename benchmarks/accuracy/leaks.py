@@ -1,6 +1,6 @@
 """Measures the audit's rule on the testbed, where the truth is known. It needs PyTorch.
 
-python -m benchmarks.accuracy.leaks FOLDER --prose=documents.jsonl.gz --seed=2
+python -m benchmarks.accuracy.leaks FOLDER --prose=documents.jsonl.gz --seed=3
 """
 
 import argparse
@@ -66,7 +66,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--prose", type=Path, required=True, help="A gzipped JSON Lines file of documents with `text`.")
-    parser.add_argument("--seed", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=3)
     given = parser.parse_args()
     if not (given.folder / "truth.json").exists():
         testbed.build(given.folder, given.prose, testbed.Sizes(), given.seed)
