@@ -97,7 +97,9 @@ def test_duplicate_counts_over_the_corpus_are_the_tables(reference):
     assert counted.columns["sequence_duplicates"].tolist() == table["sequence_duplicates"].to_pylist()
 
 
-def test_a_samples_interval_holds_the_exhaustive_rate(reference, tmp_path, no_figures):
+def test_a_samples_interval_holds_the_exhaustive_rate(reference, tmp_path, no_figures, monkeypatch):
+    # Each seed would rank the text's secrets among new decoys, which takes long and has no part in the rate.
+    monkeypatch.setattr("memojax.audit.exposure._lineup", lambda *arguments: None)
     with gzip.open(reference / "corpus.jsonl.gz") as file:
         (tmp_path / "first.jsonl").write_bytes(b"".join(itertools.islice(file, 2000)))
 
